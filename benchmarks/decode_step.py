@@ -5,11 +5,13 @@
 
 "fused" uses all_reduce_norm and sample. "unfused" uses all_reduce, XLA's norm, merge_logits and a
 plain sampler. "xla" is the same with lax.psum and lax.all_gather, which the split GPU cannot run.
+Each is timed with one dispatch a token, and in a loop on the devices, which leaves the host out.
 """
 
 import argparse
 import collections
 import functools
+import itertools
 import os
 import re
 import tempfile
@@ -18,7 +20,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import compile_all, is_split_gpu, microseconds, plain, report, table
+from harness import chain, compile_all, is_split_gpu, microseconds, plain, report, table
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -31,6 +33,8 @@ from jax_ext.examples._weights import Layer, Weights, spec_of
 
 LLAMA_3_8B = Config(32, 4096, 14336, 32, 8, 128, 128256, rope_theta=5e5, tied_embeddings=False)
 TEMPERATURE, TOP_P = 1.0, 0.9
+LOOP_TOKENS = 16
+LOGITS_SPEC = P(None, "tp")
 
 
 def random_model(c, mesh, layers, pages):
@@ -70,7 +74,9 @@ def random_model(c, mesh, layers, pages):
     return weights, [Pool(pool(deviation=1.0), pool(deviation=1.0)) for _ in range(layers)]
 
 
-def step(variant, config, ws, weights, cache, tokens, count, positions, table):
+def step(variant, config, ws, weights, positions, table, state):
+    cache, tokens, count, _ = state
+
     def reduce_norm(x, weight, residual):
         if variant == "fused":
             return jx.all_reduce_norm(x, weight, ws, residual=residual, eps=config.eps)
@@ -134,50 +140,64 @@ def main():
     ws = jx.Workspace(mesh, "tp", timeout=10, transport="peer")
 
     def inputs(batch):
+        """What stays as it is, and all of the state but the cache."""
         positions = np.full((batch, 1), options.context - 1, np.int32)
-        arrays = np.arange(batch, dtype=np.int32), np.int32(0), positions, tables[batch]
-        return jax.device_put(arrays, NamedSharding(mesh, P()))
+        arrays = positions, tables[batch], np.arange(batch, dtype=np.int32), np.int32(0)
+        positions, table, tokens, count = jax.device_put(arrays, NamedSharding(mesh, P()))
+        logits = np.zeros((batch, config.vocab_size), jnp.bfloat16)
+        logits = jax.device_put(logits, NamedSharding(mesh, LOGITS_SPEC))
+        return (weights, positions, table), (tokens, count, logits)
 
-    def lower(batch, variant):
+    def lower(batch, variant, steps):
+        def decode(fixed, state):
+            one = functools.partial(step, variant, config, ws, *fixed)
+            return one(state) if steps == 1 else chain(one, state, steps, unroll=1)
+
+        specs = (jax.tree.map(spec_of, weights), P(), P()), (CACHE_SPEC, P(), P(), LOGITS_SPEC)
         mapped = jax.shard_map(
-            functools.partial(step, variant, config, ws),
-            mesh=mesh,
-            in_specs=(jax.tree.map(spec_of, weights), CACHE_SPEC, P(), P(), P(), P()),
-            out_specs=(CACHE_SPEC, P(), P(), P(None, "tp")),
-            check_vma=False,
+            decode, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False
         )
-        return jax.jit(mapped, donate_argnums=1).lower(weights, cache, *inputs(batch))
+        # Every result takes an argument's place: a new address would make XLA update its graph.
+        fixed, rest = inputs(batch)
+        return jax.jit(mapped, donate_argnums=1, keep_unused=True).lower(fixed, (cache, *rest))
 
     def runner(batch, program):
-        tokens, count, *constants = inputs(batch)
+        fixed, rest = inputs(batch)
 
         def run():
-            nonlocal cache, tokens, count
-            cache, tokens, count, logits = program(weights, cache, tokens, count, *constants)
-            return logits
+            nonlocal cache, rest
+            cache, *rest = program(fixed, (cache, *rest))
+            return rest[-1]
 
         return run
 
-    cases = [(batch, variant) for batch in options.batch for variant in variants]
-    programs = dict(zip(cases, compile_all(lower(*case) for case in cases), strict=True))
-    runs = [runner(batch, program) for (batch, _), program in programs.items()]
-    first_logits = [np.asarray(run(), np.float32) for run in runs]
-    # The cases take turns, so that a drift in the card's clocks touches them all.
-    samples = [[microseconds(run, seconds=0.15) / 1e3 for run in runs] for _ in range(5)]
+    cases = list(itertools.product(options.batch, variants))
+    keys = [(*case, steps) for steps in (1, LOOP_TOKENS) for case in cases]
+    programs = zip(keys, compile_all(lower(*key) for key in keys), strict=True)
+    runs = {key: runner(key[0], program) for key, program in programs}
+    logits = {case: np.array(runs[*case, 1](), np.float32) for case in cases}
+    # The programs take turns, so that a drift in the card's clocks touches them all.
+    samples = [[microseconds(runs[key], key[-1], seconds=0.3) for key in keys] for _ in range(3)]
+    ms = dict(zip(keys, (np.median(samples, axis=0) / 1e3).tolist(), strict=True))
     ws.check()
-    rows, medians = [], np.median(samples, axis=0).tolist()
-    for (batch, variant), logits, ms in zip(cases, first_logits, medians, strict=True):
-        if variant == "fused":
-            fused_logits, fused_ms = logits, ms
-        error = np.linalg.norm(logits - fused_logits) / np.linalg.norm(fused_logits)
-        figures = {"ms a token": ms, "against fused": ms / fused_ms}
-        figures["logits differ by %"] = 100 * float(error)
-        rows.append({"ranks": mesh.size, "batch": batch, "variant": variant} | figures)
 
-    # Only now, so that the profiler is not loaded while steps are timed.
-    for row, ((batch, variant), program) in zip(rows, programs.items(), strict=True):
-        kernels, graphs = profile(runner(batch, program), mesh.size)
-        row |= {"kernels": round(sum(k["launches"] for k in kernels)), "graphs": round(graphs)}
+    rows = []
+    for batch, variant in cases:
+        fused = logits[batch, "fused"]
+        error = np.linalg.norm(logits[batch, variant] - fused) / np.linalg.norm(fused)
+        kernels, graphs = profile(runs[batch, variant, 1], mesh.size)
+        rows.append(
+            {
+                "ranks": mesh.size,
+                "batch": batch,
+                "variant": variant,
+                "ms a token": ms[batch, variant, 1],
+                "in a loop": ms[batch, variant, LOOP_TOKENS],
+                "logits differ by %": 100 * float(error),
+                "kernels": round(sum(kernel["launches"] for kernel in kernels)),
+                "graphs": round(graphs),
+            }
+        )
         if options.kernels:
             print(f"{variant}, batch {batch}\n{table(kernels[: options.kernels])}\n", flush=True)
     title = f"Llama-3-8B-shaped decode, {options.layers} layers, context {options.context}"
