@@ -38,6 +38,9 @@ Member::Member(Device& device, Membership membership)
   peers_.report = reinterpret_cast<Failure*>(report_->address());
   peers_.timeout_ns = Min(membership_.timeout * 1e9, 1e18);
   peers_.control = device.TakeControl();
+  Reach reach{peers_, membership_.multiprocessors, {}};
+  for (const auto& each : membership_.attachments) reach.attachments.push_back(each->address());
+  reach_ = std::make_shared<Reach>(std::move(reach));
 }
 
 Member::~Member() { device_.ReturnControl(peers_.control); }
@@ -107,12 +110,6 @@ void Member::Mourn(int peer) {
   const uint32_t alarm = peer + 1;
   device_.Copy(&peers_.header()->failures[peer], &failure, sizeof failure);
   device_.Copy(&peers_.header()->alarm, &alarm, sizeof alarm);
-}
-
-Peers Member::peers(uint64_t call) const {
-  Peers peers = peers_;
-  peers.call = call;
-  return peers;
 }
 
 }  // namespace jx

@@ -19,6 +19,20 @@ struct Membership {
   int multiprocessors;        // The fewest that any rank has.
 };
 
+// All that a member's launches are made from. It owns no memory, so a CUDA site can keep it after
+// the group has closed.
+struct Reach {
+  Peers peers;
+  int multiprocessors;
+  std::vector<std::byte*> attachments;
+
+  Peers For(uint64_t call) const {
+    Peers of_call = peers;
+    of_call.call = call;
+    return of_call;
+  }
+};
+
 class Member {
  public:
   Member(Device& device, Membership membership);
@@ -49,7 +63,7 @@ class Member {
 
   Device& device() const { return device_; }
   const Membership& membership() const { return membership_; }
-  Peers peers(uint64_t call) const;
+  const std::shared_ptr<const Reach>& reach() const { return reach_; }
 
   // Held while a call is launched, so that two threads do not mix their kernels.
   std::mutex launching;
@@ -59,6 +73,7 @@ class Member {
   const Membership membership_;
   const std::shared_ptr<Segment> report_;
   Peers peers_;
+  std::shared_ptr<const Reach> reach_;
   mutable std::mutex mutex_;
   std::optional<Failure> host_failure_;
 };

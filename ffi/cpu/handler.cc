@@ -45,7 +45,8 @@ ffi::Future Execute(int32_t ordinal, Site* site, ffi::RemainingArgs args, ffi::R
     if (auto member = Member::Find(site->key, ordinal)) {
       auto* worker = static_cast<Worker*>(member.get());
       auto run = [=, own = std::make_shared<QueuedCall>(site->Decode(args, rets))] {
-        Context context{worker->device(), worker, worker->peers(site->call)};
+        const Reach& reach = *worker->reach();
+        Context context{worker->device(), &reach, reach.For(site->call)};
         Complete(site, ordinal, promise, site->Guard([&] { site->op.run(own->call, context); }));
       };
       queued = worker->Submit({site->number, site->call, std::move(run)});

@@ -34,7 +34,7 @@ void FirstRun::Meet(Stage stage, Member& member, uint64_t call) {
   lobby().waiting[{group.key, own}] = call;
   lobby().changed.notify_all();
 
-  std::chrono::nanoseconds timeout(member.peers(call).timeout_ns);
+  std::chrono::nanoseconds timeout(member.reach()->peers.timeout_ns);
   auto done = [&] { return missing() == group.ordinals.end() || member.failure(); };
   if (!lobby().changed.wait_for(lock, timeout, done)) {
     Failure failure{Cause::kTimeout, int16_t(group.rank),

@@ -179,6 +179,28 @@ def test_ranks_with_different_pages_break_the_link():
             rig.link.check()
 
 
+def test_a_graph_of_a_closed_link_gives_broken_at_new_addresses():
+    with checked(capacity=32) as rig:
+
+        def sends(cache, first):
+            statuses = []
+            for request in range(6):  # XLA makes no graph of fewer than five calls.
+                cache, status = jx.send_kv(cache, ints(1), rig.link, request=first + request)
+                statuses.append(status)
+            return cache, statuses
+
+        source, program = rig.source, rig.source.program(sends)
+        kept = []  # So that no result takes the address of an earlier one.
+
+        def run():
+            source.cache, statuses = program(source.cache, np.int32(6 * len(kept)))
+            kept.append(statuses)
+            return set(map(status_of, statuses))
+
+        assert [run() for _ in range(3)] == [{Status.OK}] * 3
+    assert [run() for _ in range(3)] == [{Status.BROKEN}] * 3
+
+
 def test_programs_of_a_closed_link_spare_a_new_one():
     source, target = Side(2), Side(2, 2, seed=1)
     with checked(source, target, capacity=4) as old:

@@ -21,7 +21,7 @@ Transfer ReadTransfer(const Call& call, const Caller& caller) {
   const std::vector<int64_t> capacity = settings.Ints("capacity"), parts = settings.Ints("parts");
   Transfer transfer{};
   transfer.peers = caller.peers;
-  transfer.directory = {reinterpret_cast<Directory::Header*>(caller.attachments().at(0)->address()),
+  transfer.directory = {reinterpret_cast<Directory::Header*>(caller.reach->attachments.at(0)),
                         {int32_t(capacity.at(kDevice)), int32_t(capacity.at(kHost))}};
   transfer.side = End(settings.Int("side"));
   transfer.timeout_ns = Min(settings.Float("timeout") * 1e9, 1e18);
@@ -51,10 +51,10 @@ Pairing ReadPairing(const Call& call) {
 
 void FindBuffers(const Call& call, const Caller& caller, size_t offset,
                  std::byte* (&buffers)[2][kMaxRanks]) {
-  const Segments& attachments = caller.attachments();
+  const std::vector<std::byte*>& attachments = caller.reach->attachments;
   const size_t holders = call.settings.Int("holders");
   for (size_t i = 0; i + 1 < attachments.size(); i++) {
-    buffers[i / holders][i % holders] = attachments[i + 1]->address() + offset;
+    buffers[i / holders][i % holders] = attachments[i + 1] + offset;
   }
 }
 
