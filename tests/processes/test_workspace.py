@@ -40,8 +40,9 @@ def test_logits(made):
 
 
 @pytest.mark.gpu_only
-def test_two_processes():
-    with Job([1, 1]) as job:
+@pytest.mark.parametrize("devices_each", [1, 2])
+def test_two_processes(devices_each):
+    with Job([devices_each] * 2) as job:
         assert job.run(steps.make) == ["peer"] * 2
         ops.check_sums(job, 3)
         ops.check_sums(job, 600)
