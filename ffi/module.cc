@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/site.h"
+#include "cuda/machine.h"
 
 namespace nb = nanobind;
 
@@ -136,6 +137,17 @@ void BindBackends(nb::module_& m) {
   backends["cpu"] = cpu::backend();
 #ifdef JAX_EXT_CUDA
   backends["cuda"] = cuda::backend();
+  using cuda::Machine;
+  nb::class_<Machine>(m, "Machine")
+      .def_static("compiler_version", Machine::CompilerVersion)
+      .def_static("architectures", Machine::Architectures)
+      .def_static("driver_version", Machine::DriverVersion)
+      .def_static("uuids", Machine::Uuids, Unlocked())
+      .def_static("capability", Machine::Capability, Unlocked())
+      .def_static("free_bytes", Machine::FreeBytes, Unlocked())
+      .def_static("has_peer_access", Machine::HasPeerAccess, Unlocked())
+      .def_static("has_native_atomics", Machine::HasNativeAtomics, Unlocked());
+  m.attr("machine") = Machine();
 #endif
   m.attr("backends") = backends;
 }

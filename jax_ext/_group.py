@@ -37,6 +37,7 @@ class Group:
       timeout: the deadline of every wait, in seconds.
       attachments: gives, for a local device, further segments that its kernels see and keep alive.
       by_host: kernels exchange only among the ranks of one host, which `hosts` then lists.
+      vet: may refuse the ranks, in every process alike, before anything is allocated.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Group:
         timeout: float,
         attachments: Attachments = lambda device: (),
         by_host: bool = False,
+        vet: Callable[[Team, Circles], None] = lambda team, circles: None,
     ) -> None:
         _refuse_concurrent_graphs(mesh)
         close_abandoned()
@@ -69,6 +71,7 @@ class Group:
                     for ranks in self.hosts or [list(range(self.size))]
                     for rank in ranks
                 }
+                vet(team, self._circles)
                 self._join(team, attachments)
         except BaseException as error:
             self._members.close(repr(error))

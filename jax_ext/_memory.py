@@ -13,6 +13,7 @@ from jax_ext._bootstrap import (
     is_local,
     process_of,
 )
+from jax_ext._room import Need, ran_out, require_memory
 from jax_ext._runtime import (
     PLATFORMS,
     JaxDevice,
@@ -22,17 +23,13 @@ from jax_ext._runtime import (
     native,
     platform_of,
 )
+from jax_ext._topology import Reach, Unreachable, gather_gpus, hidden
+
+__all__ = ["Unreachable", "allocate", "probe", "share"]
 
 _PROBE_BYTES = 16
 
 T = TypeVar("T")
-
-Reach = Mapping[JaxDevice, Sequence[JaxDevice]]
-"""For each device that owns a segment, the devices that use it. The same in every process."""
-
-
-class Unreachable(RuntimeError):
-    """Two devices cannot share memory."""
 
 
 def allocate(
@@ -59,8 +56,10 @@ def share(team: Team, reach: Reach, nbytes: int, *, host: bool = False) -> dict[
     """`allocate`, by owner, for the segments that this process owns or uses.
 
     All processes take the first kind of handle that has worked for every one of them, or all raise
-    `Unreachable`. None returns before every segment is zeroed and mapped.
+    `Unreachable` or `OutOfMemory`. None returns before every segment is zeroed and mapped.
     """
+    needs = [Need(owner, nbytes, host) for owner in reach]
+    require_memory(team, f"a buffer of {nbytes} bytes on each rank", needs)
     kinds = [Sharing.NONE]
     if any(process_of(user) != process_of(owner) for owner in reach for user in reach[owner]):
         kinds = [Sharing.DESCRIPTOR] if host else [Sharing.DESCRIPTOR, Sharing.FABRIC]
@@ -80,6 +79,7 @@ class _Attempt:
         self.team, self.reach, self.nbytes, self.host, self.kind = team, reach, nbytes, host, kind
         self.segments: dict[JaxDevice, Segment] = {}
         self.handles: dict[JaxDevice, Descriptor | str] = {}
+        self.gpus = gather_gpus(team, reach)
 
     def run(self) -> str | None:
         """Returns the reason, if it failed anywhere. Then nothing is left."""
@@ -98,17 +98,22 @@ class _Attempt:
             step()
         except Unreachable as error:
             reason = str(error)
-        return next(filter(None, self.team.gather(reason).values()), None)
+        return self.team.first(reason)
 
-    def _try(self, device: JaxDevice, call: Callable[..., T], *arguments: Any) -> T:
+    def _try(self, user: JaxDevice, owner: JaxDevice, call: Callable[..., T], *given: Any) -> T:
         """Drivers claim kinds that they then refuse, and with many error codes."""
         try:
-            return call(*arguments)
+            return call(*given)
+        except OutOfMemory as error:
+            raise ran_out(Need(user, self.nbytes, self.host), error) from None
         except RuntimeError as error:
-            if self.kind == Sharing.NONE or isinstance(error, OutOfMemory):
+            if self.kind == Sharing.NONE:
                 raise
-            kind = self.kind.name.lower()
-            raise Unreachable(f"{device} cannot share by {kind} handle ({error})") from None
+            reason = f"{user} cannot share by {self.kind.name.lower()} handle ({error})"
+            near = process_of(owner) in self.team.neighbours
+            if near and not self.host and (cause := hidden(user, owner, self.gpus[owner])):
+                reason += f": {cause}"
+            raise Unreachable(reason) from None
 
     def _check(self) -> None:
         for owner, users in self.reach.items():
@@ -130,13 +135,12 @@ class _Attempt:
         for owner in filter(is_local, self.reach):
             device = native(owner)
             create = device.allocate_host if self.host else device.allocate
-            segment = self.segments[owner] = self._try(owner, create, self.nbytes, self.kind)
+            segment = self.segments[owner] = self._try(owner, owner, create, self.nbytes, self.kind)
             if self.kind != Sharing.NONE:
-                handle = self._try(owner, segment.export)
+                handle = self._try(owner, owner, segment.export)
                 self.handles[owner] = (
                     Descriptor(handle) if isinstance(handle, int) else handle.hex()
                 )
-            device.fill(segment, 0, segment.nbytes, 0)
 
     def _between(self, owning: Process, using: Process) -> list[JaxDevice]:
         """The owners in one process whose segments another uses."""
@@ -162,10 +166,14 @@ class _Attempt:
             owners = self._between(process, self.team.me)
             for owner, nbytes, handle in zip(owners, body["sizes"], handles, strict=True):
                 user = next(filter(is_local, self.reach[owner]))
-                self.segments[owner] = self._try(user, native(user).map, nbytes, handle, self.host)
+                self.segments[owner] = self._try(
+                    user, owner, native(user).map, nbytes, handle, self.host
+                )
         for owner, segment in self.segments.items():
             for user in filter(is_local, self.reach[owner]):
-                self._try(user, native(user).gain_access, segment)
+                self._try(user, owner, native(user).gain_access, segment)
+            if is_local(owner):
+                native(owner).fill(segment, 0, segment.nbytes, 0)
 
 
 def probe(team: Team, reach: Reach, segments: Mapping[JaxDevice, Segment]) -> None:
@@ -188,8 +196,8 @@ def probe(team: Team, reach: Reach, segments: Mapping[JaxDevice, Segment]) -> No
             if native(owner).read(*spot).count(0xA5) != _PROBE_BYTES:
                 lost.append(f"a write from {user} never reached {owner}")
             native(owner).fill(*spot, 0)
-    if first := next(filter(None, team.gather(lost[:1]).values()), None):
+    if first := team.first(lost[0] if lost else None):
         raise RuntimeError(
-            f"{first[0]}, although the driver reports peer access. Check the machine's IOMMU and "
+            f"{first}, although the driver reports peer access. Check the machine's IOMMU and "
             "PCIe ACS settings."
         )

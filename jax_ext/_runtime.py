@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 try:
+    import jax_ext._native as _native
     from jax_ext._native import (
         GRANULARITY,
         MAX_RANKS,
@@ -64,6 +65,18 @@ def ordinal_of(device: JaxDevice) -> int:
 
 def native(device: JaxDevice) -> Device:
     return backend(platform_of(device)).device(ordinal_of(device))
+
+
+def cuda_machine() -> "_native.Machine | None":
+    """None in a build without the CUDA back end."""
+    return _native.machine if "cuda" in backends else None
+
+
+def machine_of(device: JaxDevice) -> "_native.Machine | None":
+    """None unless the CUDA back end serves this device."""
+    platform = platform_of(device)
+    on_cuda = platform in PLATFORMS and backend(platform) is backends.get("cuda")
+    return cuda_machine() if on_cuda else None
 
 
 @functools.cache

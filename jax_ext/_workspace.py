@@ -13,8 +13,9 @@ from jax.sharding import Mesh
 from jax_ext._axes import Axes, mesh_and_axes, require_bound, size_of
 from jax_ext._errors import CollectiveError
 from jax_ext._group import Group, checked_timeout, require_outside_trace
-from jax_ext._memory import Unreachable
-from jax_ext._runtime import GRANULARITY, JaxDevice, region_bytes
+from jax_ext._room import least_nbytes
+from jax_ext._runtime import GRANULARITY, JaxDevice
+from jax_ext._topology import Unreachable, require_fit
 
 _DEFAULT_NBYTES = 64 << 20
 
@@ -33,8 +34,9 @@ class Workspace:
         through it in pieces.
       timeout: the seconds that a rank waits for another before the call fails.
       transport: "peer" for the kernels of jax_ext, "xla" for `jax_ext.reference`, or "auto" for
-        "peer" where every pair of ranks can share memory. Elsewhere "auto" warns, and chooses
-        "hierarchical" (our kernels inside each host, XLA between them) or else "xla".
+        "peer" where every pair of ranks shares memory with native atomics, as over NVLink.
+        Elsewhere "auto" warns, and chooses "hierarchical" (our kernels inside each host, XLA
+        between them) or else "xla".
 
     Example:
       with jx.Workspace(mesh, "tp") as ws:
@@ -66,7 +68,10 @@ class Workspace:
         self._group: Group | None = None
         if transport == "xla":
             return
-        make = functools.partial(Group, mesh, self._axes, nbytes=self._nbytes, timeout=timeout)
+        vet = functools.partial(require_fit, promised=transport == "auto")
+        make = functools.partial(
+            Group, mesh, self._axes, nbytes=self._nbytes, timeout=timeout, vet=vet
+        )
         try:
             self._group = make()
         except Unreachable as reason:
@@ -164,14 +169,7 @@ def resolve(op: str, ws: Workspace, *, by_host: bool = False) -> tuple[Group | N
 
 def require_room(op: str, group: Group, *, words: int = 0, bulk: int = 0) -> None:
     """Raises unless one launch has these many bytes in each region of the workspace."""
-
-    def fits(nbytes: int) -> bool:
-        has_words, has_bulk = region_bytes(nbytes)
-        return words <= has_words and bulk <= has_bulk
-
-    needed = group.nbytes
-    while not fits(needed):
-        needed += GRANULARITY
+    needed = least_nbytes(words=words, bulk=bulk)
     if needed > group.nbytes:
         raise ValueError(
             f"{op}: the smallest piece of this call does not fit a workspace with "

@@ -12,7 +12,7 @@ from jax_ext._bootstrap._socket import SocketChannel
 from jax_ext._errors import CollectiveError
 from jax_ext._runtime import JaxDevice
 
-VERSION = 1
+VERSION = 2
 """Of all that passes between processes: these messages, memory layouts and kernel protocols.
 Raise it whenever one of them changes."""
 
@@ -86,6 +86,10 @@ class Team:
         """Every process's JSON value, in order of process. It is a barrier."""
         received = self.trade(lambda _: Message(value), timeout)
         return dict(sorted({self.me: value, **{p: m.body for p, m in received.items()}}.items()))
+
+    def first(self, complaint: str | None) -> str | None:
+        """The first complaint that any process has. It is a barrier."""
+        return next(filter(None, self.gather(complaint).values()), None)
 
     def agree(self, **terms: object) -> None:
         """Raises in every process unless all have the same terms, compared in order."""

@@ -12,7 +12,9 @@ from jax_ext._kv.directory import SOURCE, TARGET, Directory, Presence, directory
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.terms import Terms
-from jax_ext._runtime import GRANULARITY, JaxDevice, Segment, region_bytes
+from jax_ext._room import Need, least_nbytes, require_memory
+from jax_ext._runtime import JaxDevice, Segment
+from jax_ext._topology import warn_unless_promised
 
 # A side's ranks wait for their first, which may itself wait a whole timeout for a request.
 _GRACE_SECONDS = 0.5
@@ -69,6 +71,7 @@ def _build(
     team: Team,
     groups: dict[int, Group],
 ) -> Directory:
+    _require_memory(terms, plan, devices, team)
     attachments = _share_memory(terms, plan, devices, team)
     for side, layout in layouts.items():
         groups[side] = Group(
@@ -81,6 +84,16 @@ def _build(
     team.gather()  # Either both sides have a link, or neither.
     own = next(filter(is_local, [*devices[TARGET], *devices[SOURCE]]))
     return Directory(attachments[0], own, [side for side in layouts if is_local(devices[side][0])])
+
+
+def _require_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> None:
+    needs = [Need(devices[TARGET][0], directory_bytes(terms.capacity, terms.host_capacity))]
+    for holder in devices[terms.holder]:
+        needs.append(Need(holder, terms.capacity * plan.slot_bytes))
+        needs.append(Need(holder, terms.host_capacity * plan.slot_bytes, host=True))
+    needs += [Need(d, _group_bytes(terms, plan, side)) for side in devices for d in devices[side]]
+    what = f"a KVLink with capacity={terms.capacity} and host_capacity={terms.host_capacity}"
+    require_memory(team, what, needs)
 
 
 def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> list[Segment]:
@@ -97,6 +110,7 @@ def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> lis
     segments += allocate(holders, terms.capacity * plan.slot_bytes)
     if terms.host_capacity:
         segments += allocate(holders, terms.host_capacity * plan.slot_bytes, host=True)
+    warn_unless_promised(team, users)
     return segments
 
 
@@ -111,7 +125,4 @@ def _group_bytes(terms: Terms, plan: Plan, side: int) -> int:
     pieces = terms.largest_request
     if side == TARGET:
         pieces = min(pieces * plan.parts[SOURCE], pool_size(terms.target) * plan.parts[TARGET])
-    nbytes = GRANULARITY
-    while region_bytes(nbytes)[1] < (1 + pieces) * _PIECE_BYTES:
-        nbytes += GRANULARITY
-    return nbytes
+    return least_nbytes(bulk=(1 + pieces) * _PIECE_BYTES)

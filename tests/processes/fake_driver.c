@@ -1,4 +1,4 @@
-// A libcuda.so.1 with no GPU behind it, for the part of the driver that set-up uses.
+// A libcuda.so.1 and libnvidia-ml.so.1 with no GPU behind them, for the parts that set-up uses.
 //
 // Device memory is a memfd, and a fabric handle names one in /proc. Every `RULE` is a requirement
 // that cuda.h documents, so a call that breaks one fails here as it may on hardware.
@@ -7,11 +7,15 @@
 #include <fcntl.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 enum { kGranularity = 2 << 20, kMost = 64 };
+enum { kNoAccess, kPcie, kNvLink };
+// JAX gives process p the CPU devices from p * kStride on. So that is how many GPUs are listed.
+enum { kStride = 2048, kOrdinals = 2 * kStride + 2 };
 
 typedef struct {
   bool live;
@@ -38,7 +42,13 @@ int fake_refused_creation;  // Handle types, as a mask.
 int fake_refused_import;
 int fake_losing_device = -1;  // Its writes to other devices vanish.
 int fake_live;                // Handles, reservations, mappings and registrations.
-int fake_queries, fake_fabric_imports, fake_broken_rules;
+int fake_queries, fake_fabric_imports, fake_broken_rules, fake_fills;
+int fake_version = CUDA_VERSION;
+int fake_free_mib = 1024;
+int fake_link = kNvLink;  // Between any two GPUs.
+int fake_one_card;        // Every ordinal is the same GPU.
+int fake_hidden = -1;     // A GPU that CUDA does not list,
+int fake_in_container;    // and that NVML does not either.
 
 #define MAY_FAIL() \
   if (++fake_calls == fake_failing_call) return fake_failure
@@ -74,6 +84,23 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
 
+CUresult cuDriverGetVersion(int* version) {
+  *version = fake_version;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  *count = kOrdinals;
+  return CUDA_SUCCESS;
+}
+
+// It ends in the ordinal. A hidden GPU's place in the list is taken by a stranger.
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  const int card = fake_one_card ? 0 : device;
+  *uuid = (CUuuid){{[0] = device == fake_hidden, [14] = card >> 8, [15] = card}};
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
   return CUDA_SUCCESS;
@@ -87,7 +114,23 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice from, CUdevice to) {
-  *can = 1;
+  *can = fake_link != kNoAccess;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute attribute, CUdevice from,
+                                 CUdevice to) {
+  RULE(from != to && !fake_one_card);
+  RULE(attribute == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED);
+  *value = fake_link == kNvLink;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return CUDA_SUCCESS; }
+
+CUresult cuMemGetInfo(size_t* available, size_t* total) {
+  RULE(depth > 0);
+  *available = *total = (size_t)fake_free_mib << 20;
   return CUDA_SUCCESS;
 }
 
@@ -264,6 +307,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream stream) {
   MAY_FAIL();
   RULE(depth > 0 && may_touch(to));
+  fake_fills++;
   if (!is_lost(to)) memset((void*)to, byte, size);
   return CUDA_SUCCESS;
 }
@@ -272,4 +316,27 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream 
   RULE(depth > 0 && may_touch(to) && to % 4 == 0);
   for (size_t i = 0; i < count; i++) ((unsigned*)to)[i] = word;
   return CUDA_SUCCESS;
+}
+
+// NVML. A handle is one more than the ordinal.
+enum { kNvmlNotFound = 6, kNvmlWrite = 1, kNvmlNotSupported = 5 };
+
+int nvmlInit_v2(void) { return 0; }
+
+int nvmlSystemGetDriverVersion(char* text, unsigned length) {
+  snprintf(text, length, "580.1.2");
+  return 0;
+}
+
+int nvmlDeviceGetHandleByUUID(const char* uuid, intptr_t* handle) {
+  RULE(strlen(uuid) == 40 && !strncmp(uuid, "GPU-", 4));
+  const int device = strtol(uuid + 28, NULL, 16);
+  *handle = device + 1;
+  return device == fake_hidden && fake_in_container ? kNvmlNotFound : 0;
+}
+
+int nvmlDeviceGetP2PStatus(intptr_t from, intptr_t to, int feature, int* status) {
+  RULE(from && to && from != to && feature >= 1 && feature <= 3);
+  *status = fake_link >= (feature == kNvmlWrite ? kPcie : kNvLink) ? 0 : kNvmlNotSupported;
+  return 0;
 }

@@ -3,90 +3,17 @@
 CPU devices stand in for GPUs. No kernel is loaded or run.
 """
 
-import ctypes
-import gc
-import os
-import shutil
-import subprocess
-import warnings
-from pathlib import Path
-
 import jax
 import pytest
 from processes import pages, steps
-from processes.jobs import Job, state
+from processes.fakes import DESCRIPTOR, FABRIC, driver, make
 
 import jax_ext as jx
 from jax_ext import _runtime
 
 pytestmark = pytest.mark.cpu_only
 
-DESCRIPTOR, FABRIC = 1, 8
 OUT_OF_MEMORY = 2
-
-
-def cuda_headers():
-    roots = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
-    if nvcc := shutil.which("nvcc"):
-        roots.insert(0, Path(nvcc).resolve().parents[1])
-    folders = [Path(root, "include") for root in roots if root]
-    return next((folder for folder in folders if (folder / "cuda.h").exists()), None)
-
-
-def use_the_fake():
-    gc.disable()  # Device memory must not wait for the collector.
-    _runtime.backends["cpu"] = _runtime.backends["cuda"]
-    _runtime.Device.load_kernels = lambda device: None
-    state.driver = ctypes.CDLL("libcuda.so.1")
-    # The first group on a device allocates a table that is never freed.
-    jx.Workspace(jax.local_devices(), "tp", nbytes=1).close()
-
-
-def driver(name, value=None):
-    """Reads or sets one of the fake's variables."""
-    variable = ctypes.c_int.in_dll(state.driver, f"fake_{name}")
-    if value is not None:
-        variable.value = value
-    return variable.value
-
-
-def held():
-    return driver("live"), steps.resources()
-
-
-def make(order=None):
-    """The transport, the warning if any, and how many fabric handles were imported."""
-    driver("fabric_imports", 0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        transport = steps.make({}, order)
-    return transport, "".join(str(each.message) for each in caught), driver("fabric_imports")
-
-
-@pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    """Devices 0 and 1 are on one host in one process, and 2 and 3 on another in two."""
-    if "cuda" not in _runtime.backends or not cuda_headers():
-        pytest.skip("needs the CUDA back end and cuda.h, but no GPU")
-    folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).with_name("fake_driver.c")
-    flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{cuda_headers()}"
-    subprocess.run(["cc", *flags, source, "-o", folder / "libcuda.so.1"], check=True)
-    with Job([2, 1, 1], hosts=["a", "b", "b"], env={"LD_LIBRARY_PATH": folder}) as job:
-        job.run(use_the_fake)
-        yield job
-
-
-@pytest.fixture
-def fake(started):
-    """Every test must leave nothing allocated, and break no rule of the driver's."""
-    before = started.run(held)
-    yield started
-    for name in "failing_call", "refused_creation", "refused_import":
-        started.run(driver, name, 0)
-    started.run(driver, "losing_device", -1)
-    assert started.run(held) == before
-    assert started.run(driver, "broken_rules") == [0] * 3, [p.log() for p in started.processes]
 
 
 def test_hosts_share_by_fabric_handle(fake):

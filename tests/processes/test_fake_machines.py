@@ -1,0 +1,128 @@
+"""Machines that we do not have, as fake_driver.c plays them: PCIe, containers and old drivers."""
+
+import warnings
+
+import jax
+import pytest
+from helpers import run_script
+from processes import pages, steps
+from processes.fakes import DESCRIPTOR, FABRIC, NO_ACCESS, PCIE, driver, make
+
+import jax_ext as jx
+from jax_ext import _runtime, _topology
+
+pytestmark = pytest.mark.cpu_only
+
+ONE_PROCESS, TWO_PROCESSES = ([0, 1], [0]), ([2, 3], [1, 2])
+
+
+def hide_the_last(in_container):
+    driver("hidden", jax.devices()[3].id)
+    driver("in_container", in_container)
+
+
+@pytest.mark.parametrize(("order", "on"), [ONE_PROCESS, TWO_PROCESSES])
+def test_auto_keeps_off_a_link_without_native_atomics_and_peer_takes_it(fake, order, on):
+    fake.run(driver, "link", PCIE)
+    for transport, warning, _ in fake.run(make, order, on=on):
+        assert transport == "xla"
+        assert "(PCIe) has no native atomics" in warning
+        assert 'transport="peer" tries' in warning
+    assert set(fake.run(steps.make, {"transport": "peer"}, order, on=on)) == {"peer"}
+    fake.run(steps.close, on=on)
+
+
+def test_pcie_inside_one_host_rules_out_the_hierarchical_transport_too(fake):
+    fake.run(driver, "link", PCIE, on=[2])
+    fake.run(driver, "refused_import", FABRIC)
+    assert [transport for transport, *_ in fake.run(make)] == ["xla"] * 3
+
+
+def test_no_peer_access_is_named(fake):
+    fake.run(driver, "link", NO_ACCESS)
+    ((transport, warning, _),) = fake.run(make, [0, 1], on=[0])
+    assert transport == "xla"
+    assert "has no peer access" in warning
+
+
+@pytest.mark.parametrize(("order", "on"), [ONE_PROCESS, TWO_PROCESSES])
+def test_ranks_on_one_card_need_no_link(fake, order, on):
+    fake.run(driver, "link", PCIE)
+    fake.run(driver, "one_card", 1)
+    assert set(fake.run(make, order, on=on)) == {("peer", "", 0)}
+    fake.run(steps.close, on=on)
+
+
+def test_nvml_answers_for_a_gpu_that_cuda_does_not_list(fake):
+    fake.run(hide_the_last, False, on=[1])
+    assert fake.run(make, [2, 3], on=[1, 2]) == [("peer", "", 0)] * 2
+    fake.run(steps.close, on=[1, 2])
+    fake.run(driver, "link", PCIE, on=[1])
+    for transport, warning, _ in fake.run(make, [2, 3], on=[1, 2]):
+        assert transport == "xla"
+        assert "(PCIe) has no native atomics" in warning
+
+
+def test_a_gpu_that_the_container_hides_is_named(fake):
+    def link():
+        jx.KVLink(pages.layout_of([2]), pages.layout_of([3]), capacity=4, timeout=30)
+
+    fake.run(hide_the_last, True, on=[1])
+    fake.run(driver, "refused_import", DESCRIPTOR | FABRIC, on=[1])
+    transports, messages, _ = zip(*fake.run(make, [2, 3], on=[1, 2]), strict=True)
+    assert transports == ("xla", "xla")
+    peer = fake.errors(steps.make, {"transport": "peer"}, [2, 3], on=[1, 2], kind="RuntimeError")
+    for message in *messages, *peer, *fake.errors(link, on=[1, 2], kind="RuntimeError"):
+        assert "GPU-00000000-0000-0000-0000-000000001000, is hidden from the process" in message
+        assert "by its container" in message
+
+
+def test_a_kv_link_over_pcie_is_made_with_a_warning(fake):
+    def link():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with jx.KVLink(pages.layout_of([2]), pages.layout_of([3]), capacity=4) as made:
+                return made.stats().requests, [str(each.message) for each in caught]
+
+    assert fake.run(link, on=[1, 2]) == [(0, [])] * 2
+    fake.run(driver, "link", PCIE, on=[2])
+    for requests, (warning,) in fake.run(link, on=[1, 2]):
+        assert requests == 0
+        assert "KVLink is not promised to work" in warning
+        assert "(PCIe) has no native atomics" in warning
+
+
+def test_ranks_of_two_architectures_run_no_kernels(fake):
+    def make_beside_another():
+        gpu_of = _topology.gpu_of
+        _topology.gpu_of = lambda d: gpu_of(d)._replace(capability=79 + 10 * d.process_index)
+        try:
+            return make([2, 3])
+        finally:
+            _topology.gpu_of = gpu_of
+
+    for transport, warning, _ in fake.run(make_beside_another, on=[1, 2]):
+        assert transport == "xla"
+        assert "compute capabilities [8.9, 9.9]" in warning
+
+
+def test_one_full_gpu_refuses_in_every_process_before_anything_is_filled(fake):
+    fake.run(driver, "free_mib", 3, on=[2])
+    fills = fake.run(driver, "fills")
+    (message,) = set(fake.errors(steps.make, {"nbytes": 4 << 20}, kind="OutOfMemory"))
+    assert f"needs {4 << 20} bytes" in message
+    assert f"only {3 << 20} bytes" in message
+    assert fake.run(driver, "fills") == fills
+
+
+def test_a_driver_that_is_too_old_says_what_to_install(fake_libraries):
+    built = _runtime.cuda_machine().compiler_version() // 1000
+    source = f"""
+        import ctypes
+        from processes import fakes
+        ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "fake_version").value = {built - 1}040
+        fakes.use_the_fake()
+    """
+    error = run_script(source, returncode=1, env={"LD_LIBRARY_PATH": fake_libraries}).stderr
+    assert f"built with CUDA {built}." in error
+    assert f"the NVIDIA driver is for CUDA {built - 1}.4. Install a newer driver" in error
