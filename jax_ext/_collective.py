@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -181,7 +182,10 @@ class Op:
             has_side_effect=static.group is not None,
             operand_output_aliases={i: o for o, i in self._aliases(inputs, shapes).items()},
         )
-        return lower(ctx, *operands, settings=";".join(map("=".join, given.items())))
+        settings = ";".join(map("=".join, given.items()))
+        if platform != "cuda":
+            return lower(ctx, *operands, settings=settings)
+        return _fenced(lower(ctx, *_fenced(operands), settings=settings))
 
 
 def varying_axes(x: jax.Array) -> frozenset[Hashable]:
@@ -200,6 +204,15 @@ def _flatten(named: Named) -> list[tuple[str, Any]]:
 
 def _empty(aval: Any) -> Any:
     return mlir.ir_constant(np.zeros(aval.shape, aval.dtype))
+
+
+def _fenced(values: Sequence[Any]) -> list[Any]:
+    """Keeps XLA:CUDA from fusing a call with a slice that it reads or writes. It costs no launch.
+
+    That fusion can give a result an operand's memory, and in jax 0.11 it leaves the call's original
+    to run too. Each value has its own barrier, because the pass can look through one of a tuple.
+    """
+    return [stablehlo.OptimizationBarrierOp([value]).results[0] for value in values]
 
 
 def _spell(value: Any) -> str:

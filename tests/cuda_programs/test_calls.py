@@ -1,0 +1,145 @@
+"""What XLA's CUDA compiler makes of our calls: each stays one call, with nothing added round it."""
+
+import re
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import mesh_of
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_ext as jx
+
+pytestmark = pytest.mark.cpu_only
+
+# XLA fuses a slice with a call only if it is a multiple of 256 bytes.
+ROWS, WIDTH, TURNS = 64, 256, 3
+F32, I32 = jnp.float32, jnp.int32
+X, GAIN, IDS = ((ROWS, WIDTH), F32), ((WIDTH,), F32), ((ROWS,), I32)
+KEYS, PAIRS, CACHE = ((ROWS, 2), jnp.uint32), ((ROWS, 2), I32), ((ROWS, 4, 2, 32), F32)
+HISTORY, FRAGMENTS = ((ROWS, 1, 2, WIDTH), F32), ((1, ROWS, 1, WIDTH), F32)
+
+
+@pytest.fixture(scope="module")
+def ws():
+    with jx.Workspace(mesh_of(2), "tp") as ws:
+        yield ws
+
+
+@pytest.fixture(scope="module")
+def link():
+    layout = jx.KVLayout(jax.ShapeDtypeStruct((ROWS, 4, 4, 32), F32), mesh_of(2), "tp")
+    with jx.KVLink(layout, layout, capacity=ROWS) as link:
+        yield link
+
+
+@pytest.fixture(scope="module")
+def calls(ws, link):
+    """For each native op, a function that calls it once, and a rank's operands."""
+    return {
+        "all_reduce": (lambda x: jx.all_reduce(x, ws), X),
+        "all_reduce_norm": (lambda x, w, r: jx.all_reduce_norm(x, w, ws, residual=r), X, GAIN, X),
+        "all_reduce_norm_quant": (
+            lambda x, w: jx.all_reduce_norm_quant(x, w, ws, format="int8"), X, GAIN,
+        ),
+        "moe_all_reduce_norm": (
+            lambda x, rows, gates, w: jx.moe_all_reduce_norm(x, rows, gates, w, ws),
+            X, PAIRS, ((ROWS, 2), F32), GAIN,
+        ),
+        "merge_logits": (lambda x: jx.merge_logits(x, ws), X),
+        "top_k": (lambda x: jx.top_k(x, 4, ws), X),
+        "log_probs": (lambda x, targets: jx.log_probs(x, targets, ws), X, IDS),
+        "sample": (lambda x, keys, k: jx.sample(x, keys, ws, top_k=k), X, KEYS, IDS),
+        "sample_greedy": (lambda x, keys: jx.sample(x, keys, ws, temperature=0), X, KEYS),
+        "merge_fragments": (
+            lambda history, new, at: jx.merge_fragments(history, new, slots=at, offsets=at),
+            HISTORY, FRAGMENTS, IDS,
+        ),
+        "copy_pages": (jx.copy_pages, CACHE, IDS, IDS),
+        "send_kv": (lambda cache, pages: jx.send_kv(cache, pages, link, request=7), CACHE, IDS),
+        "recv_kv": (lambda cache, pages: jx.recv_kv(cache, pages, link, request=7), CACHE, IDS),
+    }  # fmt: skip
+
+
+def compiled(body, mesh, arguments, **options):
+    """The optimised HLO of `body` on each rank. `arguments` is a tree of shapes and dtypes."""
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    placed = jax.tree.map(
+        lambda pair: jax.ShapeDtypeStruct(*pair, sharding=NamedSharding(mesh, P())),
+        arguments,
+        is_leaf=lambda node: isinstance(node, tuple),
+    )
+    return jax.jit(mapped, **options).lower(*placed).compile().as_text()
+
+
+def our_calls(text):
+    return Counter(re.findall(r'custom_call_target="jax_ext_(\w+)"', text))
+
+
+def sliced(call, stacks):
+    return call(jax.tree.map(lambda stack: stack[1], stacks))
+
+
+def scanned(call, stacks):
+    """The operands are slices, and the results are carried."""
+    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: sliced(call, stacks)))
+    return lax.scan(lambda _, operands: (call(operands), None), start, stacks)[0]
+
+
+def stacked(call, stacks):
+    """The operands are whole arrays, and the results are written into slices."""
+
+    def turn(operands, _):
+        return jax.tree.map(lambda x: x + 1, operands), call(operands)
+
+    return lax.scan(turn, jax.tree.map(lambda stack: stack[0], stacks), length=TURNS)[1]
+
+
+@pytest.mark.parametrize("form", [sliced, scanned, stacked])
+def test_each_op_is_called_once(cuda_mesh, calls, form):
+    def call(operands):
+        return {name: calls[name][0](*arrays) for name, arrays in operands.items()}
+
+    stacks = {
+        name: [((TURNS, *shape), dtype) for shape, dtype in operands]
+        for name, (_, *operands) in calls.items()
+    }
+    text = compiled(lambda stacks: form(call, stacks), cuda_mesh, [stacks])
+    assert our_calls(text) == dict.fromkeys([*calls, "pair_pages"], 1)
+    # Inside a fusion, a call's result can be given the memory of an operand that it still reads.
+    fused = set(re.findall(r" fusion\(.* calls=(%[\w.-]+)", text))
+    assert fused
+    assert not [part for part in text.split("\n\n") if our_calls(part) and part.split()[0] in fused]
+
+
+def launches(text):
+    """The instructions of the entry computation that do work on the device."""
+    entry = text[text.index("\nENTRY") :]
+    opcodes = Counter(re.findall(r"^  (?:ROOT )?\S+ = .*? ([a-z-]+)\(", entry, re.M))
+    free = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
+    return {opcode: count for opcode, count in opcodes.items() if opcode not in free}
+
+
+def test_a_decode_step_launches_our_calls_and_nothing_else(cuda_mesh, ws):
+    def step(x, residual, gain, keys):
+        for _ in range(3):
+            x, residual = jx.all_reduce_norm(x, gain, ws, residual=residual)
+        return jx.sample(x, keys, ws, temperature=0.8, top_p=0.9).token, residual
+
+    text = compiled(step, cuda_mesh, [X, X, GAIN, KEYS])
+    assert launches(text) == {"custom-call": 4}
+
+
+def test_a_donated_cache_is_never_copied(cuda_mesh, link):
+    def step(cache, pages, others):
+        cache, received = jx.recv_kv(cache, pages, link, request=1)
+        cache, copied = jx.copy_pages(cache, pages, others)
+        cache, sent = jx.send_kv(cache, others, link, request=2)
+        return cache, received, copied, sent
+
+    text = compiled(step, cuda_mesh, [CACHE, IDS, IDS], donate_argnums=0)
+    assert launches(text) == {"custom-call": 4}
+    assert "input_output_alias={ {0}: (0, {}" in text
