@@ -30,7 +30,8 @@ def _results(
 ) -> Named:
     (length,) = operands["pages"].shape
     if side == SOURCE:
-        return scratch(listed=0, pieces=min(length, max(capacity)))
+        most = min(length, max(capacity))  # Pages that are sent, and so requests that are evicted.
+        return scratch(listed=most, pieces=most)
     listed_parts = min(length, pool) * parts[TARGET]
     pieces = min(listed_parts, max(capacity) * parts[SOURCE])
     found = min(-(-length * parts[TARGET] // parts[SOURCE]), max(capacity))

@@ -60,6 +60,11 @@ struct Directory {
     return reinterpret_cast<uint32_t*>(slots() + capacity[kDevice] + capacity[kHost]);
   }
 
+  // `number` counts evictions from 0.
+  JX_KERNEL void RecordEviction(uint64_t number, int32_t request) const {
+    evicted()[number % capacity[kDevice]] = request + 1u;
+  }
+
   // Gives `body` the index and a copy of each slot. Several loads are in flight at once, since the
   // source reads them from another device.
   template <class Block, class Body>

@@ -1,60 +1,10 @@
 // The directory's half of a send: finding room for a request, and publishing it once it is copied.
 #pragma once
 
+#include "core/kv/evict.h"
 #include "core/kv/side.h"
 
 namespace jx::kv {
-
-// A request that is ready, and so may be evicted.
-struct Candidate {
-  uint64_t age;
-  int32_t request;
-  int32_t slots;  // 0 if there is none.
-  Tier tier;
-};
-
-// The oldest one that is younger than `age`.
-template <class Block>
-JX_KERNEL Candidate NextOldest(const Directory& directory, uint64_t age) {
-  auto older = [](Candidate a, const Candidate& b) {
-    if (a.age == b.age) a.slots += b.slots;
-    return b.age < a.age ? b : a;
-  };
-  Candidate oldest{UINT64_MAX};
-  directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
-    if (slot.state() != State::kReady || slot.age() <= age) return;
-    oldest = older(oldest, {slot.age(), slot.request, 1, directory.TierOf(index)});
-  });
-  return Block::Reduce(oldest, older);
-}
-
-// Frees `size` slots in one tier, or changes nothing and gives false. Requests are passed over from
-// the oldest on until a tier would have room, and only those in that tier are evicted.
-template <class Block>
-JX_KERNEL bool MakeRoom(const Directory& directory, int32_t size, bool evicts, Tier& tier) {
-  Directory::Header& header = *directory.header;
-  int64_t on_device = directory.capacity[kDevice] - header.used[kDevice];
-  int64_t on_host = directory.capacity[kHost] - header.used[kHost];
-  uint64_t youngest = 0;
-  while (Max(on_device, on_host) < size) {
-    if (!evicts) return false;
-    const Candidate next = NextOldest<Block>(directory, youngest);
-    if (!next.slots) return false;
-    (next.tier == kDevice ? on_device : on_host) += next.slots;
-    youngest = next.age;
-  }
-  tier = on_device >= size ? kDevice : kHost;
-  for (uint64_t age = 0; age < youngest;) {
-    const Candidate next = NextOldest<Block>(directory, age);
-    age = next.age;
-    if (next.tier != tier) continue;
-    if (Block::Thread() == 0) {
-      directory.evicted()[header.evictions++ % directory.capacity[kDevice]] = next.request + 1u;
-    }
-    directory.Free<Block>(next.request, State::kReady);
-  }
-  return true;
-}
 
 // Lists the pages as pieces. Until `TakeSlots`, a piece's target is its position in the list.
 template <class Block>
@@ -116,7 +66,7 @@ JX_KERNEL Status Reserve(const Transfer& t, bool in_range, int32_t listed) {
   top = Largest<Block>(top);
 
   Tier tier;
-  if (!MakeRoom<Block>(directory, size, t.evicts, tier)) return kFull;
+  if (!MakeRoom<Block>(t, size, tier)) return kFull;
   directory.ForgetEviction<Block>(request);
   ListPages<Block>(t);
   TakeSlots<Block>(t, tier, size, top);
