@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_TYPES = ["llama", "mistral"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ def read_config(folder: Path) -> Config:
     rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     checks: list[tuple[str, Any, list[Any]]] = [
-        ("model_type", raw.get("model_type"), ["llama", "mistral"]),
+        ("model_type", raw.get("model_type"), MODEL_TYPES),
         ("hidden_act", raw.get("hidden_act", "silu"), ["silu"]),
         ("rope_type", rope_type, ["default", "llama3"]),
         ("attention_bias", raw.get("attention_bias", False), [False]),
@@ -90,7 +91,9 @@ def load(model: str) -> Checkpoint:
 
     config = read_config(fetch(model, ["config.json"]))  # It may refuse the model.
     folder = fetch(model, ["tokenizer.json", "model*.safetensors"])
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # tokenizers 1. transformers holds its users to 0.2x.
+        tokenizer = tokenizer.compile()
     files: list[Any] = [safe_open(path, "numpy") for path in folder.glob("model*.safetensors")]
     holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_ext.examples._checkpoint import DEFAULT_MODEL
+from jax_ext.examples._checkpoint import DEFAULT_MODEL, MODEL_TYPES
 
 DEFAULT_DEGREE = 2
 DEFAULT_PROMPTS = ["The days of the week, in order, are Monday,", "The capital of France is"]
@@ -26,7 +26,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         description="Prefills on some devices, sends the KV pages to others, and decodes there.",
     )
     add, count, degree = parser.add_argument, bounded(int, 1), bounded(int, 1, 16)
-    add("--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="default: %(default)s")
+    text = f"one whose model_type is {' or '.join(MODEL_TYPES)} (default: %(default)s)"
+    add("--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help=text)
     add("--random-weights", action="store_true", help="the model's architecture, with no download")
     add("--prompt", action="append", metavar="TEXT", help="raw text; repeat it for a batch")
     for side in "prefill", "decode":
