@@ -4,11 +4,13 @@
     tests/split_gpu/split-gpu 4 python benchmarks/all_reduce.py    # on one GPU
     JAX_NUM_CPU_DEVICES=2 python benchmarks/all_reduce.py          # 4 KiB on CPU devices
 
-"jax_ext_fp8" adds per-row fp8. The "_sum" contenders are the all-reduce alone.
+"jax_ext_fp8" adds per-row fp8. The "_sum" contenders are the all-reduce alone. "psum" is stock JAX.
+On the split GPU it needs benchmarks/xla_kernels/with-xla-kernels in front of `python`.
 """
 
 import argparse
 import faulthandler
+import functools
 import statistics
 import sys
 import time
@@ -17,9 +19,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from all_reduce_contenders import CONTENDERS, Shape, supports
-from harness import chain, compile_all, is_split_gpu, microseconds, plain, report, table
+from harness import chain, compile_all, microseconds, plain, report, table
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from traces import keep_graphs_while_tracing, trace_each
 
 import jax_ext as jx
 
@@ -116,6 +119,16 @@ def measure(shape, make, once, count, often):
     return microseconds(run, chain_length(shape), seconds=0.12), wrong
 
 
+def kernel_microseconds(cases, ranks):
+    """The time of one call's kernels alone, without the host or the gaps between them."""
+    runs = [
+        functools.partial(often, jax.block_until_ready(make())[0])
+        for make, _, _, often in cases.values()
+    ]
+    for (_, shape), trace in zip(cases, trace_each(runs, ranks, waiting=""), strict=True):
+        yield trace.total("us") / chain_length(shape)
+
+
 def summary(rows):
     """How many times faster one contender is than the best of some others, over a token range."""
     times = {(row["contender"], row["tokens"], row["hidden"]): row["us"] for row in rows}
@@ -146,11 +159,9 @@ def summary(rows):
 
 def parse_arguments():
     tokens, hidden = [1, 8, 16, 128, 1024, 8192], [4096, 7168, 8192]
-    contenders = ["jax_ext", "jax_ext_fp8", "spike", *FLASHINFER]
+    contenders = ["jax_ext", "jax_ext_fp8", "psum", "spike", *FLASHINFER]
     if jax.default_backend() == "cpu":
         tokens, hidden, contenders = [1], [2048], ["jax_ext", "psum", "jax_ext_sum", "psum_sum"]
-    elif not is_split_gpu():
-        contenders.append("psum")
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -158,11 +169,13 @@ def parse_arguments():
     parser.add_argument("--tokens", type=int, nargs="+", default=tokens)
     parser.add_argument("--hidden", type=int, nargs="+", default=hidden)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=contenders)
+    parser.add_argument("--trace", action="store_true", help="also give the kernels' own time")
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()
 
 
 def main():
+    keep_graphs_while_tracing()
     options, start = parse_arguments(), time.perf_counter()
     mesh = Mesh(jax.devices()[: options.ranks], ("tp",))
     shapes = [Shape(mesh.size, t, h) for t in options.tokens for h in options.hidden]
@@ -172,7 +185,8 @@ def main():
     with jx.Workspace(mesh, "tp", timeout=HANG_SECONDS / 3, transport="peer") as ws:
         contenders = {name: CONTENDERS[name](ws, shapes) for name in names}
         cases = build(mesh, contenders, shapes)
-        for name, shape in sorted(cases, key=lambda case: names.index(case[0])):
+        cases = dict(sorted(cases.items(), key=lambda item: names.index(item[0][0])))
+        for name, shape in cases:
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
             us, wrong = measure(shape, *cases[name, shape])
             faulthandler.cancel_dump_traceback_later()
@@ -182,6 +196,10 @@ def main():
             rows.append(shape._asdict() | {"contender": name} | figures)
             progress = f"{time.perf_counter() - start:.1f}s {name} {shape.tokens}x{shape.hidden}"
             print(f"{progress} {us:.2f} us, {wrong} wrong", file=sys.stderr, flush=True)
+        if options.trace:
+            for row, us in zip(rows, kernel_microseconds(cases, mesh.size), strict=True):
+                row["kernel us"] = us
+            ws.check()
     rows.sort(key=lambda row: (row["tokens"], row["hidden"]))
     report("All-reduce + residual + RMSNorm, bf16", rows, options.json)
     print(table(list(summary(rows))))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from harness import load_peer, plain
+from harness import load_peer, plain, psum_limit
 
 import jax_ext as jx
 from jax_ext._all_reduce._plan import link_bytes
@@ -45,6 +45,8 @@ def two_shot_bytes(shape):
 
 def supports(name, shape):
     """Whether the contender of this name takes this shape."""
+    if name.startswith("psum"):
+        return shape.nbytes <= psum_limit()
     if not name.startswith(("flashinfer", "spike")):
         return True
     if shape.ranks not in (2, 4, 8) or shape.hidden % 256 or shape.hidden > 8192:

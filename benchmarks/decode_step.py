@@ -1,29 +1,28 @@
 """A whole decode step of a Llama-3-8B-shaped model, with random bf16 weights and top-p sampling.
 
     python benchmarks/decode_step.py --json decode.json
-    tests/split_gpu/split-gpu 4 python benchmarks/decode_step.py --kernels 12
+    tests/split_gpu/split-gpu 4 benchmarks/xla_kernels/with-xla-kernels \\
+        python benchmarks/decode_step.py --kernels 12
 
-"fused" uses all_reduce_norm and sample. "unfused" uses all_reduce, XLA's norm, merge_logits and a
-plain sampler. "xla" is the same with lax.psum and lax.all_gather, which the split GPU cannot run.
+"stock" is JAX alone: lax.psum, a plain norm, a gather and a plain sampler. "fused" has
+all_reduce_norm and sample, and "our norm" and "our sampler" have one each. "unfused" is "stock"
+with all_reduce and merge_logits as its collectives, for where XLA's do not run.
 Each is timed with one dispatch a token, and in a loop on the devices, which leaves the host out.
 """
 
 import argparse
-import collections
 import functools
 import itertools
-import os
-import re
-import tempfile
-from pathlib import Path
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import chain, compile_all, is_split_gpu, microseconds, plain, report, table
+from harness import chain, compile_all, is_split_gpu, microseconds, plain, psum_limit, report, table
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from traces import keep_graphs_while_tracing, trace_each
 
 import jax_ext as jx
 from jax_ext.examples._checkpoint import Config
@@ -33,7 +32,15 @@ from jax_ext.examples._weights import Layer, Weights, spec_of
 
 LLAMA_3_8B = Config(32, 4096, 14336, 32, 8, 128, 128256, rope_theta=5e5, tied_embeddings=False)
 TEMPERATURE, TOP_P = 1.0, 0.9
-LOOP_TOKENS = 16
+# What reduces and normalises, and what samples.
+VARIANTS = {
+    "fused": ("all_reduce_norm", "sample"),
+    "our norm": ("all_reduce_norm", "gather"),
+    "our sampler": ("psum", "sample"),
+    "stock": ("psum", "gather"),
+    "unfused": ("all_reduce", "merge_logits"),
+}
+WAITING_KERNELS = "(?i)jx::|all.?reduce|all.?gather|psum"
 LOGITS_SPEC = P(None, "tp")
 
 
@@ -74,47 +81,44 @@ def random_model(c, mesh, layers, pages):
     return weights, [Pool(pool(deviation=1.0), pool(deviation=1.0)) for _ in range(layers)]
 
 
+def gather(logits):
+    """XLA's own kernels only add, so the split GPU sums slices among zeros, 2 MiB at a time."""
+    if not is_split_gpu():
+        return lax.all_gather(logits, "tp", axis=1, tiled=True)
+    (rows, width), ranks = logits.shape, lax.axis_size("tp")
+
+    def among_zeros(some):
+        wide = jnp.zeros((len(some), ranks, 1 << (width - 1).bit_length()), some.dtype)
+        wide = lax.dynamic_update_slice(wide, some[:, None], (0, lax.axis_index("tp"), 0))
+        return lax.psum(wide.reshape(len(some), -1), "tp").reshape(wide.shape)[..., :width]
+
+    pieces = logits.reshape(-1, np.gcd(rows, 8), width)
+    whole = among_zeros(logits) if len(pieces) == 1 else lax.map(among_zeros, pieces)
+    return whole.reshape(rows, -1)
+
+
 def step(variant, config, ws, weights, positions, table, state):
     cache, tokens, count, _ = state
+    reducer, sampler = VARIANTS[variant]
 
     def reduce_norm(x, weight, residual):
-        if variant == "fused":
+        if reducer == "all_reduce_norm":
             return jx.all_reduce_norm(x, weight, ws, residual=residual, eps=config.eps)
-        residual += lax.psum(x, "tp") if variant == "xla" else jx.all_reduce(x, ws)
+        residual += lax.psum(x, "tp") if reducer == "psum" else jx.all_reduce(x, ws)
         return plain.rms_norm(residual, weight, config.eps), residual
 
     logits, cache = forward(config, reduce_norm, weights, cache, tokens[:, None], positions, table)
     key = jax.random.key(count)
-    if variant == "fused":
+    if sampler == "sample":
         tokens = jx.sample(logits, key, ws, temperature=TEMPERATURE, top_p=TOP_P).token
     else:
-        gather = functools.partial(lax.all_gather, axis_name="tp", axis=1, tiled=True)
-        whole = gather(logits) if variant == "xla" else jx.merge_logits(logits, ws)
+        whole = gather(logits) if sampler == "gather" else jx.merge_logits(logits, ws)
         tokens = plain.sample(whole.astype(jnp.float32), key, TEMPERATURE, 0, TOP_P)
     return cache, tokens, count + 1, logits
 
 
-def profile(run, ranks):
-    """Traces one step. Returns, for one rank, its kernels by time, and its CUDA graph launches."""
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            jax.block_until_ready(run())
-        trace = jax.profiler.ProfileData.from_file(str(max(Path(folder).rglob("*.xplane.pb"))))
-    kernels, graphs = collections.defaultdict(list), 0
-    for plane in trace.planes:
-        for line in plane.lines:
-            for event in line.events:
-                graphs += plane.name.startswith("/host:") and event.name.startswith("cuGraphLaunch")
-                if plane.name.startswith("/device:") and line.name.startswith("Stream"):
-                    kernels[re.sub(r"[_.]\d+$", "", event.name)[:70]].append(event.duration_ns)
-    rows = [
-        {"kernel": name, "launches": len(times) / ranks, "us": sum(times) / ranks / 1e3}
-        for name, times in kernels.items()
-    ]
-    return sorted(rows, key=lambda row: -row["us"]), graphs / ranks
-
-
 def parse_arguments():
+    variants = list(VARIANTS) if psum_limit() else ["fused", "unfused"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -122,18 +126,18 @@ def parse_arguments():
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8, 64])
     parser.add_argument("--context", type=int, default=256, help="tokens in each row's cache")
     parser.add_argument("--layers", type=int, default=LLAMA_3_8B.layers)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=variants)
+    parser.add_argument("--loop", type=int, default=16, help="tokens in the loop; 1 leaves it out")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each timing of a round")
     parser.add_argument("--kernels", type=int, default=0, help="list this many of the slowest")
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()
 
 
 def main():
-    # Otherwise XLA uses no CUDA graphs while it is traced.
-    flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"--xla_enable_command_buffers_during_profiling=true {flags}"
+    keep_graphs_while_tracing()
     options, config = parse_arguments(), LLAMA_3_8B
     mesh = Mesh(jax.devices()[: options.ranks], ("tp",))
-    variants = ["fused", "unfused"] + ["xla"] * (not is_split_gpu())
     tables = {batch: page_table([options.context] * batch) for batch in options.batch}
     pages = 1 + int(tables[max(tables)].max())
     weights, cache = random_model(config, mesh, options.layers, pages)
@@ -171,35 +175,40 @@ def main():
 
         return run
 
-    cases = list(itertools.product(options.batch, variants))
-    keys = [(*case, steps) for steps in (1, LOOP_TOKENS) for case in cases]
+    cases = list(itertools.product(options.batch, options.variants))
+    keys = [(*case, steps) for steps in sorted({1, options.loop}) for case in cases]
     programs = zip(keys, compile_all(lower(*key) for key in keys), strict=True)
     runs = {key: runner(key[0], program) for key, program in programs}
     logits = {case: np.array(runs[*case, 1](), np.float32) for case in cases}
     # The programs take turns, so that a drift in the card's clocks touches them all.
-    samples = [[microseconds(runs[key], key[-1], seconds=0.3) for key in keys] for _ in range(3)]
-    ms = dict(zip(keys, (np.median(samples, axis=0) / 1e3).tolist(), strict=True))
+    samples = {key: [] for key in keys}
+    for key in keys * 3:
+        samples[key].append(microseconds(runs[key], key[-1], seconds=options.seconds) / 1e3)
+        print(*key, f"{samples[key][-1]:.3f} ms", file=sys.stderr, flush=True)
+    ms = {key: float(np.median(each)) for key, each in samples.items()}
     ws.check()
 
     rows = []
-    for batch, variant in cases:
-        fused = logits[batch, "fused"]
-        error = np.linalg.norm(logits[batch, variant] - fused) / np.linalg.norm(fused)
-        kernels, graphs = profile(runs[batch, variant, 1], mesh.size)
+    traces = trace_each([runs[*case, 1] for case in cases], mesh.size, WAITING_KERNELS)
+    for (batch, variant), trace in zip(cases, traces, strict=True):
+        first = logits[batch, options.variants[0]]
+        error = np.linalg.norm(logits[batch, variant] - first) / np.linalg.norm(first)
         rows.append(
             {
                 "ranks": mesh.size,
                 "batch": batch,
                 "variant": variant,
                 "ms a token": ms[batch, variant, 1],
-                "in a loop": ms[batch, variant, LOOP_TOKENS],
+                "in a loop": ms[batch, variant, options.loop] if options.loop > 1 else None,
+                "kernel ms": trace.total("us") / 1e3,
                 "logits differ by %": 100 * float(error),
-                "kernels": round(sum(kernel["launches"] for kernel in kernels)),
-                "graphs": round(graphs),
+                "kernels": round(trace.total("launches")),
+                "graphs": round(trace.graphs),
             }
         )
         if options.kernels:
-            print(f"{variant}, batch {batch}\n{table(kernels[: options.kernels])}\n", flush=True)
+            slowest = table(trace.kernels[: options.kernels])
+            print(f"{variant}, batch {batch}\n{slowest}\n", flush=True)
     title = f"Llama-3-8B-shaped decode, {options.layers} layers, context {options.context}"
     report(title, rows, options.json)
 

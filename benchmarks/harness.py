@@ -5,6 +5,7 @@
 
 import ctypes
 import hashlib
+import math
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ __all__ = [
     "load_peer",
     "microseconds",
     "plain",
+    "psum_limit",
     "report",
     "table",
 ]
@@ -42,6 +44,13 @@ WHEEL_HEADERS = {
     ],
     "nvidia-curand": ["nvidia/cu13/include"],
 }
+
+
+def psum_limit():
+    """The bytes of the largest `lax.psum` that runs here. The split GPU has no NCCL."""
+    if not is_split_gpu():
+        return math.inf
+    return 4 << 20 if "SPLIT_GPU_XLA_KERNELS" in os.environ else 0
 
 
 def wheel_includes():

@@ -1,10 +1,11 @@
 """KV transfer beside a contiguous copy of the same bytes.
 
-python benchmarks/kv.py [bandwidth] [copy_pages] [scaling] [--json FOLDER]
+python benchmarks/kv.py [bandwidth] [copy_pages] [scaling] [eviction] [--json FOLDER]
 
 The cache is Llama-3-70B's: 80 layers of K and V, 8 heads of 128, pages of 16 tokens, bfloat16.
 Bandwidth and scaling need 4 devices, and keep the two sides apart if there are 8. The link takes
-32 GB in all, and the largest pools 54 GB.
+32 GB in all, and the largest pools 54 GB. "cache to cache %" sets a send and its receive together
+against the quicker side's one copy.
 """
 
 import argparse
@@ -51,7 +52,7 @@ def bandwidth(options):
     for name in options.cases:
         source, target = pair(options, *CASES[name])
         copies = [side.contiguous_copy_time(options.tokens) for side in (source, target)]
-        for mode in "put", "get":
+        for mode in options.modes:
             send, recv, wrong = one_way_times(source, target, options.tokens, mode)
             yield {
                 "case": name,
@@ -62,6 +63,7 @@ def bandwidth(options):
                 "recv us": recv,
                 "target copy us": copies[1],
                 "recv %": 100 * copies[1] / recv,
+                "cache to cache %": 100 * min(copies) / (send + recv),
                 "wrong": wrong,
             }
 
@@ -107,15 +109,27 @@ def scaling(options):
             }
 
 
+def eviction(options):
+    """Sends of one page into a full link, so that each evicts one request."""
+    source, target = pair(options, {"ranks": 1}, {"ranks": 1})
+    pages = source.shuffled_pages(source.page_size)
+    with jx.KVLink(source.layout, target.layout, capacity=64, mode="get", timeout=5) as link:
+        send = source, lambda arrays, i: jx.send_kv(arrays, pages, link, request=i)
+        yield {"send us": times_of([send], 384)[0], "evictions": link.stats().evictions}
+
+
 def main():
-    suites = {suite.__name__: suite for suite in (bandwidth, copy_pages, scaling)}
+    suites = {suite.__name__: suite for suite in (bandwidth, copy_pages, scaling, eviction)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", default=list(suites), help=", ".join(suites))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    parser.add_argument("--modes", nargs="+", choices=["put", "get"], default=["put", "get"])
     parser.add_argument("--layers", type=int, default=80)
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--json", type=Path, metavar="FOLDER")
     options = parser.parse_args()
+    if options.json:
+        options.json.mkdir(parents=True, exist_ok=True)
     for name in options.suites:
         rows = []
         for row in suites[name](options):

@@ -5,7 +5,8 @@
     python benchmarks/logits.py --logits recorded.npy               # from logits_record.py
 
 On several ranks "plain" is merge_logits and then the plain sampler. "wrong" counts the tokens of
-jax_ext that are not those of jx.reference.
+jax_ext that are not those of jx.reference, and "strays" those of FlashInfer outside the top k.
+"lead" is how many times as fast jax_ext is as the better of FlashInfer's two orders of filters.
 """
 
 import argparse
@@ -62,15 +63,15 @@ def timed_program(ws, name, mode, rows):
 
 
 def build(mesh, ws, cases, vocab):
-    """A timed program for each (rows, mode, contender). "once" and "want" give tokens to check."""
+    """A timed program for each (rows, mode, contender), and more that give tokens to check."""
 
-    def lower(rows, mode, name):
+    def lower(rows, mode, name, once=False):
         logits = jax.ShapeDtypeStruct((rows, vocab), jnp.float32)
         keys = jax.ShapeDtypeStruct((rows, 2), jnp.uint32)
         if name == "want":
             return jax.jit(wanted).lower(logits, keys, MODES["greedy"])
-        if name == "once":
-            function = functools.partial(CONTENDERS["jax_ext"], ws, mode=MODES[mode])
+        if once:
+            function = functools.partial(CONTENDERS[name], ws, mode=MODES[mode])
         else:
             function, keys = timed_program(ws, name, MODES[mode], rows), [keys] * KEYS
         mapped = jax.shard_map(function, mesh=mesh, in_specs=SPECS, out_specs=P(), check_vma=False)
@@ -80,10 +81,11 @@ def build(mesh, ws, cases, vocab):
     def wanted(logits, keys, mode):
         return jx.reference.sample(logits, keys, (), **mode._asdict()).token
 
-    checks = {(rows, mode, "once") for rows, mode, _ in cases}
+    checks = {(rows, mode, "jax_ext", True) for rows, mode, _ in cases}
+    checks |= {(*c, True) for c in cases if c[2].startswith("flashinfer") and MODES[c[1]].top_k}
     checks |= {(rows, None, "want") for rows, _, _ in cases}
-    cases = [*cases, *checks]
-    return dict(zip(cases, compile_all([lower(*case) for case in cases]), strict=True))
+    cases = [*checks, *cases]
+    return dict(zip(cases, compile_all(lower(*case) for case in cases), strict=True))
 
 
 def measure(mesh, programs, host_logits, options):
@@ -94,12 +96,21 @@ def measure(mesh, programs, host_logits, options):
     whole = jnp.asarray(host_logits)
     for mode in options.modes:
         want = np.asarray(programs[rows, None, "want"](whole, words[0], MODES[mode]))
-        got = np.asarray(jax.block_until_ready(programs[rows, mode, "once"](logits, keys[0])))
+        got = np.asarray(
+            jax.block_until_ready(programs[rows, mode, "jax_ext", True](logits, keys[0]))
+        )
         row = {"mode": mode, "wrong": int(np.sum(got != want))}
         for name in options.contenders:
             if program := programs.get((rows, mode, name)):
                 run = functools.partial(program, logits, keys)
                 row[name] = microseconds(run, np.prod(schedule(name, MODES[mode], rows)))
+            if name != "jax_ext" and (once := programs.get((rows, mode, name, True))):
+                drawn = host_logits[np.arange(rows), np.asarray(once(logits, keys[0]))]
+                ahead = np.sum(host_logits > drawn[:, None], axis=1)
+                row["strays"] = row.get("strays", 0) + int(np.sum(ahead >= MODES[mode].top_k))
+        theirs = [us for name, us in row.items() if name.startswith("flashinfer")]
+        if theirs and "jax_ext" in row:
+            row["lead"] = min(theirs) / row["jax_ext"]
         yield row
 
 
@@ -138,6 +149,7 @@ def main():
                     table.append(
                         {"logits": Path(kind).stem, "vocab": vocab, "rows": rows} | figures
                     )
+                    print(table[-1], file=sys.stderr, flush=True)
     report(f"Sampling from float32 logits, W={mesh.size}, microseconds", table, options.json)
     sys.exit(any(row["wrong"] for row in table))
 

@@ -21,10 +21,10 @@ class Mode(NamedTuple):
 MODES = {
     "greedy": Mode(temperature=0.0),
     "temperature": Mode(temperature=0.8),
-    "top-k top-p": Mode(top_k=50, top_p=0.9),
-    "top-p": Mode(top_p=0.9),
+    "top-k top-p": Mode(0.8, top_k=50, top_p=0.9),
+    "top-p": Mode(0.8, top_p=0.9),
     "traced greedy": Mode(temperature=np.float32(0)),  # Only a Python 0 counts as a constant.
-    "large k": Mode(top_k=5000, top_p=0.9),
+    "large k": Mode(0.8, top_k=5000, top_p=0.9),
 }
 
 
@@ -40,19 +40,33 @@ def by_hand(ws, logits, keys, mode):
 
 
 @functools.cache
-def flashinfer_target():
-    handler = jax.ffi.pycapsule(load_peer("flashinfer_sampling").Execute)
-    jax.ffi.register_ffi_target("flashinfer_sampling", handler, platform="CUDA")
-    return "flashinfer_sampling"
+def register_flashinfer():
+    library = load_peer("flashinfer_sampling")
+    if error := library.allocate():
+        raise RuntimeError(f"flashinfer_sampling could not allocate: CUDA error {error}")
+    for order in "joint", "top_k_first":
+        handler = jax.ffi.pycapsule(getattr(library, order))
+        jax.ffi.register_ffi_target(f"flashinfer_{order}", handler, platform="CUDA")
 
 
-def flashinfer(ws, logits, keys, mode):
-    """Its sampler for logits takes no temperature, and is spared the division."""
-    results = [jax.ShapeDtypeStruct(logits.shape[:1], dtype) for dtype in (jnp.int32, bool)]
-    call = jax.ffi.ffi_call(
-        flashinfer_target(), [*results, jax.ShapeDtypeStruct(logits.shape, logits.dtype)]
-    )
-    return call(logits, keys, top_k=np.int32(mode.top_k), top_p=np.float32(mode.top_p))[0]
+def flashinfer(order, ws, logits, keys, mode):
+    """With no filter, its sampler takes no temperature, and is spared the division."""
+    register_flashinfer()
+    rows, vocab = logits.shape
+    width = mode.top_k if order == "top_k_first" else vocab
+    results = [
+        jax.ShapeDtypeStruct((rows,), jnp.int32),
+        jax.ShapeDtypeStruct((rows,), bool),
+        jax.ShapeDtypeStruct((rows, width), jnp.float32),
+        jax.ShapeDtypeStruct((rows, max(1, mode.top_k)), jnp.int32),
+    ]
+    return jax.ffi.ffi_call(f"flashinfer_{order}", results)(
+        logits,
+        keys,
+        temperature=np.float32(mode.temperature),
+        top_k=np.int32(mode.top_k),
+        top_p=np.float32(mode.top_p),
+    )[0]
 
 
 def read_once(ws, logits, keys, mode):
@@ -60,10 +74,20 @@ def read_once(ws, logits, keys, mode):
     return lax.bitcast_convert_type(logits.max(axis=-1), jnp.int32)
 
 
-CONTENDERS = {"jax_ext": ours, "flashinfer": flashinfer, "plain": by_hand, "read": read_once}
+CONTENDERS = {
+    "jax_ext": ours,
+    "flashinfer": functools.partial(flashinfer, "joint"),
+    "flashinfer_top_k_first": functools.partial(flashinfer, "top_k_first"),
+    "plain": by_hand,
+    "read": read_once,
+}
+# Past this k, FlashInfer's "top_k_first" leaves the path that is built here.
+MOST_TOP_K_FIRST = 256
 
 
 def supports(name, mode, ranks):
-    if name == "flashinfer":
+    if name == "flashinfer_top_k_first" and not 0 < mode.top_k <= MOST_TOP_K_FIRST:
+        return False
+    if name.startswith("flashinfer"):
         return ranks == 1 and jax.default_backend() == "gpu" and mode.temperature > 0
     return name != "read" or mode.temperature == 0
