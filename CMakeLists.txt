@@ -28,9 +28,6 @@ find_python_package(jaxlib_dir jaxlib)
 find_python_package(nanobind_dir nanobind)
 find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_dir}/cmake NO_DEFAULT_PATH)
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
-endif()
 if(JAX_EXT_CUDA STREQUAL AUTO)
   include(CheckLanguage)
   check_language(CUDA)
@@ -43,9 +40,22 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/core/*.cc ffi/cpu/*.cc)
 if(JAX_EXT_CUDA)
-  set(CMAKE_CUDA_STANDARD 20)
+  set(architectures ${CMAKE_CUDA_ARCHITECTURES} $ENV{CUDAARCHS})
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  # The defaults come after that test of the compiler, which an old one would fail with no hint.
+  if(NOT architectures)
+    # The code for 80 serves 86 and 87, and the PTX for 100 whatever comes later.
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90-real 100 120-real CACHE STRING "" FORCE)
+  endif()
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+    message(FATAL_ERROR
+      "jax_ext needs CUDA 12.8 or later, and ${CMAKE_CUDA_COMPILER} is "
+      "${CMAKE_CUDA_COMPILER_VERSION}. With driver 580 or later, set JAX_EXT_CUDA=PIP. With an "
+      "older one, set CUDACXX to the nvcc of CUDA 12.8 or 12.9, from NVIDIA's toolkit or "
+      "conda-forge's cuda-nvcc. For CPU only, set JAX_EXT_CUDA=OFF.")
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ffi/cuda/*.cc ffi/cuda/*.cu)
 else()
   message(STATUS "Building jax_ext without its CUDA back end")

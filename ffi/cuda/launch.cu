@@ -1,4 +1,8 @@
+#include <map>
+#include <tuple>
+
 #include "cuda/launch.h"
+#include "cuda/occupancy.h"
 
 namespace jx::cuda {
 namespace {
@@ -8,13 +12,23 @@ std::vector<const void*>& kernels() {
   return all;
 }
 
+const char* Remedy(cudaError_t error) {
+  switch (error) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorUnsupportedPtxVersion:  // There is only PTX, which this driver cannot compile.
+      return "; reinstall jax_ext with CUDAARCHS set to this GPU's architecture";
+    case cudaErrorInsufficientDriver:
+    case cudaErrorCallRequiresNewerDriver:
+      return "; install a newer NVIDIA driver, or reinstall jax_ext with an older CUDA compiler";
+    default:
+      return "";
+  }
+}
+
 void Check(cudaError_t error, const char* doing) {
   if (error == cudaSuccess) return;
   cudaGetLastError();
-  std::string hint = error == cudaErrorNoKernelImageForDevice
-                         ? "; reinstall jax_ext with CUDAARCHS set to this GPU's architecture"
-                         : "";
-  throw std::runtime_error(std::string(doing) + ": " + cudaGetErrorString(error) + hint);
+  throw std::runtime_error(std::string(doing) + ": " + cudaGetErrorString(error) + Remedy(error));
 }
 
 }  // namespace
@@ -39,6 +53,17 @@ void LoadRegisteredKernels(int max_shared_bytes) {
                                max_shared_bytes - facts.sharedSizeBytes),
           "allowing a kernel its shared memory");
   }
+}
+
+int BlocksThatFit(const void* kernel, const Context& context, int wanted, unsigned threads,
+                  size_t shared_bytes) {
+  thread_local std::map<std::tuple<const void*, int, unsigned, size_t>, int> known;
+  int& blocks = known[{kernel, context.device.capability(), threads, shared_bytes}];
+  if (!blocks) {
+    Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes),
+          "finding a kernel's occupancy");
+  }
+  return Max(1, Min(blocks, wanted));
 }
 
 void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream) {

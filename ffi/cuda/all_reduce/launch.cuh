@@ -6,7 +6,7 @@
 #include "core/all_reduce/streamed.h"
 #include "cuda/all_reduce/quick.cuh"
 #include "cuda/all_reduce/striding.cuh"
-#include "cuda/launch.h"
+#include "cuda/occupancy.h"
 
 namespace jx::all_reduce {
 
@@ -38,35 +38,43 @@ inline std::optional<int> QuickShift(const cuda::Context& context, int rows, int
   return {};
 }
 
-template <class T, class Known, Codes kCodes>
-void LaunchQuick(const cuda::Context& context, const Arguments& a, int chunks, int shift) {
+// False, with nothing launched, if the blocks would not all be resident.
+template <class T, class Known, Codes kCodes, bool kCluster>
+bool LaunchQuick(const cuda::Context& context, const Arguments& a, int chunks, int shift) {
+  constexpr auto kKernel = AllReduceQuick<T, Known, kCodes, kCluster>;
   const TeamPlan plan{shift, CeilDiv(chunks, 1 << shift), chunks};
   const cuda::Grid grid{unsigned(a.rows << shift), unsigned(plan.warps + 1) * kChunk, 0,
                         1u << shift};
-  if (shift) {
-    cuda::Launch<AllReduceQuick<T, Known, kCodes, true>>(context, grid, plan, context.peers, a);
-  } else {
-    cuda::Launch<AllReduceQuick<T, Known, kCodes, false>>(context, grid, plan, context.peers, a);
-  }
+  const int sharers = CeilDiv(int(grid.blocks), context.multiprocessors());
+  if (cuda::BlocksThatFit<kKernel>(context, sharers, grid.threads) < sharers) return false;
+  cuda::Launch<kKernel>(context, grid, plan, context.peers, a);
+  return true;
 }
 
 template <class T, class Known, Codes kCodes>
 void LaunchStriding(const cuda::Context& context, const Arguments& a, int chunks) {
+  constexpr auto kKernel = AllReduceStriding<T, Known, kCodes>;
   const TeamPlan plan{0, CeilDiv(chunks, kStridingVectors), chunks};
   const unsigned threads = plan.warps * kChunk;
+  const size_t shared_bytes = threads * Shelf<T>::kVectors * sizeof(Vector);
+  const int wanted = Min<int>(kStridingThreads / threads, 8);
   // Teams wait for their like on other ranks, so all must be resident at once.
-  const int most = context.multiprocessors() * Min<int>(kStridingThreads / threads, 8);
-  const cuda::Grid grid{unsigned(CeilDiv(a.rows, CeilDiv(a.rows, most))), threads,
-                        threads * Shelf<T>::kVectors * sizeof(Vector)};
-  cuda::Launch<AllReduceStriding<T, Known, kCodes>>(context, grid, plan, context.peers, a);
+  const int most = context.multiprocessors() *
+                   cuda::BlocksThatFit<kKernel>(context, wanted, threads, shared_bytes);
+  const cuda::Grid grid{unsigned(CeilDiv(a.rows, CeilDiv(a.rows, most))), threads, shared_bytes};
+  cuda::Launch<kKernel>(context, grid, plan, context.peers, a);
 }
 
 template <class T, class Known, Codes kCodes>
 void LaunchResident(const cuda::Context& context, const Arguments& a) {
   const int chunks = a.route.row_slots / kChunk;
   if (const std::optional<int> shift = QuickShift(context, a.rows, chunks)) {
-    LaunchQuick<T, Known, kCodes>(context, a, chunks, *shift);
-  } else if constexpr (Known::kTwoShot || Known::kRanks == 2) {
+    if (*shift ? LaunchQuick<T, Known, kCodes, true>(context, a, chunks, *shift)
+               : LaunchQuick<T, Known, kCodes, false>(context, a, chunks, 0)) {
+      return;
+    }
+  }
+  if constexpr (Known::kTwoShot || Known::kRanks == 2) {
     LaunchStriding<T, Known, kCodes>(context, a, chunks);
   } else {
     // One-shot among more than two ranks is for small messages, which rarely come this far.

@@ -1,8 +1,8 @@
 // `merge_logits` and `merge_fragments` on CUDA.
 #include "core/logits/fragments.h"
 #include "core/logits/merge.h"
-#include "cuda/launch.h"
 #include "cuda/logits/block.cuh"
+#include "cuda/occupancy.h"
 
 namespace jx::cuda {
 namespace {
@@ -25,7 +25,10 @@ __global__ __launch_bounds__(kFragmentThreads) void MergeFragments(
 }
 
 void RunLogits(const Call& call, const Context& context) {
-  const int resident = kMergeBlocksPerMultiprocessor * context.multiprocessors();
+  // All instances have the same launch bounds and no shared memory, so one answers for them.
+  const int resident =
+      context.multiprocessors() *
+      BlocksThatFit<MergeLogits<Vector>>(context, kMergeBlocksPerMultiprocessor, kMergeThreads);
   const auto merge = logits::Merge::Plan(call, context.peers, resident, kLeastPiece, kMostPiece);
   logits::WithUnit(merge.unit_bytes, [&](auto unit) {
     Launch<MergeLogits<decltype(unit)>>(context, {unsigned(merge.blocks), kMergeThreads}, merge,

@@ -2,15 +2,14 @@
 #include <bit>
 
 #include "core/logits/row_ops.h"
-#include "cuda/launch.h"
 #include "cuda/logits/block.cuh"
+#include "cuda/occupancy.h"
 
 namespace jx::cuda {
 namespace {
 
 constexpr int kDigestWarps = 4, kDigestThreads = kDigestWarps * Block::kLanes;
-// A multiprocessor runs this many threads on rows, as one block or, with many rows, as two. Every
-// GPU has the shared memory for that.
+// A multiprocessor runs this many threads on rows, as one block or, with many rows, as two.
 constexpr int kRowThreads = 512, kMostRowBlocks = 2;
 // An op that only sums takes small blocks, which find room and start while the digest still runs.
 constexpr int kSummingThreads = 256, kSummingBlocks = 4;
@@ -52,9 +51,11 @@ void Run(const Call& call, const Context& context) {
     Launch<DigestLogits<false>>(context, tiles, op.digest, blocks_per_row);
   }
   const int multiprocessors = context.multiprocessors();
-  const auto teams = logits::Teams::Plan(shard.rows, op.LongestMessage(), context.peers,
-                                         kMostRowBlocks * multiprocessors,
-                                         RowOp::kUsesTwins ? multiprocessors : 0);
+  const int most = BlocksThatFit<FinishRows<RowOp>>(
+      context, kMostRowBlocks, RowOp::kSearches ? kRowThreads / kMostRowBlocks : kSummingThreads);
+  const auto teams =
+      logits::Teams::Plan(shard.rows, op.LongestMessage(), context.peers, most * multiprocessors,
+                          RowOp::kUsesTwins ? multiprocessors : 0);
   const unsigned sharers = std::bit_ceil(unsigned(CeilDiv(teams.blocks, multiprocessors)));
   Grid grid{unsigned(teams.blocks), RowOp::kSearches ? kRowThreads / sharers : kSummingThreads};
   grid.starts_early = shard.rows > 0 && HasHopperFeatures(context);
