@@ -1,8 +1,7 @@
-"""Runs each family of ops on this machine's devices, against its reference."""
+"""Describes this machine's devices and links, and runs each family of ops against its reference."""
 
-import platform
+import warnings
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
 import jax
@@ -12,18 +11,23 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
-from jax_ext._bench.report import hardware
+from jax_ext._commands import machine
 from jax_ext._commands.ranks import AXIS, CACHE_SPEC, halves, on_ranks, put
-from jax_ext._runtime import backends
 
 _TIMEOUT = 30.0
+_LATE = "Stop other programs on these GPUs, and unset CUDA_LAUNCH_BLOCKING: ranks must run at once."
+_WRONG = (
+    "Find the pair with --ranks and CUDA_VISIBLE_DEVICES, and check the machine's IOMMU and PCIe "
+    'ACS settings. Until then, use transport="xla".'
+)
 
 
 def _expect(name: str, got: Any, want: Any, tolerance: float = 0.0) -> None:
     """`got` may have a leading axis of ranks."""
     got, want = (np.asarray(array).astype(np.float64) for array in (got, want))
     if wrong := np.count_nonzero(~(abs(got - want) <= tolerance * abs(want))):
-        raise ValueError(f"{name}: {wrong} of {got.size} elements differ from the reference")
+        count = f"{wrong} of {got.size} elements"
+        raise ValueError(f"{name}: {count} differ from the reference. {_WRONG}")
 
 
 def _all_reduce(mesh: Mesh, ws: jx.Workspace) -> None:
@@ -87,16 +91,19 @@ _FAMILIES: dict[str, Callable[[Mesh, jx.Workspace], None]] = {
 
 
 def run(mesh: Mesh) -> bool:
-    versions = [
-        f"{name} {next((d.version for d in metadata.distributions(name=name)), 'from source')}"
-        for name in ("jax_ext", "jax", "jaxlib")
-    ]
-    print(f"versions:    {', '.join(versions)}, Python {platform.python_version()}")
-    print(f"back ends:   {', '.join(backends)}")
-    print(f"devices:     {hardware()}", flush=True)
+    problems = machine.describe(list(mesh.devices))
+    for problem in problems:
+        machine.say("FAILED", problem)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this KVLink is not promised")  # That has been said.
+        return _run_families(mesh) and not problems
+
+
+def _run_families(mesh: Mesh) -> bool:
+    """With our kernels even where they are not promised, which is what transport="peer" gets."""
     passed = True
-    with jx.Workspace(mesh, AXIS, timeout=_TIMEOUT) as ws:
-        print(f"transport:   {ws.transport}, {ws.size} ranks", flush=True)
+    with jx.Workspace(mesh, AXIS, timeout=_TIMEOUT, transport="peer") as ws:
+        machine.say("transport", f"{ws.transport}, {ws.size} ranks")
         for name, family in _FAMILIES.items():
             try:
                 try:
@@ -104,8 +111,11 @@ def run(mesh: Mesh) -> bool:
                 finally:
                     ws.check()  # A failed call explains wrong numbers, so its error comes first.
                 verdict = "ok"
+            except jx.CollectiveError as error:
+                passed, verdict = False, f"FAILED: {error} {_LATE}"
             except (RuntimeError, ValueError) as error:
                 passed, verdict = False, f"FAILED: {error}"
+            if verdict != "ok":
                 ws.reset()
-            print(f"{name + ':':12} {verdict}", flush=True)
+            machine.say(name, verdict)
     return passed

@@ -4,7 +4,7 @@ import json
 
 import jax
 import pytest
-from helpers import on_split_gpu, run_python, run_script
+from helpers import on_gpu, on_split_gpu, run_python, run_script
 
 BARE = {"JAX_NUM_CPU_DEVICES": None, "PJRT_NPROC": None}
 RANKS = min(2, jax.device_count())
@@ -25,6 +25,10 @@ def test_check_passes_and_describes_the_machine():
     assert f"jax {jax.__version__}" in lines["versions"]
     assert jax.devices()[0].device_kind in lines["devices"]
     assert "peer" in lines["transport"]
+    if not on_gpu():
+        assert lines["links"].strip() == "host memory, kernels promised: 0-1 0-2 0-3 1-2 1-3 2-3"
+    elif on_split_gpu():
+        assert lines["links"].strip().startswith("same GPU, kernels promised: 0-1")
     assert [lines[name].strip() for name in ("all-reduce", "logits", "KV transfer")] == ["ok"] * 3
 
 
@@ -32,6 +36,7 @@ def test_check_fails_on_one_wrong_element_and_runs_the_other_families():
     patch = "right = jx.all_reduce; jx.all_reduce = lambda *a: right(*a).at[1, 5].add(1)"
     output = broken_command(patch, "check")
     assert f"all-reduce:  FAILED: all_reduce: {RANKS} of" in output
+    assert 'use transport="xla"' in output
     assert output.count(" ok\n") == 2
 
 

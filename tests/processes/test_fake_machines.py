@@ -1,15 +1,20 @@
 """Machines that we do not have, as fake_driver.c plays them: PCIe, containers and old drivers."""
 
+import contextlib
+import io
+import re
 import warnings
 
 import jax
 import pytest
 from helpers import run_script
 from processes import pages, steps
-from processes.fakes import DESCRIPTOR, FABRIC, NO_ACCESS, PCIE, driver, make
+from processes.fakes import DESCRIPTOR, FABRIC, NO_ACCESS, NVLINK, PCIE, driver, make
+from processes.jobs import mesh_of
 
 import jax_ext as jx
 from jax_ext import _runtime, _topology
+from jax_ext._commands import check
 
 pytestmark = pytest.mark.cpu_only
 
@@ -126,3 +131,35 @@ def test_a_driver_that_is_too_old_says_what_to_install(fake_libraries):
     error = run_script(source, returncode=1, env={"LD_LIBRARY_PATH": fake_libraries}).stderr
     assert f"built with CUDA {built}." in error
     assert f"the NVIDIA driver is for CUDA {built - 1}.4. Install a newer driver" in error
+
+
+@pytest.mark.parametrize(
+    ("setting", "line", "remedy"),
+    [
+        (("link", NVLINK), "NVLink, kernels promised", None),
+        (("one_card", 1), "same GPU, kernels promised", None),
+        (("link", PCIE), "PCIe, kernels NOT promised", "`nvidia-smi topo -p2p a`"),
+        (("link", NO_ACCESS), "none, kernels NOT promised", "`nvidia-smi topo -p2p w`"),
+    ],
+)
+def test_check_gives_each_pair_its_link_and_fails_without_a_promise(fake, setting, line, remedy):
+    def run_check():
+        families, check._FAMILIES = check._FAMILIES, {}  # They would run kernels.
+        try:
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                try:
+                    passed = check.run(mesh_of([0, 1]))
+                except RuntimeError:
+                    passed = False
+        finally:
+            check._FAMILIES = families
+        return passed, output.getvalue()
+
+    fake.run(driver, *setting)
+    ((passed, output),) = fake.run(run_check, on=[0])
+    lines = dict(map(str.strip, each.split(":", 1)) for each in output.splitlines())
+    assert lines["links"] == f"{line}: 0-1"
+    assert lines["driver"].startswith("580.1.2, for CUDA 1")
+    assert re.fullmatch(r"CUDA 1\d\.\d, for sm_\d+(, sm_\d+)*", lines["compiler"])
+    assert passed == (remedy is None) == ("FAILED" not in lines)
+    assert passed or remedy in lines["FAILED"]
