@@ -69,8 +69,9 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("xla_collectives") and helpers.on_split_gpu():
-        pytest.skip("XLA's collectives do not run on the split GPU")
+    collectives = item.get_closest_marker("xla_collectives")
+    if collectives and not collectives.kwargs.get("between_processes") and helpers.on_split_gpu():
+        pytest.skip("XLA's collectives do not run inside one process on the split GPU")
     if item.get_closest_marker("cpu_only") and helpers.on_gpu():
         pytest.skip("for the CPU back end")
     if item.get_closest_marker("gpu_only") and not helpers.on_gpu():

@@ -23,6 +23,7 @@ import tempfile
 import textwrap
 import traceback
 import types
+from pathlib import Path
 from typing import NamedTuple
 
 import helpers
@@ -44,15 +45,19 @@ class Raised(NamedTuple):
 class Job:
     """`counts` has each process's number of devices. With one process, there is no coordinator.
 
-    Processes with different `hosts` are told that they cannot share memory.
+    Processes with different `hosts` are told that they cannot share memory. With `collectives`,
+    XLA's work between them on GPUs too, where each must then have one device.
     """
 
-    def __init__(self, counts, *, hosts=None, env=None):
+    def __init__(self, counts, *, hosts=None, env=None, collectives=False):
         helpers.devices_of(max(counts))
         address, self.processes = free_address(), []
         for index, count in enumerate(counts):
             changes = job_environment()
             changes |= {"JAX_NUM_CPU_DEVICES": count, "JAX_EXT_HOST": hosts and hosts[index]}
+            if collectives and helpers.on_gpu():
+                assert count == 1
+                changes |= nccl_environment(index)
             visible = local_device_ids(sum(counts[:index]), count)
             self.processes.append(Process(changes | (env or {})))
             self.processes[-1].start(_join, address, len(counts), index, visible)
@@ -154,6 +159,25 @@ def local_device_ids(first, count):
 def job_environment():
     changes = {name: None for name in os.environ if name.lower().endswith("_proxy")}
     return changes | {"JAX_DISABLE_MOST_OPTIMIZATIONS": not helpers.on_gpu()}  # It compiles sooner.
+
+
+def nccl_environment(index):
+    """NCCL refuses two ranks on one GPU of one host. So each is a host, and they use loopback.
+
+    A process with one device needs no split, so it gets the real driver.
+    """
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    real = [folder for folder in folders if not Path(folder, "libcuda_real.so").exists()]
+    # Tuning would wait for processes that do not compile a program, or give them other schedules.
+    untuned = "--xla_gpu_autotune_level=0 --xla_gpu_shard_autotuning=false"
+    return {
+        "NCCL_HOSTID": f"process{index}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": 1,
+        "SPLIT_GPU": None,
+        "LD_LIBRARY_PATH": os.pathsep.join(real),
+        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {untuned}".strip(),
+    }
 
 
 def free_address():
