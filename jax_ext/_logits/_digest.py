@@ -15,11 +15,12 @@ def per_row(logits: Any, dtype: Any, *tail: int) -> jax.ShapeDtypeStruct:
 
 
 def scratch(logits: Any, *, maxima: bool = True, ceilings: bool = False) -> Named:
+    """It is typed as words, so that `jax.debug_nans` does not read what is never written."""
     width = logits.shape[-1]
     # A rank's first tile starts at the last multiple of a group that is not past its first id.
     tiles = -(-(width + (_GROUP - 1 if width % _GROUP else 0)) // _TILE)
     return {
-        "summaries": per_row(logits, jnp.float32, tiles, 4),
-        "maxima": per_row(logits, jnp.float32, tiles * _TILE // _CHUNK) if maxima else None,
+        "summaries": per_row(logits, jnp.uint32, tiles, 4),
+        "maxima": per_row(logits, jnp.uint32, tiles * _TILE // _CHUNK) if maxima else None,
         "ceilings": per_row(logits, jnp.uint32, tiles * _TILE // _GROUP) if ceilings else None,
     }

@@ -4,11 +4,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext import reference
 from jax_ext._collective import Named, Op, varying_axes
 from jax_ext._logits._digest import per_row, scratch
 from jax_ext._workspace import Workspace, resolve
-from jax_ext.reference._logits import beam_totals, best_continuations, finite
+from jax_ext.reference._logits import beam_totals, best_continuations, top_k_and_log_sum
 from jax_ext.reference._logits_arguments import (
     BeamStep,
     TopK,
@@ -25,15 +24,23 @@ def top_k(logits: Array, k: int, ws: Workspace, *, vocab_size: int | None = None
     both `[..., k]` and best first, and the `logsumexp` `[...]` of each row. Of equal logits the
     lowest id comes first. A row with a NaN gives NaN and -1.
 
+    `values - logsumexp` is only as precise as the logits are small. For log-probabilities at any
+    offset, use `sample` with `num_logprobs`.
+
     >>> values, ids, logsumexp = jx.top_k(logits, 5, ws)
-    >>> logprobs = values - logsumexp[..., None]
     """
-    group, axes = resolve("top_k", ws)
+    return _with_log_sum("top_k", logits, k, ws, vocab_size)[0]
+
+
+def _with_log_sum(
+    op: str, logits: Array, k: int, ws: Workspace, vocab_size: int | None
+) -> tuple[TopK, Array]:
+    group, axes = resolve(op, ws)
     if group is None:
-        return reference.top_k(logits, k, axes, vocab_size=vocab_size)
+        return top_k_and_log_sum(logits, k, axes, vocab_size)
     vocab = vocabulary(logits, ws.size, vocab_size)
     results = _op(group, {"logits": logits}, vocab=vocab, k=list_length("k", k, 1, vocab))
-    return TopK(*(results[name] for name in TopK._fields))
+    return TopK(*(results[name] for name in TopK._fields)), results["log_sum"]
 
 
 def beam_step(
@@ -62,8 +69,8 @@ def beam_step(
             f"beam_step: scores varies over {tuple(varying)}, but must be the same on every rank "
             "of the group. Pass it with that axis out of its PartitionSpec."
         )
-    values, ids, logsumexp = top_k(logits, min(k, vocab), ws, vocab_size=vocab)
-    totals = beam_totals(scores, finite(values) - logsumexp[..., None], values[..., 0])
+    (values, ids, _), log_sum = _with_log_sum("beam_step", logits, min(k, vocab), ws, vocab)
+    totals = beam_totals(scores, values, values[..., 0], log_sum)
     # All of an ended beam's tokens tie, so its best are the lowest ids.
     ids = jnp.where(jnp.isneginf(totals[..., :1]), jnp.arange(ids.shape[-1], dtype=ids.dtype), ids)
     return best_continuations(totals, ids, k)
@@ -75,6 +82,7 @@ def _results(operands: Named, *, vocab: int, k: int) -> Named:
         "values": per_row(logits, jnp.float32, k),
         "ids": per_row(logits, jnp.int32, k),
         "logsumexp": per_row(logits, jnp.float32),
+        "log_sum": per_row(logits, jnp.float32),
     }
 
 

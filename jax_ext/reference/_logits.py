@@ -43,9 +43,13 @@ def finite(logits: Array) -> Array:
     return jnp.where(logits > LARGEST, LARGEST, logits)
 
 
+def _shift(top: Array) -> Array:
+    return jnp.clip(top, -LARGEST, LARGEST)[..., None]
+
+
 def shift_and_log_sum(rows: Array) -> tuple[Array, Array]:
     """The two terms of logsumexp. Adding them would round away small log-probabilities."""
-    shift = jnp.clip(rows.max(axis=-1, keepdims=True), -LARGEST, LARGEST)
+    shift = _shift(rows.max(axis=-1))
     return shift, jnp.log(jnp.exp(finite(rows) - shift).sum(axis=-1, keepdims=True))
 
 
@@ -56,11 +60,18 @@ def log_softmax(rows: Array) -> Array:
 
 def top_k(logits: Array, k: int, axis_name: Hashable, *, vocab_size: int | None = None) -> TopK:
     """`jax_ext.top_k` over a named axis."""
+    return top_k_and_log_sum(logits, k, axis_name, vocab_size)[0]
+
+
+def top_k_and_log_sum(
+    logits: Array, k: int, axis_name: Hashable, vocab_size: int | None
+) -> tuple[TopK, Array]:
     rows = whole_rows(logits, axis_name, vocab_size)
     values, ids = lax.top_k(rows, list_length("k", k, 1, rows.shape[-1]))
     shift, log_sum = shift_and_log_sum(rows)
     void = jnp.isnan(rows).any(axis=-1)
-    return TopK(*(void_where(void, part) for part in (values, ids, (shift + log_sum)[..., 0])))
+    parts = values, ids, (shift + log_sum)[..., 0]
+    return TopK(*(void_where(void, part) for part in parts)), log_sum[..., 0]
 
 
 def counted_shard(
@@ -91,9 +102,10 @@ def log_probs(
     return unless_out_of_range(result, targets, vocab)
 
 
-def beam_totals(scores: Array, logprobs: Array, tops: Array) -> Array:
+def beam_totals(scores: Array, logits: Array, tops: Array, log_sums: Array) -> Array:
     """A beam whose score or best logit is -inf has ended, whatever else its row holds."""
     ended = jnp.isneginf(scores) | jnp.isneginf(tops)
+    logprobs = finite(logits) - _shift(tops) - jnp.where(ended, 0, log_sums)[..., None]
     return jnp.where(ended[..., None], -jnp.inf, scores[..., None] + logprobs)
 
 
@@ -117,5 +129,5 @@ def beam_step(
     """`jax_ext.beam_step` over a named axis."""
     rows = whole_rows(logits, axis_name, vocab_size)
     scores, k = beam_arguments(logits, scores, rows.shape[-1], k)
-    totals = beam_totals(scores, log_softmax(rows), rows.max(axis=-1))
+    totals = beam_totals(scores, rows, rows.max(axis=-1), shift_and_log_sum(rows)[1][..., 0])
     return best_continuations(totals, lax.broadcasted_iota(jnp.int32, rows.shape, 2), k)

@@ -27,7 +27,9 @@ def _filtered(ordered: Array, settings: Settings) -> Array:
     ordered = finite(ordered)
     top = ordered[..., :1]
     scaled = (ordered - top) * (1 / temperature_used)
-    kept = ordered >= top + temperature_used * jnp.log(jnp.clip(min_p, 0, 1))
+    log_ratio = jnp.log(jnp.clip(min_p, 0, 1))
+    # Beside a large top, the first floor can round down to a logit that is well under the ratio.
+    kept = (ordered >= top + temperature_used * log_ratio) & (scaled >= log_ratio - 2.0**-12)
     kept &= (top_k <= 0) | (place < top_k)
     mass = jnp.cumsum(jnp.where(kept, jnp.exp(scaled), 0), axis=-1)
     before = jnp.where(place == 0, 0, jnp.roll(mass, 1, axis=-1))

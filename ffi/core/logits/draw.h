@@ -21,6 +21,12 @@ struct Distribution {
   JX_KERNEL float Weight(float logit) const {
     return Block::Exp2((fminf(logit, kLargest) - whole.shift()) * exponent_scale);
   }
+  // Min-p. Beside a large shift the sum can round down to a logit that is well under the ratio.
+  JX_SHARED Key FloorOfRatio(float ratio, float temperature) const {
+    const float log_ratio = logf(ratio);
+    const float least = whole.shift() + UsableTemperature(temperature) * log_ratio;
+    return FloorAt(least) + (Key(Scaled(least) < log_ratio - 0x1p-12f) << 32);
+  }
   // A token stays if the mass ahead of it is under this.
   JX_SHARED float Limit(float mass) const { return top_p < 1 ? top_p * mass : INFINITY; }
 };

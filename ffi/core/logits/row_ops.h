@@ -29,13 +29,14 @@ struct TopK {
   static constexpr bool kSearches = true, kUsesTwins = false;
   Digest digest;
   Lists lists;
-  float* logsumexp;
+  float *logsumexp, *log_sum;  // The first adds the shift, which can round the second away.
 
   static TopK Of(const Call& call, const Peers& peers) {
     const Buffer ids = call.out["ids"];
     return {{Shard::Of(call, peers), {}, {}, true},
             {ids.as<int>(), call.out["values"].as<float>(), int(ids.dims.back())},
-            call.out["logsumexp"].as<float>()};
+            call.out["logsumexp"].as<float>(),
+            call.out["log_sum"].as<float>()};
   }
 
   int LongestMessage() const { return Max(kReportLength, lists.length); }
@@ -45,7 +46,10 @@ struct TopK {
     const Summary whole = block.Summarise(kLog2E, true).summary;
     const bool valid = !whole.has_nan() && ListTop(block, lists.length, whole.key()) > 0;
     lists.Write(block, valid, [](float logit) { return logit; });
-    if (Block::Thread() == 0) logsumexp[block.row.index] = valid ? whole.LogSumExp() : NaN();
+    if (Block::Thread() != 0) return;
+    const float log_mass = valid ? logf(whole.mass) : NaN();
+    logsumexp[block.row.index] = whole.shift() + log_mass;
+    log_sum[block.row.index] = log_mass;
   }
 };
 
@@ -140,10 +144,7 @@ struct Sample {
     Key token = whole.key();
     if (draws && block.team.ok()) {
       from.floor = FloorAt(-INFINITY);
-      if (ratio > 0) {
-        from.floor =
-            FloorAt(whole.shift() + UsableTemperature(temperature) * logf(fminf(ratio, 1)));
-      }
+      if (ratio > 0) from.floor = from.FloorOfRatio(fminf(ratio, 1), temperature);
       if (k > kLongestList) from.floor = FloorOfBest(block, k, from.floor, token);
       token = from_list ? DrawFromList(block, from, k) : DrawByRace(block, from);
     }

@@ -25,7 +25,6 @@ struct alignas(16) Summary {
   JX_SHARED Key key() const { return KeyOf(top, top_id); }
   JX_SHARED float shift() const { return ShiftFor(top); }
   JX_SHARED bool has_nan() const { return mass != mass; }
-  JX_SHARED float LogSumExp() const { return shift() + logf(mass); }
   JX_SHARED float LogProbability(float logit) const { return Finite(logit) - shift() - logf(mass); }
 };
 
