@@ -67,8 +67,8 @@ def require_memory(team: Team, what: str, needs: Iterable[Need]) -> None:
         if process != team.me:
             ours.update(everyone[process])
     short = [pool for pool in pools.values() if ours[pool.key] > pool.free]
-    pool = min(short, key=lambda pool: pool.free, default=None)
-    if refusal := team.first(pool and _refusal(what, ours[pool.key], pool)):
+    worst = max(short, key=lambda pool: ours[pool.key] - pool.free, default=None)
+    if refusal := team.first(_refusal(what, ours[worst.key], worst) if worst else None):
         raise OutOfMemory(refusal)
 
 

@@ -18,6 +18,7 @@ import jax_ext as jx
 from jax_ext import _runtime
 
 DESCRIPTOR, FABRIC = 1, 8
+OUT_OF_MEMORY = 2
 NO_ACCESS, PCIE, NVLINK = range(3)
 DEFAULTS = {
     "failing_call": 0,

@@ -6,14 +6,12 @@ CPU devices stand in for GPUs. No kernel is loaded or run.
 import jax
 import pytest
 from processes import pages, steps
-from processes.fakes import DESCRIPTOR, FABRIC, driver, make
+from processes.fakes import DESCRIPTOR, FABRIC, OUT_OF_MEMORY, driver, make
 
 import jax_ext as jx
 from jax_ext import _runtime
 
 pytestmark = pytest.mark.cpu_only
-
-OUT_OF_MEMORY = 2
 
 
 def test_hosts_share_by_fabric_handle(fake):

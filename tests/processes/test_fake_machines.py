@@ -9,7 +9,7 @@ import jax
 import pytest
 from helpers import run_script
 from processes import pages, steps
-from processes.fakes import DESCRIPTOR, FABRIC, NO_ACCESS, NVLINK, PCIE, driver, make
+from processes.fakes import DESCRIPTOR, FABRIC, NO_ACCESS, NVLINK, OUT_OF_MEMORY, PCIE, driver, make
 from processes.jobs import mesh_of
 
 import jax_ext as jx
@@ -118,6 +118,14 @@ def test_one_full_gpu_refuses_in_every_process_before_anything_is_filled(fake):
     assert f"needs {4 << 20} bytes" in message
     assert f"only {3 << 20} bytes" in message
     assert fake.run(driver, "fills") == fills
+
+
+def test_memory_that_runs_out_after_all_is_given_with_both_sizes(fake):
+    fake.run(driver, "calls", 0)
+    fake.run(driver, "failure", OUT_OF_MEMORY)
+    fake.run(driver, "failing_call", 2)  # The first cuMemCreate.
+    (message,) = fake.errors(steps.make, {}, [0, 1], on=[0], kind="OutOfMemory")
+    assert re.search(rf"cuMemCreate failed .* for {2 << 20} bytes .* {1 << 30} bytes", message)
 
 
 def test_a_driver_that_is_too_old_says_what_to_install(fake_libraries):
