@@ -1,7 +1,7 @@
 """Mesh axes: the groups along them, and whether a trace may communicate over them."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import jax
 import numpy as np
@@ -65,10 +65,10 @@ def require_bound(op: str, axes: Axes, size: int) -> None:
         )
 
 
-def require_fully_manual(op: str) -> None:
-    mesh = jax.sharding.get_abstract_mesh()
-    if automatic := [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]:
+def require_fully_manual(op: str, others: Collection[Hashable]) -> None:
+    """Raises if there are `others`: axes of the mesh that are not manual."""
+    if others:
         raise ValueError(
-            f"{op} needs a shard_map over every axis of the mesh, and {automatic} are not manual. "
-            "Leave out shard_map's axis_names."
+            f"{op} needs a shard_map over every axis of the mesh, and {list(others)} are not "
+            "manual. Leave out shard_map's axis_names."
         )

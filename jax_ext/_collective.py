@@ -11,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import ad, batching, mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.interpreters import ad, mlir
+from jax.sharding import ManualAxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_ext import _runtime
 from jax_ext._axes import require_bound, require_fully_manual, slices
+from jax_ext._batching import mesh_of, register_batching
 from jax_ext._compat import prim_requires_devices_during_lowering
 from jax_ext._errors import fingerprint
 from jax_ext._group import Group
 from jax_ext._sites import site_settings
+from jax_ext.reference._unreduced import require_summed
 
 Named = dict[str, Any]
 """Operands or results by name. Each is an array, a pytree of arrays, or None for absent."""
@@ -81,7 +83,7 @@ class Op:
         primitive.def_impl(self._eager)
         primitive.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[primitive] = self._refuse_gradient
-        batching.primitive_batchers[primitive] = self._batch
+        register_batching(primitive, self._batch)
         # Otherwise a lowering is reused under another mesh, whose placement was never checked.
         prim_requires_devices_during_lowering.add(primitive)
         for platform in _runtime.PLATFORMS:
@@ -90,7 +92,8 @@ class Op:
     def __call__(self, group: Group | None, operands: Mapping[str, Any], **settings: Any) -> Named:
         if group:
             require_bound(self.name, group.axes, group.size)
-            require_fully_manual(self.name)
+            # vmap may yet make an Explicit axis manual, so those are checked while lowering.
+            require_fully_manual(self.name, jax.sharding.get_abstract_mesh().auto_axes)
         leaves, tree = jax.tree.flatten(dict(operands))
         leaves = [jnp.asarray(leaf) for leaf in leaves]
         static = Static(group, tree, tuple(sorted(settings.items())))
@@ -108,6 +111,7 @@ class Op:
         axes = frozenset(static.group.axes if static.group else ())
         varying: dict[str, frozenset[Hashable]] = defaultdict(frozenset)
         for name, aval in _flatten(static.named(avals)):
+            require_summed(f"{self.name}: {name}", aval)
             own = aval.manual_axis_type.varying
             if own & axes and name not in self._sharded:
                 raise TypeError(
@@ -120,9 +124,11 @@ class Op:
         sources = self._aliases(static.named(avals), shapes)
         results = []
         for i, (name, shape) in enumerate(_flatten(shapes)):
-            own = avals[sources[i]].manual_axis_type.varying if i in sources else frozenset()
+            own = avals[sources[i]].manual_axis_type if i in sources else ManualAxisType()
             deciding = [varying[operand] for operand in self._follows.get(name, varying)]
-            results.append(_typed(shape, own.union(*deciding), avals[0]))
+            differing = own.varying.union(*deciding)
+            kinds = ManualAxisType(varying=differing, reduced=own.reduced - differing)
+            results.append(_typed(shape, kinds, avals[0]))
         return results
 
     def _aliases(self, operands: Named, results: Named) -> dict[int, int]:
@@ -142,19 +148,15 @@ class Op:
     def _batch(self, operands: Sequence[Any], dims: Sequence[Any], *, static: Static) -> Any:
         if self._rows is None:
             raise TypeError(f"jax_ext.{self.name} cannot be used under vmap. Use scan or a loop.")
-        size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-        leading = []
-        for (name, x), dim in zip(_flatten(static.named(operands)), dims, strict=True):
-            if dim is not None:
-                x = jnp.moveaxis(x, dim, 0)
-            elif name in self._rows:
-                x = jnp.broadcast_to(x, (size, *x.shape))
-            leading.append(x)
-        results = self.primitive.bind(*leading, static=static)
-        return results, [0] * len(results)
+        size = len(operands[dims.index(0)])
+        leading = [
+            jnp.broadcast_to(x, (size, *x.shape)) if dim is None and name in self._rows else x
+            for (name, x), dim in zip(_flatten(static.named(operands)), dims, strict=True)
+        ]
+        return self.primitive.bind(*leading, static=static)
 
     def _lower(self, platform: str, ctx: Any, *operands: Any, static: Static) -> Any:
-        _require_placement(self.name, static.group, ctx.module_context.axis_context)
+        _require_placement(self.name, static.group, ctx.module_context)
         if not any(aval.size for aval in ctx.avals_out):
             return [_empty(aval) for aval in ctx.avals_out]
         # XLA crashes on an empty operand that is an argument of the shard_map.
@@ -221,31 +223,35 @@ def _spell(value: Any) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
-def _typed(shape: Any, varying: frozenset[Hashable], like: Any) -> Any:
+def _typed(shape: Any, kinds: ManualAxisType, like: Any) -> Any:
     mesh = jax.sharding.get_abstract_mesh()
     return like.update(
         shape=tuple(shape.shape),
         dtype=jnp.dtype(shape.dtype),
         weak_type=False,
         sharding=NamedSharding(mesh, PartitionSpec(*[None] * len(shape.shape))),
-        manual_axis_type=like.manual_axis_type.update(varying=varying),
+        manual_axis_type=kinds,
     )
 
 
-def _require_placement(op: str, group: Group | None, axis_context: Any) -> None:
+def _require_placement(op: str, group: Group | None, module_context: Any) -> None:
     """Raises unless the program puts each rank on the device that holds its buffer."""
+    axis_context = module_context.axis_context
     if group is None:
         if getattr(axis_context, "num_devices", 1) > 1:
             raise ValueError(
                 f"{op} works on one device's arrays, and jit would gather sharded ones for it. "
                 "Call it inside jax.shard_map."
             )
-    elif not isinstance(axis_context.mesh, Mesh):
+        return
+    mesh = mesh_of(module_context)
+    require_fully_manual(op, [a for a in mesh.axis_names if a not in axis_context.manual_axes])
+    if not isinstance(mesh, Mesh):
         raise ValueError(
             f"{op} cannot tell which devices an AbstractMesh stands for. Give shard_map the "
             "Mesh, or use jax.set_mesh."
         )
-    elif strangers := set(slices(axis_context.mesh, group.axes)) - set(group.slices):
+    if strangers := set(slices(mesh, group.axes)) - set(group.slices):
         raise ValueError(
             f"{op} runs under a mesh with the group {strangers.pop()} along {group.axes}, but was "
             f"set up for {group.slices}. Use the mesh that the workspace or link was made with."

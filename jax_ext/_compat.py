@@ -2,11 +2,16 @@
 
 from typing import Any
 
-from jax._src.core import trace_state_clean
+from jax._src.core import remove_explicit_mesh_axis_names, trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.distributed import global_state
 
-__all__ = ["coordinator", "prim_requires_devices_during_lowering", "trace_state_clean"]
+__all__ = [
+    "coordinator",
+    "prim_requires_devices_during_lowering",
+    "remove_explicit_mesh_axis_names",
+    "trace_state_clean",
+]
 
 
 def coordinator() -> Any:

@@ -7,14 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jax_ext._all_reduce._plan import require_row_fits, shots_for
+from jax_ext._all_reduce._remat import saveable
 from jax_ext._all_reduce._sum import add_up
+from jax_ext._batching import register_batching
 from jax_ext._collective import Named, Op, Static, varying_axes
 from jax_ext._group import Group
 from jax_ext.reference._all_reduce_arguments import FORMATS, Epilogue
 from jax_ext.reference._epilogue import accumulate, normalise
+from jax_ext.reference._modes import default_modes
 
 # Operands that all rows share, until vmap gives each row its own.
 _PARAMETERS = ("weight", "bias", "norm_bias", "scale")
@@ -56,7 +59,7 @@ def _bind(op: Op, group: Group | None, operands: Named, settings: dict[str, Any]
 
 def _batch(op: Op, flat: Sequence[Array], dims: Sequence[Any], *, static: Static) -> Any:
     """The mapped axis becomes more rows."""
-    size = next(x.shape[dim] for x, dim in zip(flat, dims, strict=True) if dim is not None)
+    size = len(flat[dims.index(0)])
     operands, mapped = static.named(flat), static.named(dims)
     experts = "rows" in operands
 
@@ -64,9 +67,7 @@ def _batch(op: Op, flat: Sequence[Array], dims: Sequence[Any], *, static: Static
         return x.ndim == 1 if name in _PARAMETERS else experts and name == "x"
 
     for name, x in operands.items():
-        if mapped[name] is not None:
-            operands[name] = jnp.moveaxis(x, mapped[name], 0)
-        elif x is not None and not shared(name, x):
+        if mapped[name] is None and x is not None and not shared(name, x):
             operands[name] = jnp.broadcast_to(x, (size, *x.shape))
 
     if experts and mapped["x"] is not None:
@@ -81,16 +82,16 @@ def _batch(op: Op, flat: Sequence[Array], dims: Sequence[Any], *, static: Static
             x = jnp.expand_dims(x, range(1, len(leading)))
             operands[name] = jnp.broadcast_to(x, (*leading, x.shape[-1]))
 
-    results = jax.tree.leaves(_bind(op, static.group, operands, static.settings))
-    return results, [0] * len(results)
+    return jax.tree.leaves(_bind(op, static.group, operands, static.settings))
 
 
+@default_modes()
 def _jvp(flat: Sequence[Array], flat_tangents: Sequence[Any], *, static: Static) -> Any:
     """The tangent of the sum is one more all-reduce. The rest is local, and the reference's."""
     primals, settings = static.named(flat), static.settings
     tangents = static.named([None if type(t) is ad.Zero else t for t in flat_tangents])
     out = _bind(NORM, static.group, primals, settings)
-    h = out["sum"]
+    normed, h = saveable(out["normed"], out["sum"])
 
     def like_result(x: Array) -> Any:
         return lax.pcast(x, tuple(varying_axes(h) - varying_axes(x)), to="varying")
@@ -104,10 +105,10 @@ def _jvp(flat: Sequence[Array], flat_tangents: Sequence[Any], *, static: Static)
     tangents["h"] = like_result(accumulate(total, tangents["bias"], tangents["residual"]))
     moving = [name for name in ("h", "weight", "norm_bias") if tangents[name] is not None]
     points = {name: h if name == "h" else primals[name] for name in moving}
-    _, normed = jax.jvp(norm, (points,), ({name: tangents[name] for name in moving},))
-    return [out["normed"], h], [normed, tangents["h"]]
+    _, slope = jax.jvp(norm, (points,), ({name: tangents[name] for name in moving},))
+    return [normed, h], [slope, tangents["h"]]
 
 
 ad.primitive_jvps[NORM.primitive] = _jvp
 for _op in (NORM, QUANT, EXPERTS):
-    batching.primitive_batchers[_op.primitive] = functools.partial(_batch, _op)
+    register_batching(_op.primitive, functools.partial(_batch, _op))

@@ -14,6 +14,7 @@ from jax_ext._workspace import Workspace, resolve
 from jax_ext.reference import _all_reduce_arguments as check
 from jax_ext.reference._all_reduce import combine_experts
 from jax_ext.reference._all_reduce_arguments import Normed, Quantised
+from jax_ext.reference._modes import default_modes
 
 
 def _summed_by_host(x: Array, group: Group | None, axes: Axes) -> tuple[Array, Axes]:
@@ -21,6 +22,7 @@ def _summed_by_host(x: Array, group: Group | None, axes: Axes) -> tuple[Array, A
     return (add_up(x, group), ()) if group else (x, axes)
 
 
+@default_modes()
 def all_reduce_norm(
     x: ArrayLike,
     weight: ArrayLike,
@@ -52,7 +54,7 @@ def all_reduce_norm(
       y, residual = jx.all_reduce_norm(x @ w_shard, gain, ws, residual=residual)
     """
     group, axes = resolve("all_reduce_norm", ws, by_host=True)
-    x = check.rows_of(x)
+    x = check.rows_of(x, axes)
     e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
     if group is None or group.hosts:
         x, axes = _summed_by_host(x, group, axes)
@@ -61,6 +63,7 @@ def all_reduce_norm(
     return Normed(out["normed"], out["sum"])
 
 
+@default_modes()
 def all_reduce_norm_quant(
     x: ArrayLike,
     weight: ArrayLike,
@@ -90,7 +93,7 @@ def all_reduce_norm_quant(
       )
     """
     group, axes = resolve("all_reduce_norm_quant", ws, by_host=True)
-    x = check.rows_of(x)
+    x = check.rows_of(x, axes)
     e, q = check.epilogue(x, weight, **options), check.quantiser(x, format, scale, group_size)
     if group is None or group.hosts:
         x, axes = _summed_by_host(x, group, axes)
@@ -101,6 +104,7 @@ def all_reduce_norm_quant(
     return Quantised(out["values"], out["scales"], out["sum"], out["normed"])
 
 
+@default_modes()
 def moe_all_reduce_norm(
     expert_out: ArrayLike,
     rows: ArrayLike,
@@ -131,9 +135,9 @@ def moe_all_reduce_norm(
         return reference.moe_all_reduce_norm(expert_out, rows, gates, weight, axes, **options)
     if group.hosts:
         return all_reduce_norm(
-            combine_experts(expert_out, rows, gates, shared), weight, ws, **options
+            combine_experts(expert_out, rows, gates, shared, axes), weight, ws, **options
         )
-    *arrays, x = check.experts(expert_out, rows, gates, shared)
+    *arrays, x = check.experts(expert_out, rows, gates, shared, axes)
     operands = dict(zip(("x", "rows", "gates", "shared"), arrays, strict=True))
     out = _fused.call(_fused.EXPERTS, group, check.epilogue(x, weight, **options), operands)
     return Normed(out["normed"], out["sum"])

@@ -6,18 +6,22 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jax_ext import reference
 from jax_ext._all_reduce._across_hosts import sum_across_hosts
 from jax_ext._all_reduce._plan import shots_for
+from jax_ext._batching import register_batching
 from jax_ext._collective import Op, Static, varying_axes
 from jax_ext._group import Group
 from jax_ext._runtime import PLATFORMS
 from jax_ext._workspace import Workspace, resolve
+from jax_ext.reference._modes import default_modes
+from jax_ext.reference._unreduced import summed
 from jax_ext.reference._values import floats
 
 
+@default_modes()
 def all_reduce(x: Any, ws: Workspace) -> Any:
     """Sums `x` over the workspace's group, like `lax.psum`.
 
@@ -33,7 +37,8 @@ def all_reduce(x: Any, ws: Workspace) -> Any:
     group, axes = resolve("all_reduce", ws, by_host=True)
     if group is None:
         return reference.all_reduce(x, axes)
-    return jax.tree.map(lambda leaf: add_up(floats("x", leaf), group), x)
+    in_group = functools.partial(add_up, group=group)
+    return jax.tree.map(lambda leaf: summed(in_group, floats("x", leaf), axes), x)
 
 
 _op = Op("all_reduce", lambda operands, **_: {"sum": operands["x"]}, sharded={"x"})
@@ -54,6 +59,7 @@ def _kernel(group: Group, ranks: int, x: Array) -> Array:
     return total
 
 
+@default_modes()
 def _expand(x: Array, *, static: Static) -> list[Array]:
     group = static.group
     assert group is not None and group.hosts is not None
@@ -61,6 +67,7 @@ def _expand(x: Array, *, static: Static) -> list[Array]:
     return [sum_across_hosts(x, group.axes, group.hosts, in_host) if x.size else x]
 
 
+@default_modes()
 def _transpose(cotangents: Sequence[Any], x: Any, *, static: Static) -> list[Array]:
     assert static.group is not None
     axes, cotangent = static.group.axes, ad.instantiate_zeros(cotangents[0])
@@ -78,12 +85,12 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, static: Static)
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[Any], *, static: Static) -> Any:
-    return [add_up(operands[0], static.group)], dims
+    return [add_up(operands[0], static.group)]
 
 
 for _primitive in (_op.primitive, _by_host.primitive):
     ad.primitive_jvps[_primitive] = _jvp
     ad.primitive_transposes[_primitive] = _transpose
-    batching.primitive_batchers[_primitive] = _batch
+    register_batching(_primitive, _batch)
 for _platform in PLATFORMS:
     mlir.register_lowering(_by_host.primitive, mlir.lower_fun(_expand), _platform)

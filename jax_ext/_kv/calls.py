@@ -8,8 +8,10 @@ from jax_ext._kv.directory import SOURCE, TARGET
 from jax_ext._kv.indices import checked_wait
 from jax_ext._kv.link import KVLink
 from jax_ext._kv.side import RECEIVE, SEND, Side
+from jax_ext.reference._modes import default_modes
 
 
+@default_modes()
 def send_kv(cache: Any, pages: Any, link: KVLink, *, request: Any) -> tuple[Any, jax.Array]:
     """Copies a request's pages into the link. Call it in the source's `shard_map`.
 
@@ -31,6 +33,7 @@ def send_kv(cache: Any, pages: Any, link: KVLink, *, request: Any) -> tuple[Any,
     return _side_of("send_kv", link, SOURCE).call(SEND, cache, pages, request, False)
 
 
+@default_modes()
 def recv_kv(
     cache: Any, pages: Any, link: KVLink, *, request: Any, wait: bool = True
 ) -> tuple[Any, jax.Array]:

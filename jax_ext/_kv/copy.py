@@ -10,8 +10,10 @@ from jax_ext._kv.description import DEFAULT_DIMS, describe_leaves
 from jax_ext._kv.indices import never_empty, page_list, scratch
 from jax_ext._kv.moves import encode
 from jax_ext._kv.plan import plan_copy
+from jax_ext.reference._modes import default_modes
 
 
+@default_modes()
 def copy_pages(
     cache: Any, source_pages: Any, target_pages: Any, *, dims: Any = DEFAULT_DIMS
 ) -> tuple[Any, jax.Array]:

@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ext.reference._modes import default_modes
+from jax_ext.reference._unreduced import require_summed
+
 _LARGEST = np.iinfo(np.int32).max
 _INVALID = -2
 
@@ -22,8 +25,6 @@ def never_empty(pages: Any) -> Any:
 def request_id(op: str, request: Any) -> Any:
     if isinstance(request, int | np.integer) and request > _LARGEST:
         raise ValueError(f"{op}: request is {request}. Pass an id below 2**31.")
-    if type(request) is int and request >= 0:
-        return np.array(request, np.int32)
     return _int32(op, "request", request, 0, "one integer")
 
 
@@ -35,23 +36,43 @@ def checked_wait(op: str, wait: bool) -> bool:
 
 def _int32(op: str, name: str, value: Any, ndim: int, wanted: str) -> Any:
     """What is on the host stays there."""
-    if isinstance(value, jax.Array):
-        array: Any = value
-    elif isinstance(value, list | tuple | range) and not value:
-        array = np.zeros(0, np.int32)
-    elif isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in value):
-        array = jnp.asarray(value)
-    else:
-        array = np.asarray(value)
+    array = _array(f"{op}: {name}", value)
     if array.ndim != ndim or not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
             f"{op}: {name} has dtype {array.dtype} and shape {array.shape}. Pass {wanted}."
         )
-    if array.dtype == np.int32 and not getattr(array, "weak_type", False):
+    return array
+
+
+def _array(name: str, value: Any) -> Any:
+    """Integers are narrowed one by one, before a list's common type can drop their high bits."""
+    if isinstance(value, jax.Array):
+        require_summed(name, jax.typeof(value))
+        if value.dtype == np.int32 and not value.weak_type:
+            return value
+        with default_modes():
+            return _narrowed(value)
+    if type(value) is int:
+        return np.array(_held(value), np.int32)
+    if not isinstance(value, list | tuple | range):
+        return _narrowed(np.asarray(value))
+    if all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, value))):
+        return np.array([_held(int(x)) for x in value], np.int32)
+    entries = [_array(name, x) for x in value]
+    with default_modes():
+        return (jnp if any(isinstance(x, jax.Array) for x in entries) else np).stack(entries)
+
+
+def _held(number: int) -> int:
+    return number if abs(number) <= _LARGEST else _INVALID
+
+
+def _narrowed(array: Any) -> Any:
+    if array.dtype == np.int32 and isinstance(array, np.ndarray):
+        return array
+    if not jnp.issubdtype(array.dtype, jnp.integer):
         return array
     narrow = array.astype(np.int32)
-    if np.can_cast(array.dtype, np.int32):
-        return narrow
     fits = (narrow.astype(array.dtype) == array) & ((narrow < 0) == (array < 0))
     return (jnp if isinstance(array, jax.Array) else np).where(fits, narrow, np.int32(_INVALID))
 

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax_ext._axes import mesh_and_axes, size_of, slices
 from jax_ext._kv.description import DEFAULT_DIMS, describe, local_shape, page_size, pool_size
 from jax_ext._runtime import JaxDevice
+from jax_ext.reference._unreduced import require_summed
 
 
 class KVLayout:
@@ -66,6 +67,18 @@ def partition_specs(layout: KVLayout) -> Any:
     )
 
 
+def specs_of(cache: Any, layout: KVLayout) -> Any:
+    """How each leaf of a well-placed cache spells its split. It may name axes of size 1."""
+    wanted = layout._tree.flatten_up_to(partition_specs(layout))
+    shardings = [getattr(array, "sharding", None) for array in jax.tree.leaves(cache)]
+    return layout._tree.unflatten(
+        PartitionSpec(*own.spec, *[None] * (len(spec) - len(own.spec)))
+        if isinstance(own, NamedSharding) and own.mesh == layout._mesh
+        else spec
+        for own, spec in zip(shardings, wanted, strict=True)
+    )
+
+
 def checked_leaves(op: str, cache: Any, layout: KVLayout, *, local: bool) -> list[Any]:
     """The leaves of a cache that fits the layout, as a whole or as one rank's share."""
     arrays, tree = jax.tree.flatten(cache)
@@ -82,6 +95,15 @@ def checked_leaves(op: str, cache: Any, layout: KVLayout, *, local: bool) -> lis
             raise ValueError(
                 f"{op}: {leaf['name']} is {given.dtype.name}{list(given.shape)}, but this side's "
                 f"layout has {leaf['dtype']}{list(shape)}{where}. Pass the cache that it describes."
+            )
+        require_summed(f"{op}: {leaf['name']}", given)
+        varying = given.manual_axis_type.varying
+        split = tuple(a for a in layout._axes if a in varying and layout._mesh.shape[a] > 1)
+        if split and "head" not in leaf["shape"]:
+            raise TypeError(
+                f"{op}: {leaf['name']} varies over {split}, but has no 'head' axis, so it must be "
+                "the same on every rank. Name its split axis 'head' in dims, or pass it with "
+                f"{split} out of its PartitionSpec."
             )
     return arrays
 

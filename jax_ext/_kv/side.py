@@ -16,9 +16,10 @@ from jax_ext._group import Group
 from jax_ext._kv.description import pool_size
 from jax_ext._kv.directory import SOURCE, TARGET
 from jax_ext._kv.indices import int32s, never_empty, page_list, request_id, scratch
-from jax_ext._kv.layout import KVLayout, checked_leaves, partition_specs, require_placed
+from jax_ext._kv.layout import KVLayout, checked_leaves, require_placed, specs_of
 from jax_ext._kv.moves import Pair, encode
 from jax_ext._kv.plan import Plan
+from jax_ext._kv.status import Status
 from jax_ext._kv.terms import Terms
 
 _OTHER_CALL = fingerprint("the same with other pages or another request")
@@ -42,10 +43,12 @@ def _with_cache(operands: Named, **settings: Any) -> Named:
     return _results(operands, **settings) | {"cache": operands["cache"]}
 
 
-SEND = Op("send_kv", _with_cache, sharded=["cache"], in_place=["cache"])
-RECEIVE = Op("recv_kv", _with_cache, sharded=["cache"], in_place=["cache"])
+# Neither the status nor another leaf takes on the axes of size 1 that a leaf varies over.
+_FOLLOWS = dict.fromkeys(["status", "cache"], ("pages", "request"))
+SEND = Op("send_kv", _with_cache, sharded=["cache"], in_place=["cache"], follows=_FOLLOWS)
+RECEIVE = Op("recv_kv", _with_cache, sharded=["cache"], in_place=["cache"], follows=_FOLLOWS)
 # For a program of its own, where returning a cache that is not donated would copy it.
-_SEND_ONLY = Op("send_kv_only", _results, sharded=["cache"])
+_SEND_ONLY = Op("send_kv_only", _results, sharded=["cache"], follows=_FOLLOWS)
 _RELEASE = Op("release_kv", _results)
 
 
@@ -64,8 +67,9 @@ class Side:
             "other_call": _OTHER_CALL,
         }
         self._replicated = NamedSharding(layout._mesh, PartitionSpec())
-        self._programs: dict[tuple[Op, bool], Callable[..., Any]] = {}
-        self._placement: list[Any] | None = None  # The shardings of the last cache that passed.
+        self._programs: dict[tuple[Op, bool, str], Callable[..., Any]] = {}
+        # The shardings of the last cache that passed, and the name of its specs.
+        self._placement: tuple[list[Any] | None, str] = None, ""
 
     def call(self, op: Op, cache: Any, pages: Any, request: Any, wait: bool) -> tuple[Any, Any]:
         """Binds `op` on one rank. Returns the cache, if the op does, and the status."""
@@ -97,28 +101,43 @@ class Side:
     def receive(self, cache: Any, pages: Any, request: Any, wait: bool) -> Any:
         return self._run("KVLink.recv", RECEIVE, cache, pages, request, wait)
 
-    def release(self, request: Any) -> Any:
-        return self._run("KVLink.release", _RELEASE, None, [], request, False)[1]
+    def release(self, request: Any) -> Status:
+        """It waits for the call."""
+        status = self._run("KVLink.release", _RELEASE, None, [], request, False)[1]
+        return Status(int(jax.device_get(status)))
 
     def _run(self, name: str, op: Op, cache: Any, pages: Any, request: Any, wait: bool) -> Any:
         indices = self._indices(
             never_empty(page_list(name, "pages", pages)), request_id(name, request)
         )
-        if (op, wait) not in self._programs:
-            self._programs[op, wait] = self._program(op, wait)
+        key = op, wait, "" if op is _RELEASE else self._placed(name, cache)
+        if key not in self._programs:
+            specs = None if op is _RELEASE else specs_of(cache, self.layout)
+            self._programs[key] = self._program(op, wait, specs)
         ambient = not jax.sharding.get_abstract_mesh().empty
-        # Checking hundreds of leaves in full on every call would cost more than the call.
-        placement = [getattr(array, "sharding", None) for array in jax.tree.leaves(cache)]
-        if op is not _RELEASE and placement != self._placement:
-            require_placed(name, cache, self.layout)
-            self._placement = placement
         try:
-            with jax.set_mesh(self.layout._mesh) if ambient else contextlib.nullcontext():
-                return self._programs[op, wait](cache, indices)
+            with (
+                jax.set_mesh(self.layout._mesh) if ambient else contextlib.nullcontext(),
+                jax.transfer_guard_host_to_device("allow"),  # For lists on the host.
+            ):
+                return self._programs[key](cache, indices)
         except (TypeError, ValueError):
             if op is not _RELEASE:
                 require_placed(name, cache, self.layout)
             raise
+
+    def _placed(self, name: str, cache: Any) -> str:
+        """Checks where the cache lies. Caches whose specs are spelled alike share programs."""
+        # Checking hundreds of leaves in full on every call would cost more than the call.
+        shardings = [getattr(array, "sharding", None) for array in jax.tree.leaves(cache)]
+        placement = self._placement
+        if shardings != placement[0]:
+            require_placed(name, cache, self.layout)
+            placement = self._placement = (
+                shardings,
+                str(jax.tree.leaves(specs_of(cache, self.layout))),
+            )
+        return placement[1]
 
     def _indices(self, pages: Any, request: Any) -> tuple[Any, ...]:
         """The pages and then the request, in one array if both are on the host.
@@ -139,8 +158,8 @@ class Side:
             for x in (pages, request)
         )
 
-    def _program(self, op: Op, wait: bool) -> Callable[..., Any]:
-        mesh, specs = self.layout._mesh, None if op is _RELEASE else partition_specs(self.layout)
+    def _program(self, op: Op, wait: bool, specs: Any) -> Callable[..., Any]:
+        mesh = self.layout._mesh
         shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
 
         def on_rank(cache: Any, indices: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:

@@ -7,6 +7,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_ext.reference._logits_arguments import static_int
+from jax_ext.reference._modes import default_modes
+from jax_ext.reference._unreduced import whole
 from jax_ext.reference._values import as_int32
 
 
@@ -33,6 +35,7 @@ def _pick(values: Array, beams: Array) -> Array:
     )
 
 
+@default_modes()
 def trace_beams(parents: ArrayLike, tokens: ArrayLike, history: Array | None = None) -> Beams:
     """Follows each final beam back through its parents.
 
@@ -62,13 +65,14 @@ def trace_beams(parents: ArrayLike, tokens: ArrayLike, history: Array | None = N
     sources, tokens = (jnp.moveaxis(part, 0, -1) for part in path)
     if history is None:
         return Beams(tokens, None)
+    history = whole("history", jnp.asarray(history))
     shape = history.shape
     if len(shape) < 3 or shape[0] != requests or shape[1] < beams or shape[2] < steps:
         raise ValueError(
             f"history has shape {shape}: parents of shape {parents.shape} need "
             f"[{requests}, at least {beams}, at least {steps}, ...]"
         )
-    rows = jnp.asarray(history).at[jnp.arange(requests)[:, None, None], sources, jnp.arange(steps)]
+    rows = history.at[jnp.arange(requests)[:, None, None], sources, jnp.arange(steps)]
     return Beams(tokens, rows.get(mode="fill", wrap_negative_indices=False))
 
 
@@ -79,6 +83,7 @@ def _page_tables(tables: ArrayLike) -> Array:
     return tables
 
 
+@default_modes()
 def share_pages(tables: ArrayLike) -> Array:
     """Puts every beam on beam 0's pages, for a cache that is written once: cross-attention's.
 
@@ -90,6 +95,7 @@ def share_pages(tables: ArrayLike) -> Array:
     return jnp.broadcast_to(tables[:, :1], tables.shape)
 
 
+@default_modes()
 def fork_pages(
     tables: ArrayLike, parents: ArrayLike, lengths: ArrayLike, *, page_size: int
 ) -> Fork:
@@ -122,12 +128,16 @@ def fork_pages(
     children = parents[:, :, None] == beam
     younger = _pick(children.argmax(axis=1), parents) != beam
     ended_first = jnp.argsort(children.any(axis=1), axis=1)
-    donors = jnp.where(younger, _pick(ended_first, jnp.cumsum(younger, axis=1) - 1), parents)
+    turn = jnp.maximum(jnp.cumsum(younger, axis=1) - 1, 0)
+    donors = jnp.where(younger, _pick(ended_first, turn), parents)
 
     place, inherited = jnp.arange(pages), _pick(tables, parents)
     is_open = place == full[..., None]
     forked = jnp.where(place < full[..., None], inherited, tables)
     forked = jnp.where(is_open, _pick(tables, donors), forked)
     copied = is_open & (younger & (filled > 0))[..., None]
-    sources, targets = (jnp.where(copied, part, -1).max(axis=-1) for part in (inherited, forked))
+    sources, targets = (
+        jnp.where(copied.any(axis=-1), part.sum(axis=-1, dtype=jnp.int32, where=copied), -1)
+        for part in (inherited, forked)
+    )
     return Fork(forked, sources.ravel(), targets.ravel())

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext._collective import Named, Op
+from jax_ext.reference._modes import default_modes
 from jax_ext.reference._values import as_int32
 
 # A kernel's arguments have room for this many addresses. A longer list is stacked first.
@@ -22,6 +23,7 @@ class Merged(NamedTuple):
     status: Array
 
 
+@default_modes()
 def merge_fragments(
     history: Array,
     fragments: Array | Sequence[Array],

@@ -15,9 +15,12 @@ from jax_ext._logits._digest import per_row, scratch
 from jax_ext._workspace import Workspace, resolve
 from jax_ext.reference._logits import counted_shard, unless_out_of_range
 from jax_ext.reference._logits_arguments import one_a_row, vocabulary
+from jax_ext.reference._modes import default_modes
+from jax_ext.reference._unreduced import whole
 from jax_ext.reference._values import as_int32
 
 
+@default_modes()
 def log_probs(
     logits: Array, targets: ArrayLike, ws: Workspace, *, vocab_size: int | None = None
 ) -> Array:
@@ -33,7 +36,7 @@ def log_probs(
         return reference.log_probs(logits, targets, axes, vocab_size=vocab_size)
     vocab = vocabulary(logits, ws.size, vocab_size)
     targets = one_a_row("targets", as_int32("targets", targets), logits)
-    return _with_normaliser(logits, targets, ws, vocab)[0]
+    return _with_normaliser(whole("logits", logits), targets, ws, vocab)[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -47,6 +50,7 @@ def _with_normaliser(
 
 
 @_with_normaliser.defjvp
+@default_modes()
 def _jvp(ws: Workspace, vocab: int, primals: Any, tangents: Any) -> Any:
     """It is local, but for one all-reduce of two numbers a row."""
     logits, targets = primals

@@ -8,8 +8,10 @@ from jax_ext._collective import Named, Op
 from jax_ext._logits._digest import per_row
 from jax_ext._workspace import Workspace, resolve
 from jax_ext.reference._logits_arguments import vocabulary
+from jax_ext.reference._modes import default_modes
 
 
+@default_modes()
 def merge_logits(logits: Array, ws: Workspace, *, vocab_size: int | None = None) -> Array:
     """Gives every rank the whole vocabulary, bit for bit.
 

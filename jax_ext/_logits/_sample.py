@@ -20,8 +20,10 @@ from jax_ext.reference._logits_arguments import (
     softcap_value,
     vocabulary,
 )
+from jax_ext.reference._modes import default_modes
 
 
+@default_modes()
 def sample(
     logits: Array,
     keys: Array,
@@ -95,14 +97,12 @@ class _SampleOp(Op):
 
     def _batch(self, operands: Sequence[Any], dims: Sequence[Any], *, static: Static) -> Any:
         names = sorted(static.named(operands))
-        size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-        logits, axis = operands[names.index("logits")], dims[names.index("logits")]
-        shape = (size, *[n for i, n in enumerate(logits.shape) if i != axis][:-1])
+        logits, mapped = operands[names.index("logits")], dims[names.index("logits")] == 0
+        shape = (len(operands[dims.index(0)]), *logits.shape[mapped:-1])
         operands, dims = list(operands), list(dims)
         for i in map(names.index, Settings._fields):
             if dims[i] is not None:
-                x = jnp.moveaxis(operands[i], dims[i], 0)
-                operands[i], dims[i] = lax.broadcast_in_dim(x, shape, tuple(range(x.ndim))), 0
+                operands[i] = lax.broadcast_in_dim(operands[i], shape, range(operands[i].ndim))
             elif operands[i].ndim:
                 operands[i], dims[i] = jnp.broadcast_to(operands[i], shape), 0
         return super()._batch(operands, dims, static=static)

@@ -15,8 +15,10 @@ from jax_ext.reference._logits_arguments import (
     list_length,
     vocabulary,
 )
+from jax_ext.reference._modes import default_modes
 
 
+@default_modes()
 def top_k(logits: Array, k: int, ws: Workspace, *, vocab_size: int | None = None) -> TopK:
     """The `k` best logits of the whole vocabulary, for `k` up to 1,024.
 
@@ -43,6 +45,7 @@ def _with_log_sum(
     return TopK(*(results[name] for name in TopK._fields)), results["log_sum"]
 
 
+@default_modes()
 def beam_step(
     logits: Array,
     scores: ArrayLike,

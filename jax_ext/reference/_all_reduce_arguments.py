@@ -1,15 +1,17 @@
 """The arguments and results of the all-reduce ops, checked the same way for every transport."""
 
-import math
 import numbers
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext.reference._values import as_array, as_int32, floats, static_float
+from jax_ext.reference._unreduced import term, whole
+from jax_ext.reference._values import SMALLEST, as_array, as_int32, floats, static_float
 
 
 class Normed(NamedTuple):
@@ -61,17 +63,19 @@ class Quantiser(NamedTuple):
     group_size: int
 
 
-def rows_of(x: ArrayLike) -> Array:
-    x = floats("x", x)
+def rows_of(x: ArrayLike, axis_name: Hashable) -> Array:
+    x = term("x", floats("x", x), axis_name)
     if x.ndim == 0:
         raise ValueError("x has shape (): it must be [..., hidden]")
     return x
 
 
-def _like(name: str, value: ArrayLike, shape: tuple[int, ...], *dtypes: Any) -> Array:
+def _like(
+    name: str, value: ArrayLike, shape: tuple[int, ...], *dtypes: Any, summed_over: Hashable = ()
+) -> Array:
     if value is None:
         raise TypeError(f"{name} is None: it must be an array of shape {shape}")
-    array = as_array(name, value)
+    array = term(name, as_array(name, value), summed_over)
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}: it must be {shape}")
     if array.dtype not in dtypes:
@@ -97,6 +101,8 @@ def epilogue(
         raise ValueError(f'norm={norm!r} must be "rms" or "layer"')
     if static_float("eps", eps) < 0:
         raise ValueError(f"eps={eps} must not be negative")
+    if eps > 0 and np.float32(eps) == 0:
+        raise ValueError(f"eps={eps} would be 0 in float32: pass a larger one")
     parameter = x.shape[-1:], x.dtype, jnp.float32
     return Epilogue(
         _like("weight", weight, *parameter),
@@ -134,23 +140,31 @@ def quantiser(x: Array, format: str, scale: ArrayLike | None, group_size: int | 
         raise ValueError(
             f"scale={scale} is one for all and group_size={group_size} asks for many: pass only one"
         )
-    if isinstance(scale, numbers.Real) and not 0 < float(scale) < math.inf:
-        raise ValueError(f"scale={scale} must be positive and finite")
+    if isinstance(scale, numbers.Real) and static_float("scale", scale) < SMALLEST:
+        raise ValueError(f"scale={scale} must be positive, and {SMALLEST:.3g} at the least")
     if jnp.size(scale) != 1:
         raise ValueError(f"scale has shape {jnp.shape(scale)}: it must be one number")
-    return Quantiser(format, jnp.asarray(scale, jnp.float32).reshape(1), group)
+    return Quantiser(
+        format, whole("scale", as_array("scale", scale, jnp.float32)).reshape(1), group
+    )
 
 
 def experts(
-    expert_out: ArrayLike, rows: ArrayLike, gates: ArrayLike, shared: ArrayLike | None
+    expert_out: ArrayLike,
+    rows: ArrayLike,
+    gates: ArrayLike,
+    shared: ArrayLike | None,
+    axis_name: Hashable,
 ) -> tuple[Array, Array, Array, Array | None, jax.ShapeDtypeStruct]:
     """The four arguments, checked, and the shape of the rows that they make."""
-    expert_out, rows = floats("expert_out", expert_out), as_int32("rows", rows)
+    expert_out = term("expert_out", floats("expert_out", expert_out), axis_name)
+    rows = as_int32("rows", rows)
     if expert_out.ndim != 2:
         raise ValueError(f"expert_out has shape {expert_out.shape}: it must be [rows, hidden]")
     if rows.ndim == 0:
         raise ValueError("rows has shape (): it must be [..., experts per token]")
     gates = _like("gates", gates, rows.shape, expert_out.dtype, jnp.float32)
     x = jax.ShapeDtypeStruct((*rows.shape[:-1], expert_out.shape[1]), expert_out.dtype)
-    shared = None if shared is None else _like("shared", shared, x.shape, x.dtype)
+    if shared is not None:
+        shared = _like("shared", shared, x.shape, x.dtype, summed_over=axis_name)
     return expert_out, rows, gates, shared, x

@@ -3,12 +3,10 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jax_ext.reference._all_reduce_arguments import FORMATS, Epilogue, Quantiser
-
-SMALLEST, LARGEST = np.finfo(np.float32).tiny, np.finfo(np.float32).max
+from jax_ext.reference._values import LARGEST, SMALLEST, nan_where
 
 
 def wide(x: Array) -> Array:
@@ -47,7 +45,9 @@ def _scales(largest: Array, q: Quantiser) -> tuple[Array, Array]:
     """What each group is divided by, and what is stored for it."""
     kind = FORMATS[q.format]
     given = jnp.float32(1) if q.scale is None else q.scale
-    given = jnp.where((given >= SMALLEST) & (given <= LARGEST) & ~jnp.isnan(largest), given, np.nan)
+    given = nan_where(
+        (given < SMALLEST) | (given > LARGEST) | jnp.isnan(given) | jnp.isnan(largest), given
+    )
     scale = _divide(largest, kind.largest)
     if q.format == "nvfp4":
         stored = rounded(jnp.clip(_divide(scale, given), 2.0**-9, 448), kind.scales)
@@ -57,16 +57,14 @@ def _scales(largest: Array, q: Quantiser) -> tuple[Array, Array]:
         return scale, scale
     bits = lax.bitcast_convert_type(scale, jnp.uint32) & 0x7FFFFFFF
     exponent = jnp.minimum((bits + 0x7FFFFF) >> 23, 255)
-    power = jnp.where(
-        exponent == 255, np.nan, lax.bitcast_convert_type(exponent << 23, jnp.float32)
-    )
+    power = nan_where(exponent == 255, lax.bitcast_convert_type(exponent << 23, jnp.float32))
     return power, lax.bitcast_convert_type(exponent.astype(jnp.uint8), kind.scales)
 
 
 def quantise(normed: Array, q: Quantiser) -> tuple[Array, Array]:
     kind, (*rows, hidden) = FORMATS[q.format], normed.shape
     groups = wide(normed).reshape(*rows, hidden // q.group_size, q.group_size)
-    largest = jnp.where(jnp.isnan(groups).any(-1), np.nan, abs(groups).max(-1))
+    largest = nan_where(jnp.isnan(groups).any(-1), abs(groups).max(-1))
     divisors, scales = _scales(largest, q)
     codes = jnp.clip(_divide(groups, divisors[..., None]), -kind.largest, kind.largest)
     codes = jnp.round(codes) if q.format == "int8" else codes

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -16,19 +15,21 @@ from jax_ext.reference._logits_arguments import (
     vocabulary,
     void_where,
 )
-from jax_ext.reference._values import as_int32
+from jax_ext.reference._modes import default_modes
+from jax_ext.reference._unreduced import gathered, whole
+from jax_ext.reference._values import LARGEST, as_int32, nan_where
 
-LARGEST = np.finfo(np.float32).max
 
-
+@default_modes()
 def merge_logits(logits: Array, axis_name: Hashable, *, vocab_size: int | None = None) -> Array:
     """`jax_ext.merge_logits` over a named axis. With `axis_name=()`, `logits` is all there is."""
     vocab = vocabulary(logits, lax.axis_size(axis_name), vocab_size)
+    logits = whole("logits", logits)
     if axis_name == ():
         return logits[..., :vocab]
     # As integers, because XLA may widen a 16-bit float on the way and so change a NaN's bits.
     bits = lax.bitcast_convert_type(logits, jnp.dtype(f"uint{8 * logits.dtype.itemsize}"))
-    bits = lax.all_gather(bits, axis_name, axis=logits.ndim - 1, tiled=True, to="invarying")
+    bits = gathered(bits, axis_name, logits.ndim - 1)
     return lax.bitcast_convert_type(bits[..., :vocab], logits.dtype)
 
 
@@ -58,6 +59,7 @@ def log_softmax(rows: Array) -> Array:
     return finite(rows) - shift - log_sum
 
 
+@default_modes()
 def top_k(logits: Array, k: int, axis_name: Hashable, *, vocab_size: int | None = None) -> TopK:
     """`jax_ext.top_k` over a named axis."""
     return top_k_and_log_sum(logits, k, axis_name, vocab_size)[0]
@@ -86,16 +88,17 @@ def counted_shard(
 
 
 def unless_out_of_range(values: Array, targets: Array, vocab: int) -> Array:
-    return jnp.where(targets < 0, 0, values * jnp.where(targets < vocab, 1, jnp.nan))
+    return jnp.where(targets < 0, 0, values * nan_where(targets >= vocab, jnp.float32(1)))
 
 
+@default_modes()
 def log_probs(
     logits: Array, targets: ArrayLike, axis_name: Hashable, *, vocab_size: int | None = None
 ) -> Array:
     """`jax_ext.log_probs` over a named axis."""
     vocab = vocabulary(logits, lax.axis_size(axis_name), vocab_size)
     targets = one_a_row("targets", as_int32("targets", targets), logits)
-    shard, is_target = counted_shard(logits, targets, axis_name, vocab)
+    shard, is_target = counted_shard(whole("logits", logits), targets, axis_name, vocab)
     shard -= lax.pmax(lax.stop_gradient(shard).max(axis=-1, keepdims=True), axis_name)
     picked = lax.psum(jnp.where(is_target, shard, 0).sum(axis=-1), axis_name)
     result = picked - jnp.log(lax.psum(jnp.exp(shard).sum(axis=-1), axis_name))
@@ -118,6 +121,7 @@ def best_continuations(totals: Array, tokens: Array, k: int) -> BeamStep:
     return BeamStep(*(void_where(void, part) for part in (-negated, parents, tokens)))
 
 
+@default_modes()
 def beam_step(
     logits: Array,
     scores: ArrayLike,

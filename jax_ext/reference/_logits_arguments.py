@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext.reference._values import as_array, as_int32, require_floats, static_float
+from jax_ext.reference._unreduced import require_summed, whole
+from jax_ext.reference._values import (
+    as_array,
+    as_float32,
+    as_int32,
+    nan_where,
+    require_floats,
+    static_float,
+)
 
 LONGEST_LIST = 1024
 LARGEST_VOCABULARY = 2**30
@@ -65,6 +73,7 @@ def vocabulary(logits: Array, ranks: int, vocab_size: int | None) -> int:
     if not hasattr(logits, "dtype"):
         raise TypeError(f"logits is a {type(logits).__name__}: pass an array")
     require_floats("logits", logits)
+    require_summed("logits", jax.typeof(logits))
     if logits.ndim == 0 or not 0 < logits.shape[-1] * ranks <= LARGEST_VOCABULARY:
         raise ValueError(
             f"logits has shape {logits.shape}: its last axis must be this rank's slice of a "
@@ -93,7 +102,7 @@ def one_a_row(name: str, value: Array, logits: Array) -> Array:
 
 def key_words(keys: Array, logits: Array) -> Array:
     """The uint32 words of one key a row. A single key is split."""
-    keys = as_array("keys", keys)
+    keys = whole("keys", as_array("keys", keys))
     if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
         try:
             keys = jax.random.wrap_key_data(keys)
@@ -112,10 +121,10 @@ def sample_settings(
     if isinstance(temperature, int | float) and not temperature >= 0:
         raise ValueError(f"temperature={temperature} must be positive, or 0 for greedy")
     settings = Settings(
-        as_array("temperature", temperature, jnp.float32),
+        as_float32("temperature", temperature),
         as_int32("top_k", top_k),
-        as_array("top_p", top_p, jnp.float32),
-        as_array("min_p", min_p, jnp.float32),
+        as_float32("top_p", top_p),
+        as_float32("min_p", min_p),
     )
     for name, value in settings._asdict().items():
         if value.ndim:
@@ -127,8 +136,11 @@ def softcap_value(softcap: float | None) -> float:
     """The cap, or 0 for none."""
     if softcap is None:
         return 0.0
-    if static_float("softcap", softcap) <= 0:
-        raise ValueError(f"softcap={softcap} must be positive, or None for no cap")
+    # Past these, a logit over the cap would leave float32's range.
+    if not 1e-30 <= static_float("softcap", softcap) <= 1e30:
+        raise ValueError(
+            f"softcap={softcap} must be positive, from 1e-30 to 1e30, or None for no cap"
+        )
     return float(softcap)
 
 
@@ -139,10 +151,10 @@ def beam_arguments(
         raise ValueError(f"logits has shape {logits.shape}: pass [requests, beams, V/W]")
     beams = logits.shape[1]
     k = list_length("k", beams if k is None else k, 1, beams * vocab)
-    return one_a_row("scores", as_array("scores", scores, jnp.float32), logits), k
+    return one_a_row("scores", whole("scores", as_array("scores", scores, jnp.float32)), logits), k
 
 
 def void_where(void: Array, value: Array) -> Array:
     """NaN, or -1 for ids, in the rows that `void` marks."""
     void = lax.expand_dims(void, range(void.ndim, value.ndim))
-    return jnp.where(void, -1 if value.dtype == jnp.int32 else jnp.nan, value)
+    return jnp.where(void, -1, value) if value.dtype == jnp.int32 else nan_where(void, value)

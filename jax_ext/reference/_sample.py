@@ -16,6 +16,7 @@ from jax_ext.reference._logits_arguments import (
     softcap_value,
     void_where,
 )
+from jax_ext.reference._modes import default_modes
 from jax_ext.reference._noise import gumbel
 
 
@@ -37,6 +38,12 @@ def _filtered(ordered: Array, settings: Settings) -> Array:
     return jnp.where((place == 0) | (kept & (temperature > 0)), scaled, -jnp.inf)
 
 
+def _take(values: Array, ids: Array) -> Array:
+    """Where vmap splits the ids over an Explicit axis, JAX gathers only if it splits both."""
+    return jnp.take_along_axis(jnp.where(ids[..., :1] < 0, 0, values), ids, axis=-1)
+
+
+@default_modes()
 def sample(
     logits: Array,
     keys: Array,
@@ -62,18 +69,17 @@ def sample(
     negated, ids = lax.sort_key_val(
         -rows, lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
     )
-    scores = _filtered(-negated, settings) + jnp.take_along_axis(noise, ids, axis=-1)
+    scores = _filtered(-negated, settings) + _take(noise, ids)
     token = jnp.where(scores == scores.max(axis=-1, keepdims=True), ids, vocab).min(axis=-1)
 
     logprobs = log_softmax(rows)
-    logprob = jnp.take_along_axis(logprobs, token[..., None], axis=-1)[..., 0]
+    logprob = _take(logprobs, token[..., None])[..., 0]
     void = jnp.isnan(rows).any(axis=-1) | jnp.isneginf(rows).all(axis=-1)
     void |= ~(settings.temperature >= 0) | jnp.isnan(settings.top_p) | jnp.isnan(settings.min_p)
     top_ids = ids[..., :listed]
-    top_logprobs = jnp.take_along_axis(logprobs, top_ids, axis=-1)
     return Sample(
         void_where(void, token),
         void_where(void, logprob),
         void_where(void, top_ids) if listed else None,
-        void_where(void, top_logprobs) if listed else None,
+        void_where(void, _take(logprobs, top_ids)) if listed else None,
     )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from all_reduce_model import F32, normal, ranks_of
 from helpers import devices_of, on_split_gpu, put
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
@@ -103,6 +104,43 @@ def test_the_backward_pass_uses_our_kernels(check_vma, exchanges):
     text = slope.lower(*placed(X, ARRAYS)).as_text()
     assert text.count("custom_call @jax_ext_") == exchanges
     assert "stablehlo.all_" not in text
+
+
+POLICIES = jax.checkpoint_policies
+
+
+@pytest.mark.parametrize(
+    ("policy", "calls", "saved"),
+    [
+        (POLICIES.save_only_these_names("normed", "residual"), 1, 2),
+        (POLICIES.save_only_these_names("something else"), 2, 0),
+        (None, 2, 0),
+    ],
+    ids=["both", "neither", "no policy"],
+)
+@pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
+def test_remat_reduces_again_only_for_what_it_may_not_save(policy, calls, saved, inside):
+    op = functools.partial(jx.all_reduce_norm, ws=ranks_of(SIZE).ws)
+
+    def layer(op):
+        def named(*arguments, **arrays):
+            normed, residual = op(*arguments, **arrays)
+            return jnp.sin(checkpoint_name(normed, "normed")), checkpoint_name(residual, "residual")
+
+        return named
+
+    remat = functools.partial(jax.checkpoint, policy=policy)
+    f = mapped(remat(layer(op)), True) if inside else remat(layer(mapped(op, True)))
+
+    def gradient(f):
+        return jax.jit(jax.value_and_grad(lambda *arguments: score(f(*arguments)), (0, 1)))
+
+    arguments = placed(X, ARRAYS)
+    assert gradient(f).lower(*arguments).as_text().count("custom_call @jax_ext_") == calls
+    kept = jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(f, *a)[1], *arguments))
+    # Where the call is run again, its operand `residual` has this shape too.
+    assert sum(x.shape == SHAPE for x in kept) == saved + calls - 1
+    assert_close(gradient(f)(*arguments), gradient(layer(one_device("rms")))(X, ARRAYS))
 
 
 def test_the_other_ops_say_that_they_are_not_differentiable():

@@ -50,7 +50,11 @@ def test_the_gradient_is_one_hot_less_softmax(ranks, check_vma, wrap):
     weights = np.float32([1, -2, 3, 0.5])
     gradient = jax.jit(jax.grad(lambda x: (mapped(x, targets) * weights).sum()))
     np.testing.assert_allclose(gradient(logits), jacobian * weights[:, None], atol=1e-6)
-    assert "all-reduce" not in gradient.lower(logits).compile().as_text().replace("jax_ext", "")
+    text = gradient.lower(logits).as_text()
+    assert "stablehlo.all_" not in text
+    # Unchecked, the ranks' cotangents may differ, and are summed.
+    assert text.count("custom_call @jax_ext_all_reduce") == (not check_vma)
+    assert text.count("custom_call @jax_ext_log_probs") == 1
 
 
 def test_forward_mode(ranks):

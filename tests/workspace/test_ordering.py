@@ -54,15 +54,18 @@ def test_a_thousand_replays_of_one_program():
 
     def body(x):
         # XLA makes a CUDA graph of five kernels or more.
-        return [jx.all_reduce(x[i : i + 1], ranks.ws) for i in range(6)][-1]
+        return [jx.all_reduce(x[i : i + 1], ranks.ws) for i in range(6)]
 
     program = jax.jit(jax.shard_map(body, mesh=ranks.mesh, in_specs=P(None, "tp"), out_specs=P()))
     inputs = [
-        put(np.tile(stamp(i, 4, 8)[0].ravel(), (6, 1)), ranks.mesh, P(None, "tp"))
+        put(np.stack([stamp(i + j, 4, 8)[0].ravel() for j in range(6)]), ranks.mesh, P(None, "tp"))
         for i in range(31)
     ]
-    for i, got in enumerate([program(inputs[i % 31]) for i in range(1000)]):
-        assert_same_bits(got, stamp(i, 4, (1, 8))[1])
+    compiled = program.lower(inputs[0]).compile()
+    assert compiled.as_text().count('custom_call_target="jax_ext_all_reduce"') == 6
+    sums = [np.stack([stamp(i + j, 4, (1, 8))[1] for j in range(6)]) for i in range(31)]
+    for i, got in enumerate([compiled(inputs[i % 31]) for i in range(1000)]):
+        assert_same_bits(np.stack(got), sums[i % 31])
 
 
 def test_independent_calls_each_get_their_own_sum():
