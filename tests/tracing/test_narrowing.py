@@ -49,7 +49,7 @@ def test_an_index_does_not_wrap(link, kind):
 
 
 def test_a_bad_open_page_is_passed_on_to_be_refused():
-    fork = jx.fork_pages([[[3 - 2**32], [1]]], [[0, 0]], 1, page_size=4)
+    fork = jx.fork_pages([[[3 - 2**32, 0], [1, 2]]], [[0, 0]], 1, page_size=4)
     _, status = jx.copy_pages(jnp.ones((4, 2)), *fork[1:], dims="page dim")
     assert status == jx.Status.BAD_INDEX
 
