@@ -69,7 +69,10 @@ def top_k_and_log_sum(
     logits: Array, k: int, axis_name: Hashable, vocab_size: int | None
 ) -> tuple[TopK, Array]:
     rows = whole_rows(logits, axis_name, vocab_size)
-    values, ids = lax.top_k(rows, list_length("k", k, 1, rows.shape[-1]))
+    k = list_length("k", k, 1, rows.shape[-1])
+    # Not lax.top_k, whose CUDA kernel misreads rows in the layout that a gather leaves them in.
+    ids = jnp.argsort(rows, descending=True).astype(jnp.int32)[..., :k]
+    values = jnp.take_along_axis(rows, ids, axis=-1)
     shift, log_sum = shift_and_log_sum(rows)
     void = jnp.isnan(rows).any(axis=-1)
     parts = values, ids, (shift + log_sum)[..., 0]
