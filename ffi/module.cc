@@ -5,6 +5,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+#include <thread>
+
 #include "core/site.h"
 #include "cuda/machine.h"
 
@@ -21,6 +24,11 @@ std::byte* Within(const Segment& segment, size_t offset, size_t nbytes) {
     throw std::out_of_range("the range ends past the segment");
   }
   return segment.address() + offset;
+}
+
+// To or from `segment`. The host reaches its own memory without the device, and so never waits.
+void Copy(Device& device, const Segment& segment, void* to, const void* from, size_t nbytes) {
+  segment.on_host() ? void(memcpy(to, from, nbytes)) : device.Copy(to, from, nbytes);
 }
 
 // In Python a handle is an int or bytes.
@@ -55,7 +63,12 @@ void BindMemory(nb::module_& m) {
   nb::class_<Device>(m, "Device")
       .def_prop_ro("multiprocessors", &Device::multiprocessors)
       .def("allocate", &Device::Allocate, Unlocked())
-      .def("allocate_host", &Device::AllocateHost, Unlocked())
+      .def("allocate_host",
+           [](Device& device, size_t nbytes, Sharing sharing) {
+             nb::gil_scoped_release unlocked;
+             const bool page = sharing == Sharing::kNone && nbytes <= Device::kPageBytes;
+             return page ? device.TakePage() : device.AllocateHost(nbytes, sharing);
+           })
       .def("map",
            [](Device& device, size_t nbytes, nb::handle given, bool host) {
              const Handle handle = FromPython(given);
@@ -76,14 +89,14 @@ void BindMemory(nb::module_& m) {
              const char* from = data.c_str();
              size_t nbytes = data.size();
              nb::gil_scoped_release unlocked;
-             device.Copy(Within(segment, offset, nbytes), from, nbytes);
+             Copy(device, segment, Within(segment, offset, nbytes), from, nbytes);
            })
       .def("read", [](Device& device, Segment& segment, size_t offset, size_t nbytes) {
         const std::byte* from = Within(segment, offset, nbytes);
         std::string data(nbytes, 0);
         {
           nb::gil_scoped_release unlocked;
-          device.Copy(data.data(), from, nbytes);
+          Copy(device, segment, data.data(), from, nbytes);
         }
         return nb::bytes(data.data(), nbytes);
       });
@@ -100,11 +113,21 @@ void BindMembers(nb::module_& m) {
 
   nb::class_<Member>(m, "Member")
       .def("drain", &Member::Drain, Unlocked())
-      .def("reset", &Member::Reset, Unlocked())
-      .def("close", &Member::Close, Unlocked())
+      .def(
+          "reset", [](Member& member) { member.Reset(); }, Unlocked())
+      .def("release", &Member::Release, Unlocked())
       .def("announce", &Member::Announce, Unlocked())
-      .def("mourn", &Member::Mourn, Unlocked())
+      .def("stop", &Member::Stop)
+      .def_prop_ro("waited_at", &Member::waited_at)
       .def("failure", &Member::failure);
+
+  m.def("has_sites", SiteCount::Any);
+  m.def("hide_if_unused", Member::HideIfUnused);
+  m.def("thread_hash", [](pthread_t thread) {
+    return int64_t(std::hash<std::thread::id>()(std::bit_cast<std::thread::id>(thread)));
+  });
+  m.def("has_set_aside", HasSetAside);
+  m.def("free_set_aside", FreeSetAside, Unlocked());
 
   m.attr("MAX_RANKS") = kMaxRanks;
   m.attr("GRANULARITY") = Device::kGranularity;
@@ -119,6 +142,7 @@ void BindBackends(nb::module_& m) {
   nb::class_<Backend>(m, "Backend")
       .def_prop_ro("instantiate", [=](Backend& b) { return capsule(b.instantiate); })
       .def_prop_ro("execute", [=](Backend& b) { return capsule(b.execute); })
+      .def_prop_ro("marker", [=](Backend& b) { return capsule(b.marker); })
       .def_prop_ro("site_id", [=](Backend& b) { return capsule(b.site_id); })
       .def_prop_ro("site_info", [=](Backend& b) { return capsule(b.site_info); })
       .def(

@@ -17,9 +17,10 @@ from jax.sharding import ManualAxisType, Mesh, NamedSharding, PartitionSpec
 from jax_ext import _runtime
 from jax_ext._axes import require_bound, require_fully_manual, slices
 from jax_ext._batching import mesh_of, register_batching
-from jax_ext._compat import prim_requires_devices_during_lowering
+from jax_ext._compat import prim_requires_devices_during_lowering, weakref_cache_key_types
 from jax_ext._errors import fingerprint
 from jax_ext._group import Group
+from jax_ext._prologue import add_prologue
 from jax_ext._sites import site_settings
 from jax_ext.reference._unreduced import require_summed
 
@@ -44,6 +45,10 @@ class Static:
 
     def __repr__(self) -> str:
         return f"{self.group} {self.settings}"
+
+
+# Or JAX's cache of result types would keep every group's memory.
+weakref_cache_key_types.add(Static)
 
 
 class Op:
@@ -88,6 +93,8 @@ class Op:
         prim_requires_devices_during_lowering.add(primitive)
         for platform in _runtime.PLATFORMS:
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+        for platform in _runtime.backends:  # A stored program is loaded without a lowering.
+            _runtime.target(name, platform)
 
     def __call__(self, group: Group | None, operands: Mapping[str, Any], **settings: Any) -> Named:
         if group:
@@ -156,6 +163,11 @@ class Op:
         return self.primitive.bind(*leading, static=static)
 
     def _lower(self, platform: str, ctx: Any, *operands: Any, static: Static) -> Any:
+        if static.group and ctx.module_context.lowering_parameters.for_export:
+            raise ValueError(
+                f"jax.export cannot take {self.name}: the program would work only with this "
+                "workspace or link, on these devices. Use jax.experimental.serialize_executable."
+            )
         _require_placement(self.name, static.group, ctx.module_context)
         if not any(aval.size for aval in ctx.avals_out):
             return [_empty(aval) for aval in ctx.avals_out]
@@ -176,6 +188,8 @@ class Op:
         }
         if static.group:
             ctx.module_context.add_keepalive(static.group)
+            waits = static.group.spans_processes or static.settings.get("wait", False)
+            add_prologue(ctx.module_context, platform, waits_for_others=waits)
             if platform == "cpu" and static.group.spans_processes:
                 given |= site_settings(ctx.module_context)
         # The side effect is XLA's alone: a JAX effect would take jit off its fast path.

@@ -49,7 +49,9 @@ def explain(failure: Failure, ranks: Sequence[str], timeout: float) -> Collectiv
     remedy = "Every call fails until reset()."
     if failure.lost or failure.peer_call == CLOSE:
         remedy = "Every call fails from now on: close the workspace."
-    if failure.lost:
+    if failure.lost and failure.rank == failure.peer:
+        cause = f"{call} failed: {rank} was interrupted"
+    elif failure.lost:
         cause = f"{call} failed: {rank} waited for {peer}, whose process has died"
     elif failure.mismatch:
         elsewhere = " at another place in the program" if failure.call == failure.peer_call else ""

@@ -8,23 +8,25 @@ import numbers
 import os
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 from jax.sharding import Mesh
 
-from jax_ext import _memory, _runtime
+from jax_ext import _members, _memory, _runtime
 from jax_ext._axes import Axes, size_of, slices
 from jax_ext._bootstrap import Process, Team, is_local, meet, process_of
 from jax_ext._compat import trace_state_clean
-from jax_ext._errors import CollectiveError, explain
-from jax_ext._members import Members, close_abandoned
+from jax_ext._errors import explain
+from jax_ext._members import Members
 from jax_ext._runtime import JaxDevice, Segment, native
 
 Attachments = Callable[[JaxDevice], Sequence[Segment]]
 Circles = dict[JaxDevice, tuple[JaxDevice, ...]]
 """For each device, those that its kernels exchange with, itself included, in rank order."""
 
-_serials = itertools.count(1)
+_serials: defaultdict[bytes, Iterator[int]] = defaultdict(itertools.count)  # By terms.
+_groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
 
 
 class Group:
@@ -37,6 +39,7 @@ class Group:
       timeout: the deadline of every wait, in seconds.
       attachments: gives, for a local device, further segments that its kernels see and keep alive.
       by_host: kernels exchange only among the ranks of one host, which `hosts` then lists.
+      terms: whatever else its programs count on.
       vet: may refuse the ranks, in every process alike, before anything is allocated.
     """
 
@@ -49,21 +52,22 @@ class Group:
         timeout: float,
         attachments: Attachments = lambda device: (),
         by_host: bool = False,
+        terms: object = None,
         vet: Callable[[Team, Circles], None] = lambda team, circles: None,
     ) -> None:
         _refuse_concurrent_graphs(mesh)
-        close_abandoned()
+        _members.free_pinned_memory()
         self.mesh, self.axes, self.nbytes, self.timeout = mesh, axes, nbytes, timeout
         self.size = size_of(mesh, axes)
         self.slices = slices(mesh, axes)
         team = meet(mesh.devices.flat, timeout, "a group")
         self.spans_processes = not team.alone
-        self._members = Members(team)
+        self.members = Members(team)
         try:
             with team.all_or_none():
                 ids = [[device.id for device in devices] for devices in self.slices]
                 team.agree(**{"the ranks' devices": ids, "nbytes": nbytes})
-                self.key = _agreed_key(team)
+                self.key = self.members.key = _agreed_key(team, [ids, nbytes, by_host, terms])
                 self.hosts = _hosts(team, self.slices) if by_host else None
                 self._circles = {
                     devices[rank]: tuple(devices[other] for other in ranks)
@@ -74,10 +78,11 @@ class Group:
                 vet(team, self._circles)
                 self._join(team, attachments)
         except BaseException as error:
-            self._members.close(repr(error))
+            _members.close(self.members, error=repr(error))
             raise
-        team.on_death(functools.partial(_mourn, self._members, self._circles))
-        weakref.finalize(self, self._members.abandon)
+        team.on_death(functools.partial(_mourn, self.members, self._circles))
+        _groups[self.key] = self
+        weakref.finalize(self, self.members.abandon).atexit = False
 
     def _join(self, team: Team, attachments: Attachments) -> None:
         buffers = _memory.share(team, self._circles, self.nbytes)
@@ -94,7 +99,8 @@ class Group:
         self.nbytes = max(sizes, default=self.nbytes)
         for device in local:
             circle = self._circles[device]
-            self._members.by_device[device] = _runtime.backend(_runtime.platform_of(device)).join(
+            self.members.ranks[device] = circle.index(device)
+            member = _runtime.backend(_runtime.platform_of(device)).join(
                 native(device),
                 self.key,
                 circle.index(device),
@@ -104,50 +110,49 @@ class Group:
                 self.timeout,
                 min(multiprocessors for multiprocessors, _ in facts),
             )
+            self.members.by_device = self.members.by_device | {device: member}
+        for devices in self.slices:
+            if len(own := list(filter(is_local, devices))) == 1 and own[0].platform == "cpu":
+                self.members.lone += own
         # It is a barrier, so no rank can post to a buffer that its owner has yet to prepare.
         _memory.probe(team, self._circles, buffers)
 
     def __repr__(self) -> str:
         return f"Group(key={self.key}, axes={self.axes}, size={self.size})"
 
-    @property
-    def closed(self) -> bool:
-        return self._members.closed
+    def __reduce__(self) -> tuple[object, ...]:
+        """For `serialize_executable`, which stores all that a program keeps alive."""
+        return _group_of_stored_program, (self.key,)
 
     def check(self) -> None:
-        for device, member in self._open().by_device.items():
-            if failure := member.failure():
-                devices = next(devices for devices in self.slices if device in devices)
-                ranks = [f"rank {devices.index(d)} ({d})" for d in self._circles[device]]
-                raise explain(failure, ranks, self.timeout)
-
-    def drain(self) -> None:
-        """Waits for the calls that are queued on the group's local devices."""
-        self._open().drain()
-
-    def reset(self) -> None:
-        self._open().reset()
+        failures = self.members.failures()
+        self.members.require_open()
+        for device, failure in failures.items():
+            devices = next(devices for devices in self.slices if device in devices)
+            ranks = [f"rank {devices.index(d)} ({d})" for d in self._circles[device]]
+            raise explain(failure, ranks, self.timeout)
 
     def close(self) -> None:
-        self._members.close()
-
-    def on_close(self, callback: Callable[[], None]) -> None:
-        """Runs however the group ends. It must not refer to the group, which may be collected."""
-        self._members.on_close.append(callback)
-
-    def _open(self) -> Members:
-        if self.closed:
-            raise CollectiveError("the workspace is closed")
-        return self._members
+        _members.close(self.members)
 
 
-def _agreed_key(team: Team) -> int:
+def _group_of_stored_program(key: int) -> Group:
+    group = _groups.get(key)
+    if group is None or group.members.closed:
+        raise ValueError(
+            "the program was compiled for a workspace or link that is not open here. "
+            "Make it first, with the same arguments and after equally many others like it."
+        )
+    return group
+
+
+def _agreed_key(team: Team, terms: object) -> int:
     """A key is part of a compiled program. So it is the same from run to run and in every process,
-    whose programs XLA expects to be alike, and is never reused in one."""
-    serials = team.gather(next(_serials))
-    if team.alone:
-        return int(serials[team.me])
-    return int.from_bytes(hashlib.blake2b(str(serials).encode(), digest_size=7).digest())
+    whose programs XLA expects to be alike, and is never reused in one. A stored program finds no
+    group that has other terms than its own."""
+    digest = hashlib.blake2b(str(terms).encode()).digest()
+    serials = list(team.gather(next(_serials[digest])).values())
+    return int.from_bytes(hashlib.blake2b(digest + str(serials).encode(), digest_size=7).digest())
 
 
 def _hosts(team: Team, groups: Sequence[Sequence[JaxDevice]]) -> list[list[int]]:
@@ -169,7 +174,7 @@ def _mourn(members: Members, circles: Circles, dead: Process) -> None:
     for device, member in members.by_device.items():
         processes = [process_of(peer) for peer in circles[device]]
         if dead in processes:
-            member.mourn(processes.index(dead))
+            member.stop(processes.index(dead))
 
 
 def require_outside_trace(what: str) -> None:

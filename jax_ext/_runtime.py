@@ -1,9 +1,12 @@
 """The only importer of the native module: back ends, devices and FFI targets."""
 
 import functools
+import os
 from typing import Any
 
 import jax
+
+import jax_ext._compat  # noqa: F401  It lets targets be registered before JAX starts.
 
 try:
     import jax_ext._native as _native
@@ -18,7 +21,12 @@ try:
         Segment,
         Sharing,
         backends,
+        free_set_aside,
+        has_set_aside,
+        has_sites,
+        hide_if_unused,
         region_bytes,
+        thread_hash,
     )
 except ModuleNotFoundError as error:
     raise ImportError(
@@ -36,7 +44,12 @@ __all__ = [
     "Segment",
     "Sharing",
     "backends",
+    "free_set_aside",
+    "has_set_aside",
+    "has_sites",
+    "hide_if_unused",
     "region_bytes",
+    "thread_hash",
 ]
 
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
@@ -63,7 +76,18 @@ def ordinal_of(device: JaxDevice) -> int:
     return int(device.id if device.platform == "cpu" else device.local_hardware_id)
 
 
+@functools.cache
+def _owner() -> int:
+    """The process that first used a device."""
+    return os.getpid()
+
+
 def native(device: JaxDevice) -> Device:
+    if _owner() != os.getpid():
+        raise RuntimeError(
+            "this process was forked from one that used jax_ext, and has none of its memory. "
+            'Start it with the "spawn" method of multiprocessing.'
+        )
     return backend(platform_of(device)).device(ordinal_of(device))
 
 
@@ -88,9 +112,17 @@ def _register_site_type(platform: str) -> None:
 
 @functools.cache
 def target(op: str, platform: str) -> str:
-    """Registers an op's FFI target. Called while lowering, when the platform's plug-in is up."""
+    """Registers an op's FFI target. JAX holds it back until the platform's plug-in is up."""
     _register_site_type(platform)
+    marker_target(platform)
     name, built = f"jax_ext_{op}", backend(platform)
     stages = {"instantiate": built.instantiate, "execute": built.execute}
     jax.ffi.register_ffi_target(name, stages, platform=PLATFORMS[platform])
     return name
+
+
+@functools.cache
+def marker_target(platform: str) -> str:
+    """It is not named like an op, so that a count of a program's ops leaves it out."""
+    jax.ffi.register_ffi_target("jx_marker", backend(platform).marker, platform=PLATFORMS[platform])
+    return "jx_marker"

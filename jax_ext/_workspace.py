@@ -110,7 +110,7 @@ class Workspace:
         require_outside_trace("Workspace.reset()")
         self._require_open()
         if self._group:
-            self._group.reset()
+            self._group.members.reset()
 
     def close(self) -> None:
         """Waits for queued calls and frees the buffers. Programs that use them fail from now on."""
@@ -122,7 +122,9 @@ class Workspace:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._group and isinstance(error, KeyboardInterrupt):
+            self._group.members.interrupt()
         self.close()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -142,7 +144,7 @@ class Workspace:
         )
 
     def _require_open(self) -> None:
-        if self._closed:
+        if self._closed or (self._group and self._group.members.closed):
             raise CollectiveError("the workspace is closed")
 
 

@@ -10,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
@@ -52,6 +53,14 @@ def assert_same_bits(got, want):
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
     bits = f"u{got.dtype.itemsize}"
     np.testing.assert_array_equal(got.view(bits), want.view(bits))
+
+
+def slowly(x):
+    """`x`, after work that lasts long enough for the host to get ahead of it."""
+    size = 2048 if on_gpu() else 256
+    w = jnp.full((size, size), 1 / size)
+    one = jax.lax.fori_loop(0, 300, lambda _, h: jnp.abs(h @ w), w)[0, 0] > 0
+    return jnp.where(one, x, 0)
 
 
 def native_threads():

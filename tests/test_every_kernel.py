@@ -102,7 +102,20 @@ def pages(row_bytes, mode):
     assert_same_bits(copied, sent[[4, 1, 2, 3, 4]])
 
 
+def a_missing_rank(ranks, timeout):
+    """On a GPU the others give up on the host, since this is the call's first run."""
+    mesh = mesh_of(ranks)
+    with jx.Workspace(mesh, "tp", timeout=timeout) as ws:
+
+        def op(x):
+            return jax.lax.cond(x[0] > 0, lambda x: jnp.zeros(1), lambda x: jx.all_reduce(x, ws), x)
+
+        mapped = jax.shard_map(op, mesh=mesh, in_specs=P("tp"), out_specs=P("tp"), check_vma=False)
+        assert np.isnan(jax.device_get(jax.jit(mapped)(np.arange(ranks, dtype=np.float32)))[0])
+
+
 TOUR = [
+    (a_missing_rank, 2, 0.2),
     *((logits, *case) for case in [(4104, "bfloat16"), (1001, "float32"), (333, "float16")]),
     *((pages, *case) for case in [(48, "put"), (24, "get"), (12, "put"), (6, "get"), (3, "put")]),
     *((all_reduces, 2, dtype) for dtype in ["bfloat16", "float16", "float32"]),
@@ -121,7 +134,7 @@ def test_a_trace_of_the_tour_names_every_kernel(tmp_path):
         return {found[1] for line in lines if (found := re.search(r"jx::.*?(\w+)[<(]", line))}
 
     with jax.profiler.trace(tmp_path):
-        for function, *arguments in TOUR[:9]:
+        for function, *arguments in TOUR[:10]:
             function(*arguments)
     trace = jax.profiler.ProfileData.from_file(str(max(tmp_path.rglob("*.xplane.pb"))))
     lines = [line for plane in trace.planes if "/device:" in plane.name for line in plane.lines]

@@ -70,3 +70,8 @@ def test_the_reference_gives_the_true_signatures():
         bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
         true, written = (f"def f{text}: ..." for text in (inspect.Signature(bare), written))
         assert ast.unparse(ast.parse(written)) == ast.unparse(ast.parse(true)), name
+
+
+def test_the_setting_that_cannot_be_refused_is_a_sharp_edge():
+    edges = (ROOT / "docs/errors.md").read_text().split("## Sharp edges")[1].split("\n- ")
+    assert any("scheduling_mode" in edge and "compiler_options" in edge for edge in edges)

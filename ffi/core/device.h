@@ -1,6 +1,5 @@
 // What set-up needs from a back end: memory that several devices can reach, and facts about them.
-// All of it throws std::runtime_error on failure, and none of it is called by a handler except
-// `FillWords`.
+// All of it throws std::runtime_error on failure. Handlers call only `FillWords`.
 #pragma once
 
 #include <array>
@@ -26,6 +25,9 @@ enum class Sharing { kNone, kDescriptor, kFabric };
 using FabricHandle = std::array<char, 64>;
 using Handle = std::variant<int, FabricHandle>;
 
+// One of XLA's CUDA streams. Null is the device's own, and on CPU the only one.
+using Stream = void*;
+
 // A mapping that lasts as long as this object. Its address is the same on every device of this
 // process that has been given access.
 class Segment : public std::enable_shared_from_this<Segment> {
@@ -36,7 +38,11 @@ class Segment : public std::enable_shared_from_this<Segment> {
   std::byte* address() const { return address_; }
   size_t nbytes() const { return nbytes_; }
 
-  // For the owner of a segment that was allocated to be shared. The caller closes a descriptor.
+  // Whether the host can use the address.
+  virtual bool on_host() const { return true; }
+
+  // Once, for the owner of a segment that was allocated to be shared. The caller closes a
+  // descriptor.
   virtual Handle Export() = 0;
 
  protected:
@@ -45,11 +51,18 @@ class Segment : public std::enable_shared_from_this<Segment> {
   size_t nbytes_ = 0;
 };
 
+// Unpinning host memory waits for every kernel, and keeps other threads from launching meanwhile.
+// So such a segment is only set aside when its last user lets go, until a time when none waits.
+void SetAside(Segment* segment);
+bool HasSetAside();
+void FreeSetAside();
+
 // There is one per device, and it lives as long as the process.
 class Device {
  public:
   // Sizes are rounded up to this on every back end, so that all plan alike.
   static constexpr size_t kGranularity = 2 << 20;
+  static constexpr size_t kPageBytes = 4096;
 
   Device(const Device&) = delete;
   virtual ~Device() = default;
@@ -67,15 +80,17 @@ class Device {
   virtual bool CanReach(const Device& owner) = 0;
   virtual void GainAccess(Segment& segment) = 0;
 
-  // Copies made by this device, beside any running kernels. They have finished on return.
+  // Copies made by this device. They have finished on return, but may have queued behind a kernel.
   virtual void Copy(void* to, const void* from, size_t nbytes) = 0;
   virtual void Fill(void* to, uint8_t byte, size_t nbytes) = 0;
-  // Does not wait, so it may be called while a CUDA graph is being captured.
-  virtual void FillWords(uint32_t* to, uint32_t word, size_t count) = 0;
+  // On one of XLA's streams it is only queued.
+  virtual void FillWords(void* to, uint32_t word, size_t nbytes, Stream stream) = 0;
 
   virtual void LoadKernels() = 0;
-  virtual void Synchronize() = 0;
 
+  // A zeroed page of `AllocateHost` memory for this process alone. Pages are handed on and never
+  // unpinned, which would wait for every kernel.
+  std::shared_ptr<Segment> TakePage();
   Control* TakeControl();
   void ReturnControl(Control* control);
 
@@ -84,9 +99,21 @@ class Device {
   int ordinal_, multiprocessors_ = 1, capability_ = 0;
 
  private:
-  std::mutex mutex_;
-  std::vector<std::shared_ptr<Segment>> control_tables_;
-  std::vector<Control*> free_controls_;
+  // Pieces of one size, from tables that are never freed.
+  class Pool {
+   public:
+    template <class NewTable>
+    std::byte* Take(size_t nbytes, NewTable new_table);
+    void Return(std::byte* piece);
+
+   private:
+    std::mutex mutex_;
+    std::vector<std::shared_ptr<Segment>> tables_;
+    std::vector<std::byte*> free_;
+  };
+  class Page;
+
+  Pool controls_, pages_;
 };
 
 // The `Device` of type D with this ordinal, made on first use.

@@ -73,7 +73,7 @@ class Exchange {
       if (Block::Spin(spins)) [[likely]]
         continue;
       if (!since) since = Block::Now();
-      if (!IsHopeless<Block>(peers_, epoch_, spins / Block::kSpins % kMaxRanks, since)) continue;
+      if (!IsHopeless<Block>(peers_, epoch_, spins / Block::kSpins, since)) continue;
       status_ = GiveUp<Block>(peers_) ? awaited : kFailed;
       return false;
     }

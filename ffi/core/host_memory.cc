@@ -1,6 +1,5 @@
 #include "core/host_memory.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -37,12 +36,13 @@ HostSegment::HostSegment(size_t nbytes, const Handle& handle) : HostSegment() {
 }
 
 HostSegment::~HostSegment() {
-  if (address_) munmap(address_, nbytes_);
+  if (address_ && process_ == getpid()) munmap(address_, nbytes_);
   if (descriptor_ >= 0) close(descriptor_);
 }
 
 Handle HostSegment::Export() {
-  return Checked(fcntl(descriptor_, F_DUPFD_CLOEXEC, 0), "exporting host memory");
+  if (descriptor_ < 0) throw std::runtime_error("this host memory has no descriptor to export");
+  return std::exchange(descriptor_, -1);
 }
 
 void HostSegment::Map(int descriptor, size_t nbytes) {
@@ -51,6 +51,7 @@ void HostSegment::Map(int descriptor, size_t nbytes) {
   Checked(mapped == MAP_FAILED ? -1 : 0, doing);
   address_ = static_cast<std::byte*>(mapped);
   nbytes_ = nbytes;
+  Checked(madvise(mapped, nbytes, MADV_DONTFORK), doing);
 }
 
 }  // namespace jx

@@ -1,5 +1,8 @@
 // Host memory with no name in the file system, which another process can map by descriptor.
+// A forked child does not inherit the mapping.
 #pragma once
+
+#include <unistd.h>
 
 #include "core/device.h"
 
@@ -17,7 +20,8 @@ class HostSegment : public Segment {
   HostSegment() = default;
   void Map(int descriptor, size_t nbytes);
 
-  int descriptor_ = -1;  // Kept only by the owner of a segment that is to be shared.
+  int descriptor_ = -1;  // Kept until it is exported.
+  const pid_t process_ = getpid();
 };
 
 }  // namespace jx

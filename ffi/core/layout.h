@@ -51,6 +51,15 @@ struct Control {
   uint64_t clock;
 };
 
+// A rank's page of host memory. Through it the host and a kernel that waits reach each other
+// without a copy, which could queue behind that kernel.
+struct Mailbox {
+  Failure failure;     // From the kernel.
+  uint64_t waited_at;  // From the kernel: it keeps changing during a long wait.
+  // From the host: one more than a rank that has died, or than this one if it is interrupted.
+  uint32_t stop;
+};
+
 JX_SHARED uint32_t EpochOf(uint64_t clock) { return clock >> 32; }
 
 struct Layout {
@@ -83,7 +92,7 @@ struct Peers {
   Layout layout;
   std::byte* own;  // buffers[rank]
   std::byte* buffers[kMaxRanks];
-  Failure* report;  // In host memory, so that reading it needs no device sync.
+  Mailbox* mailbox;
   uint64_t timeout_ns;
 
   JX_SHARED Header* header() const { return reinterpret_cast<Header*>(own); }

@@ -33,6 +33,19 @@ struct Reach {
   }
 };
 
+// Counts a compiled call site of a group. Without one, no call of the group can be queued.
+class SiteCount {
+ public:
+  explicit SiteCount(int64_t key);
+  SiteCount(const SiteCount&) = delete;
+  ~SiteCount();
+
+  static bool Any(int64_t key);
+
+ private:
+  const int64_t key_;
+};
+
 class Member {
  public:
   Member(Device& device, Membership membership);
@@ -41,25 +54,30 @@ class Member {
 
   // Clears the buffer and makes the member visible to handlers.
   static void Open(const std::shared_ptr<Member>& member);
-  // Null once it has closed, or if the device is not in the group.
+  // Null once it has closed, if the device is not in the group, and in a forked child.
   static std::shared_ptr<Member> Find(int64_t key, int ordinal);
+  // Hides a group's members from handlers if the group has no call site. False if it has one.
+  static bool HideIfUnused(int64_t key);
 
-  // Waits until no call is running or queued here.
-  virtual void Drain() { device_.Synchronize(); }
-  // Returns to the first epoch. No rank of the group may be in a call.
-  void Reset();
-  // From here on calls fail without touching any buffer.
-  virtual void Close();
+  // Waits for the calls that handlers have taken but XLA does not order, if there can be any.
+  virtual void Drain() {}
+  // Returns to the first epoch. No rank of the group may be in a call meanwhile.
+  void Reset(Stream stream = nullptr);
+  // The calls that follow on this stream fail without touching any buffer.
+  void Close(Stream stream);
+  // Lets go of the memory and of any thread. It has to be hidden, with no call left to run.
+  virtual void Release();
 
-  // Fails the member from the host.
-  void Fail(const Failure& failure);
+  // These three touch only the mailbox, so they never wait.
   std::optional<Failure> failure() const;
+  uint64_t waited_at() const;
+  // Fails the present long wait of this rank, or its next, because `peer` has died. With its own
+  // rank, that is an interruption.
+  void Stop(int peer);
 
   // Tells the ranks in other processes that this one's next step is `call`, which is none of
   // theirs, so that they do not wait for it. No call may be running here.
   void Announce(uint64_t call);
-  // Fails the next wait of this rank, or the present one, because `peer` has died.
-  void Mourn(int peer);
 
   Device& device() const { return device_; }
   const Membership& membership() const { return membership_; }
@@ -70,12 +88,9 @@ class Member {
 
  private:
   Device& device_;
-  const Membership membership_;
-  const std::shared_ptr<Segment> report_;
-  Peers peers_;
+  Membership membership_;
+  const std::shared_ptr<Segment> mailbox_;
   std::shared_ptr<const Reach> reach_;
-  mutable std::mutex mutex_;
-  std::optional<Failure> host_failure_;
 };
 
 }  // namespace jx

@@ -12,6 +12,18 @@ namespace jx {
 
 namespace ffi = xla::ffi;
 
+// Turns what `body` throws into the error that a handler returns.
+template <class Body>
+ffi::Error Guard(std::string_view name, Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return {ffi::ErrorCode::kFailedPrecondition,
+            "jax_ext." + std::string(name) + ": " + error.what()};
+  }
+}
+
 class Site {
  public:
   explicit Site(std::string_view text);
@@ -23,11 +35,13 @@ class Site {
   Call Decode(ffi::RemainingArgs args, ffi::RemainingRets rets) const;
 
   const Settings settings;
+  const std::string& name = settings.Text("op");
   const int64_t key;    // Of the group, or 0 for a local op.
   const uint64_t call;  // The fingerprint.
 
  private:
   const std::vector<std::string> inputs_, outputs_;
+  const SiteCount counted_{key};
 };
 
 // A site bound to its op. `Self` is the back end's site type, which XLA knows by `id`.
@@ -36,8 +50,7 @@ class SiteOf : public Site {
  public:
   static inline ffi::TypeId id = {};
 
-  explicit SiteOf(std::string_view text)
-      : Site(text), op(Op<Context>::Named(settings.Text("op"))) {}
+  explicit SiteOf(std::string_view text) : Site(text), op(Op<Context>::Named(name)) {}
 
   static ffi::ErrorOr<std::unique_ptr<Self>> Instantiate(std::string_view text) {
     try {
@@ -52,21 +65,9 @@ class SiteOf : public Site {
   // Runs a call that has no member: a local op, or one whose group is gone.
   void RunAlone(const Call& call, const Context& context) const {
     if (key != 0 && !op.closed) {
-      throw std::runtime_error("the workspace is closed, or this device is not in its mesh");
+      throw std::runtime_error("the workspace is closed, or this process or device never had it");
     }
     (key == 0 ? op.run : op.closed)(call, context);
-  }
-
-  // Turns what `body` throws into the error that a handler returns.
-  template <class Body>
-  ffi::Error Guard(Body body) const {
-    try {
-      body();
-      return ffi::Error::Success();
-    } catch (const std::exception& error) {
-      return {ffi::ErrorCode::kFailedPrecondition,
-              "jax_ext." + settings.Text("op") + ": " + error.what()};
-    }
   }
 
   const Op<Context>& op;
@@ -76,13 +77,15 @@ class SiteOf : public Site {
 struct Backend {
   XLA_FFI_Handler* instantiate;
   XLA_FFI_Handler* execute;
+  XLA_FFI_Handler* marker;  // Of the calls that are no op: see jax_ext/_markers.py.
   ffi::TypeId* site_id;
   const ffi::TypeInfo* site_info;
   Device& (*device)(int ordinal);
   std::shared_ptr<Member> (*join)(Device& device, Membership membership);
 
   template <class S, class D, class M>
-  static Backend Of(XLA_FFI_Handler* instantiate, XLA_FFI_Handler* execute) {
+  static Backend Of(XLA_FFI_Handler* instantiate, XLA_FFI_Handler* execute,
+                    XLA_FFI_Handler* marker) {
     static constexpr ffi::TypeInfo info = ffi::MakeTypeInfo<S>();
     auto device = [](int ordinal) -> Device& { return DeviceAt<D>(ordinal); };
     auto join = [](Device& device, Membership membership) {
@@ -90,7 +93,7 @@ struct Backend {
       Member::Open(member);
       return member;
     };
-    return {instantiate, execute, &S::id, &info, device, join};
+    return {instantiate, execute, marker, &S::id, &info, device, join};
   }
 };
 

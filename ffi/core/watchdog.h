@@ -7,12 +7,27 @@
 
 namespace jx {
 
-// Whether there is a reason to stop waiting. It reads local memory only, and the greeting of one
-// peer, which the caller varies. `since` is when the wait began.
+// Shows the host that this rank is in a long wait.
 template <class Block>
-JX_KERNEL bool IsHopeless(const Peers& peers, uint32_t epoch, int peer, uint64_t since) {
+JX_KERNEL void ShowWaiting(const Peers& peers) {
+  Block::Store(&peers.mailbox->waited_at, Block::Now());
+}
+
+// That, and whether the host wants the wait ended.
+template <class Block>
+JX_KERNEL bool IsStopped(const Peers& peers) {
+  ShowWaiting<Block>(peers);
+  return Block::Load(&peers.mailbox->stop) != 0;
+}
+
+// Whether there is a reason to stop waiting. `look` counts from 1, and `since` is when the wait
+// began. A look reads one peer's greeting, and only one in kMaxRanks goes as far as the host.
+template <class Block>
+JX_KERNEL bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uint64_t since) {
   if (Block::Load(&peers.control->state) != peers.generation) return true;
   if (Block::Load(&peers.header()->alarm) || Block::Now() > since + peers.timeout_ns) return true;
+  const int peer = look % kMaxRanks;
+  if (peer == 0 && IsStopped<Block>(peers)) return true;
   const uint64_t greeting = Block::Load(&peers.header()->greetings[epoch % 2][peer]);
   return IsFrom(epoch, greeting) && CallOf(greeting) != peers.call && CallOf(greeting) != 0;
 }
@@ -27,10 +42,9 @@ JX_KERNEL bool GiveUp(const Peers& peers) {
 template <class Block>
 JX_KERNEL Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
   const Header* header = peers.header();
-  if (uint32_t alarm = Block::LoadAcquire(&header->alarm)) {
-    Failure first = header->failures[alarm - 1];
-    if (!first.call) first.call = peers.call;  // The host raised it.
-    return first;
+  if (uint32_t alarm = Block::LoadAcquire(&header->alarm)) return header->failures[alarm - 1];
+  if (uint32_t stop = Block::Load(&peers.mailbox->stop)) {
+    return {Cause::kLost, int16_t(peers.rank), int16_t(stop - 1), peers.call, 0};
   }
   Failure failure{Cause::kTimeout, int16_t(peers.rank), int16_t(awaited), peers.call, 0};
   JX_NO_UNROLL
@@ -54,11 +68,10 @@ JX_KERNEL Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
   return failure;
 }
 
-// Works out the cause, and publishes it to the host and to every peer.
+// Tells the host and every peer.
 template <class Block>
-JX_COLD void Report(const Peers& peers, uint32_t epoch, int awaited) {
-  const Failure failure = Diagnose<Block>(peers, epoch, awaited);
-  Failure* report = peers.report;
+JX_KERNEL void Publish(const Peers& peers, const Failure& failure) {
+  Failure* report = &peers.mailbox->failure;
   report->rank = failure.rank;
   report->peer = failure.peer;
   report->call = failure.call;
@@ -69,6 +82,11 @@ JX_COLD void Report(const Peers& peers, uint32_t epoch, int awaited) {
     peers.header(peer)->failures[peers.rank] = failure;
     Block::StoreRelease(&peers.header(peer)->alarm, uint32_t(peers.rank + 1));
   }
+}
+
+template <class Block>
+JX_COLD void Report(const Peers& peers, uint32_t epoch, int awaited) {
+  Publish<Block>(peers, Diagnose<Block>(peers, epoch, awaited));
 }
 
 }  // namespace jx

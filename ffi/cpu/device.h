@@ -1,6 +1,8 @@
 // A CPU device: all memory is host memory, and every device reaches it.
 #pragma once
 
+#include <algorithm>
+
 #include "core/host_memory.h"
 #include "cpu/block.h"
 
@@ -27,12 +29,14 @@ class Device : public jx::Device {
 
   void Copy(void* to, const void* from, size_t nbytes) override { memcpy(to, from, nbytes); }
   void Fill(void* to, uint8_t byte, size_t nbytes) override { memset(to, byte, nbytes); }
-  void FillWords(uint32_t* to, uint32_t word, size_t count) override {
-    for (size_t i = 0; i < count; i++) Block::Store(to + i, word);
+  void FillWords(void* to, uint32_t word, size_t nbytes, Stream) override {
+    const std::span words(static_cast<uint32_t*>(to), nbytes / sizeof word);
+    if (nbytes > sizeof(Mailbox)) return void(std::ranges::fill(words, word));
+    // Another thread may be reading a mailbox or a control block.
+    for (uint32_t& each : words) Block::Store(&each, word);
   }
 
   void LoadKernels() override {}
-  void Synchronize() override {}
 };
 
 }  // namespace jx::cpu

@@ -1,6 +1,7 @@
-// The CPU back end's one FFI handler.
+// The CPU back end's FFI handler of every op.
 #include "core/site.h"
 #include "cpu/device.h"
+#include "cpu/marker.h"
 #include "cpu/site_number.h"
 #include "cpu/worker.h"
 
@@ -41,13 +42,14 @@ ffi::Future Execute(int32_t ordinal, Site* site, ffi::RemainingArgs args, ffi::R
   ffi::Promise promise;
   ffi::Future future(promise);
   bool queued = false;
-  ffi::Error error = site->Guard([&] {
+  ffi::Error error = Guard(site->name, [&] {
     if (auto member = Member::Find(site->key, ordinal)) {
       auto* worker = static_cast<Worker*>(member.get());
       auto run = [=, own = std::make_shared<QueuedCall>(site->Decode(args, rets))] {
         const Reach& reach = *worker->reach();
         Context context{worker->device(), &reach, reach.For(site->call)};
-        Complete(site, ordinal, promise, site->Guard([&] { site->op.run(own->call, context); }));
+        Complete(site, ordinal, promise,
+                 Guard(site->name, [&] { site->op.run(own->call, context); }));
       };
       queued = worker->Submit({site->number, site->call, std::move(run)});
     }
@@ -70,7 +72,8 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
 }  // namespace
 
 const Backend& backend() {
-  static const Backend instance = Backend::Of<Site, Device, Worker>(kInstantiate, kExecute);
+  static const Backend instance =
+      Backend::Of<Site, Device, Worker>(kInstantiate, kExecute, MarkerHandler());
   return instance;
 }
 

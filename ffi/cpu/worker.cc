@@ -27,12 +27,12 @@ void Worker::Drain() {
   changed_.wait(lock, [&] { return jobs_.empty(); });
 }
 
-void Worker::Close() {
-  Member::Close();
-  Stop();
+void Worker::Release() {
+  Join();
+  Member::Release();
 }
 
-void Worker::Stop() {
+void Worker::Join() {
   {
     std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -95,6 +95,7 @@ std::list<Job>::iterator Worker::Follow() {
         }
       }
       bool hopeless = now > since + group.timeout_ns || Block::Load(&group.header()->alarm);
+      if (spins % (Block::kSpins * kMaxRanks) == 0) hopeless |= IsStopped<Block>(group);
       if (hopeless && GiveUp<Block>(group)) Report<Block>(group, epoch, 0);
     }
     lock.lock();

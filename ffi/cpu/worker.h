@@ -22,17 +22,17 @@ struct Job {
 class Worker : public Member {
  public:
   Worker(jx::Device& device, Membership membership);
-  ~Worker() override { Stop(); }
+  ~Worker() override { Join(); }
 
   // False if the worker has closed.
   bool Submit(Job job);
 
   void Drain() override;
-  void Close() override;
+  void Release() override;
 
  private:
   void Serve();
-  void Stop();
+  void Join();
   // Returns the job to run, which after a failure is simply the oldest.
   std::list<Job>::iterator Lead();
   std::list<Job>::iterator Follow();

@@ -44,7 +44,7 @@ std::shared_ptr<Segment> Device::Pin(size_t nbytes, const Origin& origin) {
     throw std::runtime_error("this GPU cannot use host addresses for pinned memory");
   }
   Current current(context_);
-  return std::make_shared<PinnedSegment>(context_, nbytes, origin);
+  return {new PinnedSegment(context_, nbytes, origin), SetAside};
 }
 
 std::shared_ptr<Segment> Device::AllocateHost(size_t nbytes, Sharing sharing) {
@@ -79,9 +79,11 @@ void Device::Fill(void* to, uint8_t byte, size_t nbytes) {
   JX_DRIVER(cuStreamSynchronize, stream_);
 }
 
-void Device::FillWords(uint32_t* to, uint32_t word, size_t count) {
+void Device::FillWords(void* to, uint32_t word, size_t nbytes, Stream stream) {
   Current current(context_);
-  JX_DRIVER(cuMemsetD32Async, Pointer(to), word, count, stream_);
+  JX_DRIVER(cuMemsetD32Async, Pointer(to), word, nbytes / sizeof word,
+            stream ? static_cast<CUstream>(stream) : stream_);
+  if (!stream) JX_DRIVER(cuStreamSynchronize, stream_);
 }
 
 void Device::LoadKernels() {
@@ -89,11 +91,6 @@ void Device::LoadKernels() {
     Current current(context_);
     LoadRegisteredKernels(max_shared_bytes_);
   });
-}
-
-void Device::Synchronize() {
-  Current current(context_);
-  JX_DRIVER(cuCtxSynchronize);
 }
 
 }  // namespace jx::cuda

@@ -19,10 +19,11 @@ class Device : public jx::Device {
 
   void Copy(void* to, const void* from, size_t nbytes) override;
   void Fill(void* to, uint8_t byte, size_t nbytes) override;
-  void FillWords(uint32_t* to, uint32_t word, size_t count) override;
+  void FillWords(void* to, uint32_t word, size_t nbytes, Stream stream) override;
 
   void LoadKernels() override;
-  void Synchronize() override;
+
+  CUcontext context() const { return context_; }
 
  private:
   template <class Origin>

@@ -11,7 +11,11 @@ namespace {
 struct Lobby {
   std::mutex mutex;
   std::condition_variable changed;
-  std::map<std::pair<int64_t, int>, uint64_t> waiting;  // The call, by key and ordinal.
+  struct Waiter {
+    uint64_t call;
+    std::optional<Failure> failure;  // From the first of the group to give up.
+  };
+  std::map<std::pair<int64_t, int>, Waiter*> waiting;  // By key and ordinal.
 };
 
 Lobby& lobby() {
@@ -21,7 +25,7 @@ Lobby& lobby() {
 
 }  // namespace
 
-void FirstRun::Meet(Stage stage, Member& member, uint64_t call) {
+std::optional<Failure> FirstRun::Meet(Stage stage, const Member& member, uint64_t call) {
   const Membership& group = member.membership();
   const int own = member.device().ordinal();
   auto missing = [&] {
@@ -29,27 +33,36 @@ void FirstRun::Meet(Stage stage, Member& member, uint64_t call) {
         group.ordinals, [&](int ordinal) { return ordinal >= 0 && reached_[ordinal] < stage; });
   };
   std::unique_lock lock(lobby().mutex);
-  if (reached_[own] >= stage) return;
+  if (reached_[own] >= stage) return {};
   reached_[own] = stage;
-  lobby().waiting[{group.key, own}] = call;
+  Lobby::Waiter waiter{call, {}};
+  lobby().waiting[{group.key, own}] = &waiter;
   lobby().changed.notify_all();
 
-  std::chrono::nanoseconds timeout(member.reach()->peers.timeout_ns);
-  auto done = [&] { return missing() == group.ordinals.end() || member.failure(); };
-  if (!lobby().changed.wait_for(lock, timeout, done)) {
+  using namespace std::chrono;
+  const auto deadline = steady_clock::now() + nanoseconds(member.reach()->peers.timeout_ns);
+  // A kernel that fails cannot notify.
+  while (missing() != group.ordinals.end() && !waiter.failure && !member.failure()) {
+    if (steady_clock::now() < deadline) {
+      lobby().changed.wait_for(lock, 10ms);
+      continue;
+    }
     Failure failure{Cause::kTimeout, int16_t(group.rank),
                     int16_t(missing() - group.ordinals.begin()), call, 0};
     auto elsewhere = lobby().waiting.find({group.key, *missing()});
     if (elsewhere != lobby().waiting.end()) {
       failure.cause = Cause::kMismatch;
-      failure.peer_call = elsewhere->second;
+      failure.peer_call = elsewhere->second->call;
     }
+    waiter.failure = failure;
     for (int ordinal : group.ordinals) {
-      if (auto local = Member::Find(group.key, ordinal)) local->Fail(failure);
+      auto other = lobby().waiting.find({group.key, ordinal});
+      if (other != lobby().waiting.end()) other->second->failure = failure;
     }
     lobby().changed.notify_all();
   }
   lobby().waiting.erase({group.key, own});
+  return waiter.failure;
 }
 
 }  // namespace jx::cuda

@@ -1,9 +1,10 @@
-// The CUDA back end's one FFI handler. It does not run when a CUDA graph is replayed, so all that
-// changes from call to call lives in memory that the kernels read.
+// The CUDA back end's FFI handler of every op. It does not run when a CUDA graph is replayed, so
+// all that changes from call to call lives in memory that the kernels read.
 #include "core/site.h"
 #include "cuda/device.h"
 #include "cuda/first_run.h"
 #include "cuda/launch.h"
+#include "cuda/marker.h"
 
 namespace jx::cuda {
 namespace {
@@ -31,25 +32,30 @@ bool IsCapturing(cudaStream_t stream) {
 
 ffi::Error Execute(cudaStream_t stream, int32_t ordinal, Site* site, ffi::RemainingArgs args,
                    ffi::RemainingRets rets, std::string_view) {
-  return site->Guard([&] {
+  return Guard(site->name, [&] {
     Call call = site->Decode(args, rets);
     std::shared_ptr<Member> member = Member::Find(site->key, ordinal);
     std::shared_ptr<const Reach> reach = site->LastReach(ordinal, member.get());
-    auto launch = [&](const jx::Device& device) {
-      site->op.run(call, {{device, reach.get(), reach->For(site->call)}, stream});
-    };
-    if (!member) {
-      // If the update of a graph fails, XLA's next run replays it on the old addresses. So capture
-      // the same launches as before. As in any replay, they find the group closed and say so.
-      if (reach && IsCapturing(stream)) return launch(DeviceAt<Device>(ordinal));
-      return site->RunAlone(call, {{DeviceAt<Device>(ordinal), nullptr, {}}, stream});
+    const Device& device = DeviceAt<Device>(ordinal);
+    // If the update of a graph fails, XLA's next run replays it on the old addresses. So after
+    // closing, capture the same launches as before. As in any replay, they find the group closed.
+    if (!member && !(reach && IsCapturing(stream))) {
+      return site->RunAlone(call, {{device, nullptr, {}}, stream});
     }
-    site->first_run.Meet(FirstRun::kBeforeLaunch, *member, site->call);
+    const Context context{{device, reach.get(), reach->For(site->call)}, stream};
+    if (!member) return site->op.run(call, context);
+
+    auto meet = [&](FirstRun::Stage stage) {
+      const std::optional<Failure> failure = site->first_run.Meet(stage, *member, site->call);
+      // A graph would fail again at each replay. Its kernels time out by themselves.
+      if (failure && !IsCapturing(stream)) LaunchFailure(context, *failure);
+    };
+    meet(FirstRun::kBeforeLaunch);
     {
       std::lock_guard lock(member->launching);
-      launch(member->device());
+      site->op.run(call, context);
     }
-    site->first_run.Meet(FirstRun::kAfterLaunch, *member, site->call);
+    meet(FirstRun::kAfterLaunch);
   });
 }
 
@@ -69,7 +75,8 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
 }  // namespace
 
 const Backend& backend() {
-  static const Backend instance = Backend::Of<Site, Device, Member>(kInstantiate, kExecute);
+  static const Backend instance =
+      Backend::Of<Site, Device, Member>(kInstantiate, kExecute, MarkerHandler());
   return instance;
 }
 

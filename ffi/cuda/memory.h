@@ -18,6 +18,7 @@ class DeviceSegment : public Segment {
   DeviceSegment(int ordinal, size_t nbytes, Handle handle);
   ~DeviceSegment() override;
 
+  bool on_host() const override { return false; }
   Handle Export() override;
   void Allow(int ordinal);
 

@@ -21,6 +21,7 @@ from jax_ext._runtime import JaxDevice, platform_of
 
 _MAX_ADDRESS_BYTES = 80
 _REDIAL_SECONDS = 0.02
+_REPLY_SECONDS = 1.0
 
 Swap = Callable[[dict[str, Any]], tuple[SocketChannel, dict[str, Any]] | None]
 """Gives an introduction and gets one, or None if nobody came."""
@@ -54,11 +55,13 @@ def answer(
         with contextlib.suppress(TimeoutError):
             while True:
                 channel, theirs = door.accept(deadline)
-                # The reply weeds out a caller that gave up while it stood in the queue.
+                # The reply weeds out a caller that gave up, or was stopped, while it stood in the
+                # queue. One that was only slow gets no confirmation, and dials again.
                 with contextlib.suppress(Left, TimeoutError):
                     if isinstance(theirs, dict) and "version" in theirs:
-                        channel.send(Message(introduction), Deadline(timeout))
-                        channel.receive(Deadline(timeout))
+                        channel.send(Message(introduction), patience := Deadline(_REPLY_SECONDS))
+                        channel.receive(patience)
+                        channel.send(Message(None), Deadline(timeout))
                         return channel, theirs
                 channel.close()
         return None
@@ -79,6 +82,8 @@ def call(address: str, devices: Sequence[JaxDevice], offer: Any, timeout: float)
                 with contextlib.suppress(Left, TimeoutError):
                     theirs = channel.receive(deadline).body
                     channel.send(Message(None), deadline)
+                    if theirs["version"] == VERSION:
+                        channel.receive(Deadline(timeout))
                     return channel, theirs
                 channel.close()
             time.sleep(_REDIAL_SECONDS)

@@ -11,6 +11,7 @@ import queue
 import socket
 import struct
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -23,12 +24,24 @@ _CREDENTIALS = struct.Struct("iII")
 _MAX_DESCRIPTORS = 253  # Linux's limit for one message.
 _GREETING_SECONDS = 5.0
 
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """A forked child's copy of a socket would hide its parent's death, and keep its address."""
+    for inherited in _sockets:
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_disown)
+
 
 class SocketChannel:
     """A thread reads all that arrives, so a sender never blocks and a death is seen at once."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
+        _sockets.add(connection)
         self._socket.settimeout(None)
         self._inbox: queue.SimpleQueue[Message | str] = queue.SimpleQueue()
         self._closing = threading.Event()
@@ -115,6 +128,7 @@ class Door:
         self.name = name
         with contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(socket.socket(socket.AF_UNIX))
+            _sockets.add(self._socket)
             self._socket.bind(_address(name))
             self._socket.listen()
             stack.pop_all()

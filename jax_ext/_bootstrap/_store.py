@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import math
+import time
 
 from jax.errors import JaxRuntimeError
 
@@ -10,20 +10,26 @@ from jax_ext._bootstrap import _message
 from jax_ext._bootstrap._message import Deadline, Message
 from jax_ext._compat import coordinator
 
+_LONGEST_PAUSE_SECONDS = 0.05
+
 
 def post(key: str, data: bytes) -> None:
     coordinator().key_value_set_bytes(f"jax_ext/{key}", data, allow_overwrite=True)
 
 
 def take(key: str, deadline: Deadline) -> Message:
-    """Waits for a message and removes it."""
-    try:
-        milliseconds = math.ceil(deadline.remaining * 1000)
-        data = coordinator().blocking_key_value_get_bytes(f"jax_ext/{key}", milliseconds)
-    except JaxRuntimeError as error:
-        if "DEADLINE_EXCEEDED" not in str(error):
-            raise
-        raise TimeoutError from None
+    """Waits for a message and removes it. It polls, because Ctrl-C cannot end the store's wait."""
+    pause = 1e-3
+    while True:
+        try:
+            data = coordinator().key_value_try_get_bytes(f"jax_ext/{key}")
+            break
+        except JaxRuntimeError as error:
+            if "NOT_FOUND" not in str(error):
+                raise
+        if deadline.passed:
+            raise TimeoutError
+        time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
     withdraw(key)
     return Message(_message.decode(data))
 

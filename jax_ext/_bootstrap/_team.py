@@ -52,10 +52,7 @@ class Team:
 
     def __init__(self, me: Process, channels: Mapping[Process, Channel], timeout: float) -> None:
         self.me, self.timeout, self._channels = me, timeout, dict(channels)
-
-    @property
-    def alone(self) -> bool:
-        return not self._channels
+        self.alone = not channels
 
     @property
     def neighbours(self) -> list[Process]:
@@ -63,7 +60,7 @@ class Team:
         return [self.me, *(p for p, c in self._channels.items() if isinstance(c, SocketChannel))]
 
     def admit(self, process: Process, channel: Channel) -> None:
-        self._channels[process] = channel
+        self._channels[process], self.alone = channel, False
 
     def trade(
         self, message_for: Callable[[Process], Message], timeout: float | None = None
@@ -109,8 +106,9 @@ class Team:
 
     def close(self, error: str | None = None) -> None:
         """Waits for nobody. No callback runs after it."""
-        while self._channels:
-            self._channels.popitem()[1].close(error)
+        channels, self._channels = self._channels, {}
+        for channel in channels.values():
+            channel.close(error)
 
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:

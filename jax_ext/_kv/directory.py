@@ -1,4 +1,4 @@
-"""The host's view of a link's directory, which ffi/core/kv/directory.h lays out."""
+"""The host's view of a link's directory, which ffi/core/kv/{directory,board}.h lay out."""
 
 import struct
 from enum import IntEnum
@@ -10,8 +10,9 @@ SOURCE, TARGET = 0, 1
 SIDE_NAMES = "source", "target"
 
 _HEADER_BYTES, _SLOT_BYTES, _ID_BYTES = 128, 16, 4
+BOARD_BYTES = 4096
 _PRESENCE = struct.Struct("=I")
-_COUNTS = struct.Struct("=16x8Q")
+_COUNTS = struct.Struct("=8x8Q")
 
 
 class Presence(IntEnum):
@@ -42,9 +43,10 @@ def directory_bytes(capacity: int, host_capacity: int) -> int:
 
 
 class Directory(NamedTuple):
-    """`segment`, seen through a device of this process. No method waits for a kernel."""
+    """Seen through a device of this process. The methods use only the board, and never wait."""
 
     segment: Segment
+    board: Segment
     device: JaxDevice
     led: list[int]
     """The sides whose first rank is in this process."""
@@ -55,14 +57,14 @@ class Directory(NamedTuple):
             self.mark(side, Presence.CLOSED)
 
     def mark(self, side: int, presence: Presence) -> None:
-        native(self.device).write(self.segment, side * _PRESENCE.size, _PRESENCE.pack(presence))
+        native(self.device).write(self.board, side * _PRESENCE.size, _PRESENCE.pack(presence))
 
     def presence(self, side: int) -> Presence:
-        word = native(self.device).read(self.segment, side * _PRESENCE.size, _PRESENCE.size)
+        word = native(self.device).read(self.board, side * _PRESENCE.size, _PRESENCE.size)
         return Presence(*_PRESENCE.unpack(word))
 
     def stats(self, page_bytes: int, part_bytes: int) -> Stats:
-        counts = Stats(*_COUNTS.unpack(native(self.device).read(self.segment, 0, _COUNTS.size)))
+        counts = Stats(*_COUNTS.unpack(native(self.device).read(self.board, 0, _COUNTS.size)))
         # The kernels count pages sent and parts received.
         return counts._replace(
             bytes_sent=counts.bytes_sent * page_bytes,

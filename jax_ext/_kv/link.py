@@ -1,13 +1,13 @@
 """The link between two caches, and what is done with it outside jit."""
 
-import atexit
 import contextlib
 import threading
-import weakref
+from collections import deque
 from typing import Any, Literal, Self
 
 import jax
 
+from jax_ext import _members
 from jax_ext._bootstrap import OtherJob
 from jax_ext._errors import CollectiveError
 from jax_ext._group import require_outside_trace
@@ -72,9 +72,9 @@ class KVLink:
             raise RuntimeError(f"a KVLink needs devices that share memory, but {reason}") from None
         self._directory: Directory | None = directory
         self._sides = {s: Side(s, layouts[s], groups[s], terms, self._plan) for s in groups}
-        # The request and status of calls that may still be queued. JAX forgets a dropped result.
-        self._queued: list[tuple[int, Any, Any]] = []
-        _links.add(self)
+        # Of each `recv` that may still be queued, its request and one of its results.
+        self._receipts: deque[tuple[Any, Any]] = deque()
+        self._listing = threading.Lock()
 
     def send(self, cache: Any, pages: Any, *, request: Any) -> jax.Array:
         """`send_kv` on global arrays, outside jit. The cache is neither copied nor donated.
@@ -82,8 +82,8 @@ class KVLink:
         Returns the status at once. Reading it waits for the send.
         """
         require_outside_trace("KVLink.send()")
-        status = self._side("KVLink.send", SOURCE).send(cache, pages, request)
-        return self._remember(SOURCE, request, status)
+        status: jax.Array = self._side("KVLink.send", SOURCE).send(cache, pages, request)
+        return status
 
     def recv(
         self, cache: Any, pages: Any, *, request: Any, wait: bool = True
@@ -91,8 +91,15 @@ class KVLink:
         """`recv_kv` on global arrays, outside jit. It donates the cache: use the one returned."""
         require_outside_trace("KVLink.recv()")
         side = self._side("KVLink.recv", TARGET)
-        cache, status = side.receive(cache, pages, request, checked_wait("KVLink.recv", wait))
-        return cache, self._remember(TARGET, request, status)
+        wait = checked_wait("KVLink.recv", wait)
+        # The caller may donate any array that it has given us, or gets.
+        own_request = request.copy() if isinstance(request, jax.Array) else request
+        cache, status, receipt = side.receive(cache, pages, request, wait)
+        with self._listing:
+            while self._receipts and self._receipts[0][1].is_ready():
+                self._receipts.popleft()
+            self._receipts.append((own_request, receipt))
+        return cache, status
 
     def release(self, request: Any) -> None:
         """Drops an unread request, if there is one, and frees its room and its id.
@@ -101,14 +108,20 @@ class KVLink:
         one side calls it, or of both if they have a process in common.
         """
         require_outside_trace("KVLink.release()")
-        request = int(request_id("KVLink.release", request))
+        request = int(jax.device_get(request_id("KVLink.release", request)))
         if request < 0:
             raise ValueError(f"KVLink.release: request is {request}. Ids are not negative.")
         self._open_directory()
         if (side := self._sides.get(self._releaser)) is None:
             return
-        self._await_sends()
-        jax.block_until_ready([status for _, each, status in self._queued if each == request])
+        if SOURCE in self._sides:
+            self._sides[SOURCE].group.members.drain()
+        with self._listing:
+            receipts = list(self._receipts)
+        for each, receipt in receipts:
+            with contextlib.suppress(RuntimeError):  # The caller of `recv` gets that.
+                if jax.device_get(each) == request:
+                    receipt.block_until_ready()
         if side.release(request) != Status.OK:
             self.check()
 
@@ -124,6 +137,7 @@ class KVLink:
             try:
                 side.group.check()
             except CollectiveError as error:
+                self._open_directory()
                 cause = str(error).rpartition(". ")[0]
                 raise CollectiveError(f"{cause}. Close the link and make a new one.") from None
         for index, name in enumerate(SIDE_NAMES):
@@ -137,26 +151,16 @@ class KVLink:
         A receive that is still waiting, and any later run of a program, gives `BROKEN`.
         """
         require_outside_trace("KVLink.close()")
-        if (directory := self._directory) is None:
-            return
-        devices = [set(side.layout._devices) for side in self._sides.values()]
-        # On a shared device, the sends could be queued behind the very receive that must end.
-        if len(devices) == 1 or devices[SOURCE].isdisjoint(devices[TARGET]):
-            self._await_sends()
-        # Either mark ends a waiting receive. The target's would also refuse sends still queued.
-        directory.close(SOURCE if SOURCE in directory.led else TARGET)
-        if TARGET in self._sides:
-            self._await_queued(SOURCE, TARGET)
-            self._sides[TARGET].group.drain()
-            directory.close(TARGET)
         self._directory = None
-        for side in self._sides.values():
-            side.group.close()
+        _members.close(*(side.group.members for side in self._sides.values()))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            for side in self._sides.values():
+                side.group.members.interrupt()
         self.close()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -177,39 +181,12 @@ class KVLink:
         )
 
     def _open_directory(self) -> Directory:
-        if self._directory is None:
+        directory = self._directory
+        if directory is None or any(side.group.members.closed for side in self._sides.values()):
             raise CollectiveError("the link is closed")
-        return self._directory
+        return directory
 
     def _side(self, op: str, side: int) -> Side:
         if side not in self._sides:
             raise ValueError(f"{op}: this process does not hold the link's {SIDE_NAMES[side]}.")
         return self._sides[side]
-
-    def _remember(self, side: int, request: Any, status: jax.Array) -> jax.Array:
-        with _remembering:
-            queued = [call for call in self._queued if not call[2].is_ready()]
-            self._queued = [*queued, (side, request, status)]
-        return status
-
-    def _await_queued(self, *sides: int) -> None:
-        for side, _, status in self._queued:
-            if side in sides:
-                with contextlib.suppress(RuntimeError):
-                    status.block_until_ready()
-
-    def _await_sends(self) -> None:
-        if SOURCE in self._sides:
-            self._await_queued(SOURCE)
-            self._sides[SOURCE].group.drain()
-
-
-_remembering = threading.Lock()
-_links: weakref.WeakSet[KVLink] = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """Runs before groups are closed, which would sit out the timeout of a waiting receive."""
-    for link in list(_links):
-        link.close()

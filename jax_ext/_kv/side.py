@@ -99,6 +99,7 @@ class Side:
         return self._run("KVLink.send", _SEND_ONLY, cache, pages, request, False)[1]
 
     def receive(self, cache: Any, pages: Any, request: Any, wait: bool) -> Any:
+        """The cache, the status, and a second status that the caller need not give away."""
         return self._run("KVLink.recv", RECEIVE, cache, pages, request, wait)
 
     def release(self, request: Any) -> Status:
@@ -162,20 +163,22 @@ class Side:
         mesh = self.layout._mesh
         shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
 
-        def on_rank(cache: Any, indices: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
+        def on_rank(cache: Any, indices: tuple[jax.Array, ...]) -> tuple[Any, ...]:
             pages, request = indices if len(indices) == 2 else (indices[0][:-1], indices[0][-1])
-            return self.call(op, cache, pages, request, wait)
+            cache, status = self.call(op, cache, pages, request, wait)
+            return cache, *[status] * statuses
 
         returns = op is RECEIVE
+        statuses = 2 if returns else 1
         mapped = jax.shard_map(
             on_rank,
             mesh=mesh,
             in_specs=(specs, PartitionSpec()),
-            out_specs=(specs if returns else None, PartitionSpec()),
+            out_specs=(specs if returns else None, *[PartitionSpec()] * statuses),
         )
         return jax.jit(
             mapped,
             in_shardings=(shardings, self._replicated),
-            out_shardings=(shardings if returns else None, self._replicated),
+            out_shardings=(shardings if returns else None, *[self._replicated] * statuses),
             donate_argnums=(0,) if returns else (),
         )

@@ -1,23 +1,28 @@
 """Sets up a link: its shared memory, and a group for each side that is in this process."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jax_ext import _memory
+from jax_ext import _members, _memory
 from jax_ext._bootstrap import OtherJob, Process, Team, is_local, meet, process_of
 from jax_ext._group import Group
 from jax_ext._kv.description import pool_size
-from jax_ext._kv.directory import SOURCE, TARGET, Directory, Presence, directory_bytes
+from jax_ext._kv.directory import BOARD_BYTES, SOURCE, TARGET, Directory, Presence, directory_bytes
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.terms import Terms
+from jax_ext._members import Members
 from jax_ext._room import Need, least_nbytes, require_memory
 from jax_ext._runtime import JaxDevice, Segment
-from jax_ext._topology import warn_unless_promised
+from jax_ext._tasks import Task
+from jax_ext._topology import gpu_of, warn_unless_promised
 
 # A side's ranks wait for their first, which may itself wait a whole timeout for a request.
 _GRACE_SECONDS = 0.5
+# How long `close` lets sends run where it cannot tell whether a waiting receive holds them up.
+_SENDS_SECONDS = 2.0
 _PIECE_BYTES = 16
 
 Devices = Mapping[int, Sequence[JaxDevice]]  # By side.
@@ -44,15 +49,45 @@ def wire(terms: Terms, plan: Plan, layouts: dict[int, KVLayout], other: OtherJob
         with team.all_or_none():
             directory = _build(terms, plan, {s: layouts[s] for s in held}, devices, team, groups)
     except BaseException:
-        for group in groups.values():
-            group.close()
+        _members.close(*(group.members for group in groups.values()))
         raise
     team.on_death(functools.partial(_mourn, directory, devices))
-    for side, group in groups.items():
-        group.on_close(functools.partial(directory.close, side))
-        group.on_close(team.close)
+    _plan_closing(directory, {side: group.members for side, group in groups.items()}, team)
     sources, targets = (set(map(process_of, devices[side])) for side in (SOURCE, TARGET))
     return Wiring(directory, groups, SOURCE if sources & targets else held[0])
+
+
+def _plan_closing(directory: Directory, sides: dict[int, Members], team: Team) -> None:
+    """Either side's mark ends a waiting receive. The target's also refuses sends, so it is last."""
+    for side, members in sides.items():
+        members.after_close += [functools.partial(directory.close, side), team.close]
+    if TARGET not in sides:
+        return
+    source, target = sides.get(SOURCE), sides[TARGET]
+
+    def before_target_closes() -> None:
+        if source and source.closed and SOURCE in directory.led:
+            source.finish_closing()
+        else:
+            directory.close(TARGET)
+
+    target.before_close.append(before_target_closes)
+    if source and (grace := _grace_of_sends(source.by_device, target.by_device)) is not None:
+        closed = threading.Event()
+        source.after_close.append(closed.set)
+        source.before_close.append(
+            lambda: Task(lambda: closed.wait(grace) or directory.close(SOURCE))
+        )
+
+
+def _grace_of_sends(sources: Collection[JaxDevice], targets: Collection[JaxDevice]) -> float | None:
+    """None unless a send can be queued behind a waiting receive, which then has to end first."""
+    gpus = [set(filter(None, map(gpu_of, devices))) for devices in (sources, targets)]
+    # XLA:CPU has one queue for all programs of several devices.
+    if set(sources) & set(targets) or (not gpus[0] and min(len(sources), len(targets)) > 1):
+        return 0.0
+    # Parts of one GPU may share a connection.
+    return _SENDS_SECONDS if gpus[0] & gpus[1] else None
 
 
 def _meet(terms: Terms, devices: Devices) -> Team:
@@ -80,10 +115,12 @@ def _build(
             nbytes=_group_bytes(terms, plan, side),
             timeout=terms.timeout + _GRACE_SECONDS,
             attachments=lambda device: attachments,
+            terms=terms._replace(timeout=0),
         )
     team.gather()  # Either both sides have a link, or neither.
     own = next(filter(is_local, [*devices[TARGET], *devices[SOURCE]]))
-    return Directory(attachments[0], own, [side for side in layouts if is_local(devices[side][0])])
+    led = [side for side in layouts if is_local(devices[side][0])]
+    return Directory(attachments[0], attachments[1], own, led)
 
 
 def _require_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> None:
@@ -97,7 +134,7 @@ def _require_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> N
 
 
 def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> list[Segment]:
-    """The directory, each holder's device tier, and each holder's host tier if there is one."""
+    """The directory, the board, each holder's device tier, and its host tier if there is one."""
     users = list(dict.fromkeys([*devices[SOURCE], *devices[TARGET]]))
 
     def allocate(owners: Sequence[JaxDevice], nbytes: int, host: bool = False) -> list[Segment]:
@@ -107,6 +144,8 @@ def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> lis
 
     holders = devices[terms.holder]
     segments = allocate(devices[TARGET][:1], directory_bytes(terms.capacity, terms.host_capacity))
+    one_host = set(map(process_of, users)) <= set(team.neighbours)
+    segments += allocate(devices[TARGET][:1], BOARD_BYTES, host=one_host)
     segments += allocate(holders, terms.capacity * plan.slot_bytes)
     if terms.host_capacity:
         segments += allocate(holders, terms.host_capacity * plan.slot_bytes, host=True)

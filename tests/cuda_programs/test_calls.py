@@ -143,3 +143,30 @@ def test_a_donated_cache_is_never_copied(cuda_mesh, link):
     text = compiled(step, cuda_mesh, [CACHE, IDS, IDS], donate_argnums=0)
     assert launches(text) == {"custom-call": 4}
     assert "input_output_alias={ {0}: (0, {}" in text
+
+
+@pytest.mark.parametrize("hides_latency", [False, True])
+def test_the_devices_meet_once_before_all_else(cuda_mesh, ws, hides_latency):
+    def body(x):
+        def layer(x, _):
+            return jx.all_reduce(jnp.tanh(x), ws), None
+
+        return jx.all_reduce(lax.scan(layer, jnp.sin(x), length=TURNS)[0], ws)
+
+    options = {"xla_gpu_enable_latency_hiding_scheduler": hides_latency}
+    text = compiled(body, cuda_mesh, [X], compiler_options=options)
+    before, _ = text.split('"jx_marker"')
+    launches = re.findall(r"= (\S+) (?:fusion|while|copy|custom-call)\(", before.split("ENTRY")[1])
+    assert set(launches) <= {"s8[]", "s32[]"}  # Itself, and a loop's counter.
+
+
+def test_gathered_rows_never_reach_xlas_top_k_kernel_by_columns(cuda_mesh):
+    """That kernel ignores its operand's layout."""
+
+    def body(x):
+        sampled = jx.reference.sample(x, jax.random.key(0), "tp", num_logprobs=4)
+        return jx.reference.merge_logits(x, "tp"), jx.reference.top_k(x, 8, "tp").ids, sampled
+
+    text = compiled(body, cuda_mesh, [((4, 1000), F32)])
+    assert "all-gather" in text
+    assert not re.search(r"\{0,1\}.*TopK", text)

@@ -19,7 +19,7 @@ import jax_ext as jx
 from jax_ext import Status, _memory
 from jax_ext._group import Group
 from jax_ext._kv import wiring
-from jax_ext._kv.directory import SOURCE, TARGET, Presence
+from jax_ext._kv.directory import BOARD_BYTES, SOURCE, TARGET, Presence
 from jax_ext._runtime import native
 
 
@@ -152,9 +152,11 @@ def test_memory_is_the_buffer_and_no_host_tier_unless_asked_for(monkeypatch, mod
     layouts, page = (Side(2, page=80).layout, Side(1, page=80).layout), 2 * 4 * 4 * 8 * 2
     jx.KVLink(*layouts, capacity=100, mode=mode).close()
     assert (holders, 100 * page // holders, False) in sizes
-    assert not any(host for _, _, host in sizes)
+    board = 1, BOARD_BYTES, True
+    assert [size for size in sizes if size[2]] == [board]
+    sizes.clear()
     jx.KVLink(*layouts, capacity=100, mode=mode, host_capacity=7).close()
-    assert [size for size in sizes if size[2]] == [(holders, 7 * page // holders, True)]
+    assert [size for size in sizes if size[2]] == [board, (holders, 7 * page // holders, True)]
 
 
 def test_closed_and_half_made_links_leave_nothing_behind(rig, monkeypatch):
@@ -192,9 +194,9 @@ def test_closed_and_half_made_links_leave_nothing_behind(rig, monkeypatch):
     assert links[0].send(rig.source.cache, [0], request=1) == Status.BROKEN
 
 
-@pytest.mark.parametrize("target", [0, 1])
-def test_close_ends_a_waiting_receive(target):
-    with checked(Side(1), Side(1, target), capacity=1, timeout=300) as rig:
+@pytest.mark.parametrize(("ranks", "target"), [(1, 0), (2, 2)])
+def test_close_ends_a_receive_that_holds_up_the_source(ranks, target):
+    with checked(Side(ranks), Side(ranks, target), capacity=1, timeout=300) as rig:
         assert rig.send([0], 1) == rig.recv([0], 1, wait=True) == Status.OK
         with ThreadPoolExecutor() as pool:
             waiting = pool.submit(rig.link.recv, rig.target.cache, [0], request=1)
@@ -235,7 +237,7 @@ def test_a_side_that_stops_with_the_lock_breaks_the_link(stuck):
         assert rig.send([3], 1) == Status.OK
         assert rig.recv([0], 2) == Status.NOT_READY
         segment, device = rig.link._directory.segment, rig.link._directory.device
-        native(device).write(segment, 8 + 4 * stuck, ints(1).tobytes())
+        native(device).write(segment, 64 + 4 * stuck, ints(1).tobytes())
         start = time.monotonic()
         if stuck == SOURCE:
             rig.target.cache, status = rig.link.recv(rig.target.cache, [0], request=1, wait=False)

@@ -4,12 +4,8 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <pthread.h>
-#include <sched.h>
-#include <stdatomic.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 #define STRING(name) #name
 #define REAL(name)                                                              \
@@ -128,50 +124,4 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*
     if (result) return result;
   }
   return CUDA_SUCCESS;
-}
-
-// Here the devices share one card, and instantiating a graph on one can block behind a kernel that
-// waits on another, for the very graph that is being instantiated. So a launch is held back while
-// another device is building graphs. A device has stopped building when it launches one, or some
-// time after its last step.
-static const int64_t kPatienceNs = 250000000;
-static _Atomic int64_t building_until[kMaxDevices];
-
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000ll + time.tv_nsec;
-}
-
-static void build_until(int64_t time) {
-  CUcontext current = NULL;
-  REAL(cuCtxGetCurrent)(&current);
-  for (int i = 0; i < kMaxDevices; i++) {
-    if (current && contexts[i] == current) building_until[i] = time;
-  }
-}
-
-CUresult cuGraphCreate(CUgraph* graph, unsigned flags) {
-  build_until(now() + kPatienceNs);
-  return REAL(cuGraphCreate)(graph, flags);
-}
-
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
-  build_until(now() + kPatienceNs);
-  return REAL(cuStreamEndCapture)(stream, graph);
-}
-
-CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph graph, unsigned long long flags) {
-  build_until(now() + 4 * kPatienceNs);
-  CUresult result = REAL(cuGraphInstantiateWithFlags)(ready, graph, flags);
-  build_until(now() + kPatienceNs);
-  return result;
-}
-
-CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
-  build_until(0);
-  for (int i = 0; i < kMaxDevices; i++) {
-    while (building_until[i] && now() < building_until[i]) sched_yield();
-  }
-  return REAL(cuGraphLaunch)(ready, stream);
 }

@@ -1,4 +1,4 @@
-// A link's attachments are its directory, each holder's device tier, and each holder's host tier.
+// A link's attachments are its directory, its board, and each holder's device tier, then host tier.
 #include "core/kv/arguments.h"
 
 namespace jx::kv {
@@ -23,6 +23,7 @@ Transfer ReadTransfer(const Call& call, const Caller& caller) {
   transfer.peers = caller.peers;
   transfer.directory = {reinterpret_cast<Directory::Header*>(caller.reach->attachments.at(0)),
                         {int32_t(capacity.at(kDevice)), int32_t(capacity.at(kHost))}};
+  transfer.board = reinterpret_cast<Board*>(caller.reach->attachments.at(1));
   transfer.side = End(settings.Int("side"));
   transfer.timeout_ns = Min(settings.Float("timeout") * 1e9, 1e18);
   transfer.other_call = settings.Int("other_call");
@@ -53,8 +54,8 @@ void FindBuffers(const Call& call, const Caller& caller, size_t offset,
                  std::byte* (&buffers)[2][kMaxRanks]) {
   const std::vector<std::byte*>& attachments = caller.reach->attachments;
   const size_t holders = call.settings.Int("holders");
-  for (size_t i = 0; i + 1 < attachments.size(); i++) {
-    buffers[i / holders][i % holders] = attachments[i + 1] + offset;
+  for (size_t i = 0; i + 2 < attachments.size(); i++) {
+    buffers[i / holders][i % holders] = attachments[i + 2] + offset;
   }
 }
 

@@ -10,6 +10,7 @@ namespace jx::kv {
 struct Transfer {
   Peers peers;
   Directory directory;
+  Board* board;
   End side;
   uint64_t timeout_ns;  // Of a wait for the other side. The group's own is a little longer.
   uint64_t other_call;  // The fingerprint to report for a rank with other pages.

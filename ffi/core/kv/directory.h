@@ -6,6 +6,7 @@
 // Only the first rank of each side touches it, under the lock (docs/kv_protocol.md).
 #pragma once
 
+#include "core/kv/board.h"
 #include "core/kv/pages.h"
 
 namespace jx::kv {
@@ -24,16 +25,11 @@ struct alignas(16) Slot {
   JX_KERNEL State state() const { return State(stamp & 3); }
 };
 
-// A side that is closed starts no new call. One that is lost may have stopped anywhere.
-enum Presence : uint32_t { kHere, kClosed, kLost };
-
 struct Directory {
-  struct alignas(128) Header {
-    uint32_t presence[2];
+  struct alignas(128) Header : Counts {
     uint32_t wants_lock[2];
-    uint64_t requests, used[2], pages_sent, parts_received, overflows, evictions, refusals;
-    uint64_t sends;  // That have finished. A waiting receive watches it.
     uint64_t ages;   // Given out so far. Two threads' sends may overlap, so it is not `sends`.
+    uint64_t sends;  // That have finished. A waiting receive watches it.
     int32_t top;     // Every slot from here on is free.
   };
   static_assert(sizeof(Header) == 128);
@@ -44,16 +40,6 @@ struct Directory {
   JX_SHARED int32_t First(Tier tier) const { return tier == kHost ? capacity[kDevice] : 0; }
   JX_SHARED Tier TierOf(int32_t slot) const { return slot < capacity[kDevice] ? kDevice : kHost; }
   JX_SHARED Slot* slots() const { return reinterpret_cast<Slot*>(header + 1); }
-
-  template <class Block>
-  JX_KERNEL bool IsHere(End side) const {
-    return Block::Load(&header->presence[side]) == kHere;
-  }
-
-  template <class Block>
-  JX_KERNEL bool BothAreHere() const {
-    return IsHere<Block>(kSource) && IsHere<Block>(kTarget);
-  }
 
   // A ring of the last capacity[kDevice] evictions. An entry is an id plus one, or 0.
   JX_SHARED uint32_t* evicted() const {

@@ -5,56 +5,64 @@
 // wait or the end of a kernel.
 #pragma once
 
-#include "core/kv/directory.h"
+#include "core/kv/arguments.h"
+#include "core/watchdog.h"
 
 namespace jx::kv {
 
 // However short a link's timeout, a holder that the system has paused is not yet lost.
 inline constexpr uint64_t kLockGraceNs = 250'000'000;
 
-// False at the deadline.
-template <class Block, class Ready>
-JX_KERNEL bool WaitUntil(uint64_t deadline, Ready ready) {
+// A wait for the other side. It is false at the deadline, or once `is_futile(presences)`.
+template <class Block, class Ready, class Futile>
+JX_KERNEL bool WaitUntil(const Transfer& t, uint64_t deadline, Ready ready, Futile is_futile) {
   JX_NO_UNROLL
   for (uint32_t spins = 1; !ready(); spins++) {
-    if (!Block::Spin(spins) && Block::Now() > deadline) return ready();
+    if (Block::Spin(spins)) continue;
+    ShowWaiting<Block>(t.peers);
+    if (Block::Now() > deadline || is_futile(t.board->Look<Block>())) return ready();
   }
   return true;
 }
 
 // For one thread. A side that keeps the lock past the deadline is lost, and the lock with it.
 template <class Block>
-JX_KERNEL bool TakeLock(Directory::Header& header, End side, uint64_t timeout_ns) {
-  const End other = End(1 - side);
-  auto is_free = [&] { return !Block::LoadAcquire(&header.wants_lock[other]); };
-  auto is_lost = [&](End end) { return Block::Load(&header.presence[end]) == kLost; };
-  if (is_lost(side)) return false;
+JX_KERNEL bool TakeLock(const Transfer& t) {
+  uint32_t* wants_lock = t.directory.header->wants_lock;
+  const End other = End(1 - t.side);
+  auto is_free = [&] { return !Block::LoadAcquire(&wants_lock[other]); };
+  auto is_lost = [&](Presences sides) { return sides[other] == kLost; };
   JX_NO_UNROLL
   while (true) {
-    Block::Store(&header.wants_lock[side], 1u);
+    Block::Store(&wants_lock[t.side], 1u);
     Block::Fence();
     if (is_free()) return true;
-    if (side == kTarget) Block::StoreRelease(&header.wants_lock[side], 0u);
-    bool freed = false;
-    WaitUntil<Block>(Block::Now() + timeout_ns + kLockGraceNs,
-                     [&] { return (freed = is_free()) || is_lost(other); });
-    if (!freed) break;
-    if (side == kSource) return true;
+    if (t.side == kTarget) Block::StoreRelease(&wants_lock[t.side], 0u);
+    if (!WaitUntil<Block>(t, Block::Now() + t.timeout_ns + kLockGraceNs, is_free, is_lost)) break;
+    if (t.side == kSource) return true;
   }
-  Block::Store(&header.presence[other], uint32_t(kLost));
-  Block::StoreRelease(&header.wants_lock[side], 0u);
+  t.board->MarkLost<Block>(other);
+  Block::StoreRelease(&wants_lock[t.side], 0u);
   return false;
 }
 
-// Runs `body`, which gives every thread the same status, with the whole block under the lock.
-template <class Block, class Body>
-JX_KERNEL Status Locked(const Directory& directory, End side, uint64_t timeout_ns, Body body) {
+// Runs `body`, which gives every thread the same status, with the whole block under the lock. The
+// hosts are then shown the counts if `shows(status)`.
+template <class Block, class Body, class Shows>
+JX_KERNEL Status Locked(const Transfer& t, Body body, Shows shows) {
   const bool first = Block::Thread() == 0;
-  if (!Block::All(!first || TakeLock<Block>(*directory.header, side, timeout_ns))) return kBroken;
-  Status status = body();
+  if (!Block::All(!first || TakeLock<Block>(t))) return kBroken;
+  const Status status = body();
   Block::Sync();
-  if (first) Block::StoreRelease(&directory.header->wants_lock[side], 0u);
+  if (!first) return status;
+  if (shows(status)) t.board->Show<Block>(*t.directory.header);
+  Block::StoreRelease(&t.directory.header->wants_lock[t.side], 0u);
   return status;
+}
+
+template <class Block, class Body>
+JX_KERNEL Status Locked(const Transfer& t, Body body) {
+  return Locked<Block>(t, body, [](Status) { return true; });
 }
 
 }  // namespace jx::kv

@@ -44,8 +44,9 @@ JX_KERNEL int32_t CutPieces(const Transfer& t) {
   return Sum<Block>(pages);
 }
 
+// A source is marked closed after its last send, so a request that is absent then never comes.
 template <class Block>
-JX_KERNEL Status Claim(const Transfer& t, int32_t listed) {
+JX_KERNEL Status Claim(const Transfer& t, int32_t listed, Presences sides) {
   const Directory& directory = t.directory;
   if (FindSlots<Block>(t)) {
     if (CutPieces<Block>(t) != listed) return kBadIndex;
@@ -55,26 +56,28 @@ JX_KERNEL Status Claim(const Transfer& t, int32_t listed) {
   bool unknown = true;
   directory.ForEachEvicted<Block>(*t.request, [&](uint32_t&) { unknown = false; });
   if (!Block::All(unknown)) return kEvicted;
-  return Block::All(directory.BothAreHere<Block>()) ? kNotReady : kBroken;
+  return Block::All(sides.BothAreHere()) ? kNotReady : kBroken;
 }
 
 // Looks for the request again after each send. It polls its own device, without the lock.
 template <class Block>
-JX_KERNEL Status AwaitRequest(const Transfer& t, int32_t listed) {
+JX_KERNEL Status AwaitRequest(const Transfer& t, int32_t listed, Presences sides) {
   const Directory::Header& header = *t.directory.header;
   const uint64_t deadline = Block::Now() + t.timeout_ns;
   while (true) {
     uint64_t sends = 0;
-    const Status status = Locked<Block>(t.directory, kTarget, t.timeout_ns, [&] {
+    auto claim = [&] {
       sends = header.sends;
-      return Claim<Block>(t, listed);
-    });
-    if (status != kNotReady || !t.waits) return status;
-    auto has_news = [&] {
-      return Block::Load(&header.sends) != sends || !t.directory.BothAreHere<Block>();
+      return Claim<Block>(t, listed, sides);
     };
-    bool in_time =
-        Block::Thread() != 0 || (Block::Now() <= deadline && WaitUntil<Block>(deadline, has_news));
+    const Status status = Locked<Block>(t, claim, [](Status) { return false; });
+    if (status != kNotReady || !t.waits) return status;
+    auto has_news = [&] { return Block::Load(&header.sends) != sends; };
+    auto one_is_gone = [&](Presences now) { return !(sides = now).BothAreHere(); };
+    const bool in_time =
+        Block::Thread() != 0 ||
+        (Block::Now() <= deadline &&
+         (WaitUntil<Block>(t, deadline, has_news, one_is_gone) || !sides.BothAreHere()));
     if (!Block::All(in_time)) return kTimeout;
   }
 }
@@ -82,8 +85,8 @@ JX_KERNEL Status AwaitRequest(const Transfer& t, int32_t listed) {
 struct OpenReceive {
   template <class Block>
   static JX_KERNEL void Run(const Transfer& t) {
-    Side<Block>(t).Open([&](bool in_range, int32_t listed) {
-      return in_range && AllDiffer<Block>(t.pages, t.set) ? AwaitRequest<Block>(t, listed)
+    Side<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
+      return in_range && AllDiffer<Block>(t.pages, t.set) ? AwaitRequest<Block>(t, listed, sides)
                                                           : kBadIndex;
     });
   }
@@ -104,9 +107,9 @@ struct CloseReceive {
 struct Release {
   template <class Block>
   static JX_KERNEL void Run(const Transfer& t) {
-    Side<Block>(t).Open([&](bool in_range, int32_t) {
+    Side<Block>(t).Open([&](bool in_range, int32_t, Presences) {
       if (!in_range) return kBadIndex;
-      return Locked<Block>(t.directory, t.side, t.timeout_ns, [&] {
+      return Locked<Block>(t, [&] {
         t.directory.ForgetEviction<Block>(*t.request);
         t.directory.Free<Block>(*t.request, State::kReady);
         return kOk;

@@ -49,10 +49,10 @@ JX_KERNEL void TakeSlots(const Transfer& t, Tier tier, int32_t size, int32_t top
 }
 
 template <class Block>
-JX_KERNEL Status Reserve(const Transfer& t, bool in_range, int32_t listed) {
+JX_KERNEL Status Reserve(const Transfer& t, bool in_range, int32_t listed, Presences sides) {
   const Directory& directory = t.directory;
   const int32_t request = *t.request, size = Max(listed, 1);
-  if (!Block::All(directory.IsHere<Block>(kTarget))) return kBroken;
+  if (!Block::All(sides[kTarget] == kHere)) return kBroken;
   if (!in_range) return kBadIndex;
   if (size > Max(directory.capacity[kDevice], directory.capacity[kHost])) return kTooLarge;
 
@@ -76,12 +76,13 @@ JX_KERNEL Status Reserve(const Transfer& t, bool in_range, int32_t listed) {
 struct OpenSend {
   template <class Block>
   static JX_KERNEL void Run(const Transfer& t) {
-    Side<Block>(t).Open([&](bool in_range, int32_t listed) {
-      return Locked<Block>(t.directory, kSource, t.timeout_ns, [&] {
-        const Status status = Reserve<Block>(t, in_range, listed);
+    Side<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
+      auto reserve = [&] {
+        const Status status = Reserve<Block>(t, in_range, listed, sides);
         if (Block::Thread() == 0 && status != kOk) t.directory.header->refusals++;
         return status;
-      });
+      };
+      return Locked<Block>(t, reserve, [](Status status) { return status != kOk; });
     });
   }
 };

@@ -17,15 +17,24 @@ class Side {
   JX_KERNEL explicit Side(const Transfer& transfer) : t_(transfer), exchange_(transfer.peers) {}
 
   // 1. Every rank tells rank 0 its request and a digest of its pages. They must be equal.
-  // 2. Rank 0 runs `decide(in_range, listed)`. That gives a status, and with kOk fills in the work.
+  // 2. Rank 0 runs `decide(in_range, listed, sides)`. That gives a status, and with kOk fills in
+  // the
+  //    work. `sides` is from before the lock is taken, and true in thread 0 alone.
   // 3. Rank 0 hands the work to the others.
   template <class Decide>
   JX_KERNEL void Open(Decide decide) {
-    if (Block::Thread() == 0) *t_.work = {};
+    Presences sides{};
+    if (Block::Thread() == 0) {
+      *t_.work = {};
+      // Early, so that step 1 hides its latency.
+      if (leads() && exchange_.ok()) sides = t_.board->Look<Block>();
+    }
     const Summary summary = Summarise<Block>(t_.pages);
     bool ok = Concur(summary);
     if (ok && leads()) {
-      const Status status = decide(*t_.request >= 0 && !summary.out_of_range, summary.listed);
+      const bool in_range = *t_.request >= 0 && !summary.out_of_range;
+      const Status status =
+          Block::All(sides[t_.side] != kLost) ? decide(in_range, summary.listed, sides) : kBroken;
       Block::Sync();
       if (Block::Thread() == 0 && status != kOk) *t_.work = {status};
       Block::Sync();
@@ -52,7 +61,7 @@ class Side {
     const bool ok = exchange_.Agree();
     uint32_t status = kBroken;
     if (ok && leads()) {
-      status = Locked<Block>(t_.directory, t_.side, t_.timeout_ns, [&] { return record(), kOk; });
+      status = Locked<Block>(t_, [&] { return record(), kOk; });
       ForEachOther([&](int peer) { exchange_.Post(peer, 0, {status}); });
     } else if (ok && Block::Thread() == 0) {
       status = Min<uint32_t>(exchange_.Take(0, 0).words[0], kBroken);
@@ -70,7 +79,7 @@ class Side {
     if (status != kBroken || Block::Load(&t_.peers.control->state) != t_.peers.generation + 1) {
       return;
     }
-    Block::Store(&t_.directory.header->presence[t_.side], uint32_t(kLost));
+    t_.board->MarkLost<Block>(t_.side);
   }
 
   template <class Body>

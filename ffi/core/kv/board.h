@@ -1,0 +1,51 @@
+// What the hosts need of a link while a kernel waits. It lies in pinned host memory, where no copy
+// is needed to reach it, unless the link spans hosts. jax_ext/_kv/directory.py has the same layout.
+#pragma once
+
+#include "core/portable.h"
+
+namespace jx::kv {
+
+// A side that is closed starts no new call. One that is lost may have stopped anywhere.
+enum Presence : uint32_t { kHere, kClosed, kLost };
+
+struct Counts {
+  uint64_t requests, used[2], pages_sent, parts_received, overflows, evictions, refusals;
+};
+
+// Both sides' presence, from one load.
+struct Presences {
+  uint64_t bits;
+
+  JX_KERNEL Presence operator[](int side) const { return Presence(bits >> 32 * side); }
+  JX_KERNEL bool BothAreHere() const { return bits == 0; }
+};
+
+struct Board {
+  uint32_t presence[2];
+  Counts counts;  // The directory's, as of the last call that changed them.
+
+  // A GPU takes over a microsecond for it, so a call looks once, and then only in a long wait.
+  template <class Block>
+  JX_KERNEL Presences Look() const {
+    return {Block::Load(reinterpret_cast<const uint64_t*>(presence))};
+  }
+
+  template <class Block>
+  JX_KERNEL void MarkLost(int side) {
+    Block::Store(&presence[side], uint32_t(kLost));
+  }
+
+  // For one thread, under the lock.
+  template <class Block>
+  JX_KERNEL void Show(const Counts& current) {
+    struct Words {
+      uint64_t words[sizeof(Counts) / sizeof(uint64_t)];
+    } const shown = BitCast<Words>(Counts(current));
+    uint64_t* to = &counts.requests;
+    JX_UNROLL
+    for (uint64_t word : shown.words) Block::Store(to++, word);
+  }
+};
+
+}  // namespace jx::kv
