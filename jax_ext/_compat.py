@@ -6,8 +6,8 @@ from typing import Any
 from jax._src.core import remove_explicit_mesh_axis_names, trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.distributed import global_state
-from jax._src.lib import _jax
 from jax._src.util import weakref_cache_key_types
+from jaxlib import _jax
 from jaxlib.xla_client import execution_stream_id, register_custom_type_handler
 
 __all__ = [
