@@ -14,9 +14,9 @@ from pathlib import Path
 
 import jax
 
-from jax_ext._bench import plain
-from jax_ext._bench.report import is_split_gpu, report, table
-from jax_ext._bench.timing import chain, compile_all, microseconds
+from jax_ext._commands import plain
+from jax_ext._commands.report import is_split_gpu, report, table
+from jax_ext._commands.timing import chain, compile_all, microseconds
 
 __all__ = [
     "chain",

@@ -7,7 +7,6 @@ from jax_ext._all_reduce import (
     all_reduce_norm_quant,
     moe_all_reduce_norm,
 )
-from jax_ext._errors import CollectiveError
 from jax_ext._kv import (
     KVLayout,
     KVLink,
@@ -29,7 +28,8 @@ from jax_ext._logits import (
     top_k,
     trace_beams,
 )
-from jax_ext._workspace import Workspace
+from jax_ext._setup.workspace import Workspace
+from jax_ext._spec.errors import CollectiveError
 
 __all__ = [
     "CollectiveError",

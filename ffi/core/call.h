@@ -39,7 +39,7 @@ struct Buffer {
   }
 };
 
-// The static half of a call, written by `jax_ext._collective` as "name=value;name=value".
+// The static half of a call, written by `jax_ext._primitive.op` as "name=value;name=value".
 // Asking for a setting that is missing or malformed throws.
 class Settings {
  public:

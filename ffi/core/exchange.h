@@ -20,15 +20,15 @@ namespace jx {
 // The word that marks an empty slot. It is NaN in all three float types, and -1 as an id.
 inline constexpr uint32_t kEmptyWord = ~0u;
 
-JX_SHARED Vector EmptyVector() { return {kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord}; }
+JX_HOST_DEVICE Vector EmptyVector() { return {kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord}; }
 
 // A vector may arrive in parts, so every word is tested.
-JX_SHARED uint32_t HighestWord(const Vector& v) {
+JX_HOST_DEVICE uint32_t HighestWord(const Vector& v) {
   return Max(Max(Max(v.words[0], v.words[1]), v.words[2]), v.words[3]);
 }
 
 // Makes floats fit to post, by turning the empty word into a neighbouring NaN.
-JX_SHARED Vector Postable(Vector v) {
+JX_HOST_DEVICE Vector Postable(Vector v) {
   JX_UNROLL
   for (uint32_t& word : v.words) word = Min(word, kEmptyWord - 1);
   return v;
@@ -38,7 +38,7 @@ template <class Block>
 class Exchange {
  public:
   // On CUDA, `peers` must be a __grid_constant__ argument.
-  JX_KERNEL explicit Exchange(const Peers& peers)
+  JX_DEVICE explicit Exchange(const Peers& peers)
       : peers_(peers),
         epoch_(EpochOf(Block::LoadSinceLaunch(&peers.control->clock))),
         status_(Block::LoadSinceLaunch(&peers.control->state) == peers.generation ? kWell
@@ -51,21 +51,21 @@ class Exchange {
   }
 
   Exchange(const Exchange&) = delete;
-  JX_KERNEL ~Exchange() {
+  JX_DEVICE ~Exchange() {
     if (status_ >= 0) Report<Block>(peers_, epoch_, status_);
   }
 
-  JX_KERNEL int rank() const { return peers_.rank; }
-  JX_KERNEL int size() const { return peers_.size; }
+  JX_DEVICE int rank() const { return peers_.rank; }
+  JX_DEVICE int size() const { return peers_.size; }
 
   // Whether all has gone well as far as this thread knows. If not, the group's buffers may have
   // been freed: posts do nothing, waits return at once, and `Bulk` must not be touched. Threads
   // of a block may differ until `Agree`, so never skip a barrier on this.
-  JX_KERNEL bool ok() const { return status_ == kWell; }
+  JX_DEVICE bool ok() const { return status_ == kWell; }
 
   // Spins on `ready`, which reads local memory, until it is true or the group fails.
   template <class Ready>
-  JX_KERNEL bool Wait(int awaited, Ready ready) {
+  JX_DEVICE bool Wait(int awaited, Ready ready) {
     if (!ok()) return false;
     uint64_t since = 0;
     JX_NO_UNROLL
@@ -81,12 +81,12 @@ class Exchange {
   }
 
   // Words: the data is its own flag, so no word of `value` may be `kEmptyWord`.
-  JX_KERNEL void Post(int peer, size_t slot, const Vector& value) {
+  JX_DEVICE void Post(int peer, size_t slot, const Vector& value) {
     Block::StoreIf(ok(), At(peers_.buffers[peer], slot), value);
   }
 
   // Waits for a slot and empties it. After a failure it gives `EmptyVector()`.
-  JX_KERNEL Vector Take(size_t slot, int sender) {
+  JX_DEVICE Vector Take(size_t slot, int sender) {
     Vector values[1] = {};
     return TakeAll(values, sender, slot, 0, [](int) { return true; }) ? values[0] : EmptyVector();
   }
@@ -95,7 +95,7 @@ class Exchange {
   // at once. The other values must be `Postable`. After a failure it is false, and the wanted ones
   // may hold anything.
   template <int N, class Wanted>
-  JX_KERNEL bool TakeAll(Vector (&values)[N], int sender, size_t slot, int stride, Wanted wanted) {
+  JX_DEVICE bool TakeAll(Vector (&values)[N], int sender, size_t slot, int stride, Wanted wanted) {
     Vector* first = Block::Keep(At(peers_.own, slot));
     const bool taken = Wait(sender, [&] {
       uint32_t highest = 0;
@@ -113,15 +113,15 @@ class Exchange {
 
   // Bulk: plain bytes. The writers store, the block synchronises, and one thread signals. One
   // thread awaits, the block synchronises, and the readers load. A flag takes a words slot.
-  JX_KERNEL std::byte* Bulk(int peer) const {
+  JX_DEVICE std::byte* Bulk(int peer) const {
     return peers_.buffers[peer] + peers_.layout.BulkOffset(epoch_ % 2);
   }
 
-  JX_KERNEL void Signal(int peer, size_t slot) {
+  JX_DEVICE void Signal(int peer, size_t slot) {
     if (ok()) Block::StoreRelease(At(peers_.buffers[peer], slot)->words, 0u);
   }
 
-  JX_KERNEL bool Await(size_t slot, int sender) {
+  JX_DEVICE bool Await(size_t slot, int sender) {
     uint32_t* flag = At(peers_.own, slot)->words;
     if (!Wait(sender, [&] { return Block::LoadAcquire(flag) == 0; })) return false;
     Block::Store(flag, +kEmptyWord);
@@ -130,7 +130,7 @@ class Exchange {
 
   // A block barrier that returns whether every peer is in this same call and no thread of the
   // block has failed. It may be repeated, and is then only a vote.
-  JX_KERNEL bool Agree() {
+  JX_DEVICE bool Agree() {
     const bool first = !agreed_;
     agreed_ = true;
     if (first) {
@@ -155,7 +155,7 @@ class Exchange {
   }
 
  private:
-  JX_KERNEL Vector* At(std::byte* buffer, size_t slot) const {
+  JX_DEVICE Vector* At(std::byte* buffer, size_t slot) const {
     const size_t offset = peers_.layout.WordsOffset(epoch_ % 2) + slot * sizeof(Vector);
     return reinterpret_cast<Vector*>(buffer + offset);
   }
@@ -163,7 +163,7 @@ class Exchange {
   // On the block's last threads, so that a kernel can give greetings a warp with nothing else to
   // do.
   template <class Body>
-  JX_KERNEL void ForEachPeer(Body body) {
+  JX_DEVICE void ForEachPeer(Body body) {
     if constexpr (Block::kLanes >= kMaxRanks) {
       const int peer = Block::Threads() - 1 - Block::Thread();
       if (peer < peers_.size && peer != peers_.rank) body(peer);

@@ -27,9 +27,11 @@ struct Failure {
 };
 
 // A fingerprint with the low bits of the epoch that it belongs to.
-JX_SHARED uint64_t Greeting(uint32_t epoch, uint64_t call) { return uint64_t(epoch) << 48 | call; }
-JX_SHARED uint64_t CallOf(uint64_t greeting) { return greeting << 16 >> 16; }
-JX_SHARED bool IsFrom(uint32_t epoch, uint64_t greeting) {
+JX_HOST_DEVICE uint64_t Greeting(uint32_t epoch, uint64_t call) {
+  return uint64_t(epoch) << 48 | call;
+}
+JX_HOST_DEVICE uint64_t CallOf(uint64_t greeting) { return greeting << 16 >> 16; }
+JX_HOST_DEVICE bool IsFrom(uint32_t epoch, uint64_t greeting) {
   return greeting >> 48 == (epoch & 0xffff);
 }
 
@@ -60,7 +62,7 @@ struct Mailbox {
   uint32_t stop;
 };
 
-JX_SHARED uint32_t EpochOf(uint64_t clock) { return clock >> 32; }
+JX_HOST_DEVICE uint32_t EpochOf(uint64_t clock) { return clock >> 32; }
 
 struct Layout {
   static constexpr size_t kHeaderBytes = 4096;
@@ -73,11 +75,11 @@ struct Layout {
     size_t bulk = nbytes / 8;
     return {(nbytes - kHeaderBytes) / 2 - bulk, bulk};
   }
-  JX_SHARED size_t slots() const { return words_bytes / sizeof(Vector); }
-  JX_SHARED size_t WordsOffset(uint32_t side) const {
+  JX_HOST_DEVICE size_t slots() const { return words_bytes / sizeof(Vector); }
+  JX_HOST_DEVICE size_t WordsOffset(uint32_t side) const {
     return kHeaderBytes + (side ? words_bytes : 0);
   }
-  JX_SHARED size_t BulkOffset(uint32_t side) const {
+  JX_HOST_DEVICE size_t BulkOffset(uint32_t side) const {
     return kHeaderBytes + 2 * words_bytes + side * bulk_bytes;
   }
 };
@@ -95,8 +97,8 @@ struct Peers {
   Mailbox* mailbox;
   uint64_t timeout_ns;
 
-  JX_SHARED Header* header() const { return reinterpret_cast<Header*>(own); }
-  JX_SHARED Header* header(int peer) const { return reinterpret_cast<Header*>(buffers[peer]); }
+  JX_HOST_DEVICE Header* header() const { return reinterpret_cast<Header*>(own); }
+  JX_HOST_DEVICE Header* header(int peer) const { return reinterpret_cast<Header*>(buffers[peer]); }
 };
 
 }  // namespace jx

@@ -45,10 +45,10 @@ Member::Member(Device& device, Membership membership)
   const Segments& buffers = membership_.buffers;
   if (buffers.size() > kMaxRanks) throw std::invalid_argument("a group has at most 16 ranks");
   const Segment& own = *buffers.at(membership_.rank);
-  auto reach = std::make_shared<Reach>();
-  reach->multiprocessors = membership_.multiprocessors;
-  for (const auto& each : membership_.attachments) reach->attachments.push_back(each->address());
-  Peers& peers = reach->peers;
+  auto view = std::make_shared<GroupView>();
+  view->multiprocessors = membership_.multiprocessors;
+  for (const auto& each : membership_.attachments) view->attachments.push_back(each->address());
+  Peers& peers = view->peers;
   peers.generation = generations += 2;
   peers.rank = membership_.rank;
   peers.size = buffers.size();
@@ -58,10 +58,10 @@ Member::Member(Device& device, Membership membership)
   peers.mailbox = reinterpret_cast<Mailbox*>(mailbox_->address());
   peers.timeout_ns = Min(membership_.timeout * 1e9, 1e18);
   peers.control = device.TakeControl();
-  reach_ = std::move(reach);
+  view_ = std::move(view);
 }
 
-Member::~Member() { device_.ReturnControl(reach_->peers.control); }
+Member::~Member() { device_.ReturnControl(view_->peers.control); }
 
 void Member::Open(const std::shared_ptr<Member>& member) {
   member->Reset();
@@ -83,7 +83,7 @@ bool Member::HideIfUnused(int64_t key) {
 }
 
 void Member::Reset(Stream stream) {
-  const Peers& peers = reach_->peers;
+  const Peers& peers = view_->peers;
   auto fill = [&](void* to, uint32_t word, size_t nbytes = sizeof(uint32_t)) {
     device_.FillWords(to, word, nbytes, stream);
   };
@@ -98,7 +98,7 @@ void Member::Reset(Stream stream) {
 
 void Member::Close(Stream stream) {
   std::lock_guard launch(launching);
-  device_.FillWords(&reach_->peers.control->state, 0, sizeof(uint32_t), stream);
+  device_.FillWords(&view_->peers.control->state, 0, sizeof(uint32_t), stream);
   std::lock_guard lock(registry->mutex);
   registry->members.erase({membership_.key, device_.ordinal()});
 }
@@ -109,20 +109,20 @@ void Member::Release() {
 }
 
 std::optional<Failure> Member::failure() const {
-  Failure& failure = reach_->peers.mailbox->failure;
+  Failure& failure = view_->peers.mailbox->failure;
   if (std::atomic_ref(failure.cause).load(std::memory_order_acquire) == Cause::kNone) return {};
   const Failure copy = failure;
   // A reset may have begun to clear it.
   return copy.cause == Cause::kNone ? std::nullopt : std::optional(copy);
 }
 
-uint64_t Member::waited_at() const { return std::atomic_ref(reach_->peers.mailbox->waited_at); }
+uint64_t Member::waited_at() const { return std::atomic_ref(view_->peers.mailbox->waited_at); }
 
-void Member::Stop(int peer) { std::atomic_ref(reach_->peers.mailbox->stop) = peer + 1; }
+void Member::Stop(int peer) { std::atomic_ref(view_->peers.mailbox->stop) = peer + 1; }
 
 void Member::Announce(uint64_t call) {
   if (failure()) return;  // A failed rank never posts.
-  const Peers& peers = reach_->peers;
+  const Peers& peers = view_->peers;
   for (int peer = 0; peer < peers.size; peer++) {
     if (membership_.ordinals[peer] >= 0) continue;
     uint64_t clock;

@@ -21,7 +21,7 @@ struct Membership {
 
 // All that a member's launches are made from. It owns no memory, so a CUDA site can keep it after
 // the group has closed.
-struct Reach {
+struct GroupView {
   Peers peers;
   int multiprocessors;
   std::vector<std::byte*> attachments;
@@ -81,7 +81,7 @@ class Member {
 
   Device& device() const { return device_; }
   const Membership& membership() const { return membership_; }
-  const std::shared_ptr<const Reach>& reach() const { return reach_; }
+  const std::shared_ptr<const GroupView>& view() const { return view_; }
 
   // Held while a call is launched, so that two threads do not mix their kernels.
   std::mutex launching;
@@ -90,7 +90,7 @@ class Member {
   Device& device_;
   Membership membership_;
   const std::shared_ptr<Segment> mailbox_;
-  std::shared_ptr<const Reach> reach_;
+  std::shared_ptr<const GroupView> view_;
 };
 
 }  // namespace jx

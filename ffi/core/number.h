@@ -13,12 +13,12 @@
 
 namespace jx {
 
-JX_SHARED float NaN() { return BitCast<float>(0x7fffffffu); }
+JX_HOST_DEVICE float NaN() { return BitCast<float>(0x7fffffffu); }
 
 // Rounds a magnitude to nearest even in a format narrower than float32, and returns its exponent
 // and mantissa fields. The caller deals with NaN, the sign and overflow.
 template <int kMantissa, int kBias>
-JX_SHARED uint32_t NarrowMagnitude(float magnitude) {
+JX_HOST_DEVICE uint32_t NarrowMagnitude(float magnitude) {
   constexpr uint32_t kDropped = 23 - kMantissa, kSmallestNormal = (128 - kBias) << 23;
   uint32_t bits = BitCast<uint32_t>(magnitude);
   if (bits < kSmallestNormal) {
@@ -32,7 +32,7 @@ JX_SHARED uint32_t NarrowMagnitude(float magnitude) {
 
 // The inverse of NarrowMagnitude, for finite values.
 template <int kMantissa, int kBias>
-JX_SHARED float WidenMagnitude(uint32_t fields) {
+JX_HOST_DEVICE float WidenMagnitude(uint32_t fields) {
   constexpr uint32_t kStep = (128 - kBias - kMantissa) << 23;
   if (fields >> kMantissa == 0) return fields * BitCast<float>(kStep);
   return BitCast<float>((fields << (23 - kMantissa)) + ((127 - kBias) << 23));
@@ -43,15 +43,17 @@ JX_SHARED float WidenMagnitude(uint32_t fields) {
 struct Float32 {
   using Bits = uint32_t;
   static constexpr int kPerWord = 1, kPerVector = 4;
-  static JX_SHARED float Widen(Bits bits) { return BitCast<float>(bits); }
-  static JX_SHARED uint32_t Narrow(const float* values) { return BitCast<uint32_t>(values[0]); }
+  static JX_HOST_DEVICE float Widen(Bits bits) { return BitCast<float>(bits); }
+  static JX_HOST_DEVICE uint32_t Narrow(const float* values) {
+    return BitCast<uint32_t>(values[0]);
+  }
 };
 
 struct BFloat16 {
   using Bits = uint16_t;
   static constexpr int kPerWord = 2, kPerVector = 8;
-  static JX_SHARED float Widen(uint32_t bits) { return BitCast<float>(bits << 16); }
-  static JX_SHARED uint32_t Narrow(const float* values) {
+  static JX_HOST_DEVICE float Widen(uint32_t bits) { return BitCast<float>(bits << 16); }
+  static JX_HOST_DEVICE uint32_t Narrow(const float* values) {
 #ifdef __CUDA_ARCH__
     return BitCast<uint32_t>(__floats2bfloat162_rn(values[0], values[1]));
 #else
@@ -67,7 +69,7 @@ struct BFloat16 {
 struct Float16 {
   using Bits = uint16_t;
   static constexpr int kPerWord = 2, kPerVector = 8;
-  static JX_SHARED float Widen(Bits bits) {
+  static JX_HOST_DEVICE float Widen(Bits bits) {
 #ifdef __CUDA_ARCH__
     return __half2float(__ushort_as_half(bits));
 #else
@@ -77,7 +79,7 @@ struct Float16 {
     return bits >> 15 ? -magnitude : magnitude;
 #endif
   }
-  static JX_SHARED uint32_t Narrow(const float* values) {
+  static JX_HOST_DEVICE uint32_t Narrow(const float* values) {
 #ifdef __CUDA_ARCH__
     return BitCast<uint32_t>(__floats2half2_rn(values[0], values[1]));
 #else
@@ -94,9 +96,9 @@ struct Float16 {
 template <class T>
 struct Floats {
   float values[T::kPerVector];
-  JX_SHARED float& operator[](int i) { return values[i]; }
-  JX_SHARED float operator[](int i) const { return values[i]; }
-  JX_SHARED Floats operator+(Floats other) const {
+  JX_HOST_DEVICE float& operator[](int i) { return values[i]; }
+  JX_HOST_DEVICE float operator[](int i) const { return values[i]; }
+  JX_HOST_DEVICE Floats operator+(Floats other) const {
     JX_UNROLL
     for (int i = 0; i < T::kPerVector; i++) other[i] = values[i] + other[i];
     return other;
@@ -104,7 +106,7 @@ struct Floats {
 };
 
 template <class T>
-JX_SHARED Floats<T> Unpack(const Vector& vector) {
+JX_HOST_DEVICE Floats<T> Unpack(const Vector& vector) {
   Floats<T> floats;
   JX_UNROLL
   for (int i = 0; i < T::kPerVector; i++) {
@@ -114,7 +116,7 @@ JX_SHARED Floats<T> Unpack(const Vector& vector) {
 }
 
 template <class T>
-JX_SHARED Vector Pack(const Floats<T>& floats) {
+JX_HOST_DEVICE Vector Pack(const Floats<T>& floats) {
   Vector vector;
   JX_UNROLL
   for (int i = 0; i < 4; i++) vector.words[i] = T::Narrow(floats.values + i * T::kPerWord);
@@ -124,7 +126,7 @@ JX_SHARED Vector Pack(const Floats<T>& floats) {
 // Each sum in float32, rounded to T. Float32 has over twice the digits of the 16-bit types, so
 // adding in those types gives the same bits.
 template <class T>
-JX_SHARED Vector Plus(Vector left, const Vector& right) {
+JX_HOST_DEVICE Vector Plus(Vector left, const Vector& right) {
 #ifdef __CUDA_ARCH__
   if constexpr (T::kPerWord == 2) {
     using Pair = std::conditional_t<std::is_same_v<T, Float16>, __half2, __nv_bfloat162>;
@@ -140,18 +142,18 @@ JX_SHARED Vector Plus(Vector left, const Vector& right) {
 }
 
 template <class T>
-JX_SHARED float Rounded(float value) {
+JX_HOST_DEVICE float Rounded(float value) {
   const float word[2] = {value, 0};
   return T::Widen(T::Narrow(word));
 }
 
 template <class T>
-JX_SHARED float LoadElement(const void* array, size_t index) {
+JX_HOST_DEVICE float LoadElement(const void* array, size_t index) {
   return T::Widen(static_cast<const typename T::Bits*>(array)[index]);
 }
 
 template <class T>
-JX_SHARED void StoreElement(void* array, size_t index, float value) {
+JX_HOST_DEVICE void StoreElement(void* array, size_t index, float value) {
   float word[2] = {value, 0};
   static_cast<typename T::Bits*>(array)[index] = T::Narrow(word);
 }

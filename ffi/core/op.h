@@ -11,11 +11,11 @@ namespace jx {
 // What a kernel's launcher is given beside the call. A back end may add to it.
 struct Caller {
   const Device& device;
-  const Reach* reach;  // Null for a local op, and in `closed`.
-  Peers peers;         // Set only with `reach`.
+  const GroupView* view;  // Null for a local op, and in `closed`.
+  Peers peers;            // Set only with `view`.
 
   // What to size a grid from: the same on every rank of a group.
-  int multiprocessors() const { return reach ? reach->multiprocessors : device.multiprocessors(); }
+  int multiprocessors() const { return view ? view->multiprocessors : device.multiprocessors(); }
 };
 
 template <class Context>

@@ -5,14 +5,14 @@
 #include <cstdint>
 #include <cstring>
 
-// JX_SHARED runs on the host and in kernels; JX_KERNEL and JX_COLD only in kernels.
+// JX_HOST_DEVICE runs on the host and in kernels; JX_DEVICE and JX_COLD only in kernels.
 #ifdef __CUDACC__
-#define JX_SHARED __host__ __device__ __forceinline__
-#define JX_KERNEL __device__ __forceinline__
+#define JX_HOST_DEVICE __host__ __device__ __forceinline__
+#define JX_DEVICE __device__ __forceinline__
 #define JX_COLD __device__ __noinline__
 #else
-#define JX_SHARED inline
-#define JX_KERNEL inline
+#define JX_HOST_DEVICE inline
+#define JX_DEVICE inline
 #define JX_COLD [[gnu::noinline]]
 #endif
 
@@ -32,7 +32,7 @@ struct alignas(16) Vector {
 };
 
 template <class To, class From>
-JX_SHARED To BitCast(const From& from) {
+JX_HOST_DEVICE To BitCast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof to);
@@ -40,26 +40,26 @@ JX_SHARED To BitCast(const From& from) {
 }
 
 template <class T>
-JX_SHARED constexpr T Min(T a, T b) {
+JX_HOST_DEVICE constexpr T Min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-JX_SHARED constexpr T Max(T a, T b) {
+JX_HOST_DEVICE constexpr T Max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T, class U>
-JX_SHARED constexpr T CeilDiv(T value, U divisor) {
+JX_HOST_DEVICE constexpr T CeilDiv(T value, U divisor) {
   return (value + divisor - 1) / divisor;
 }
 
 template <class T, class U>
-JX_SHARED constexpr T RoundUp(T value, U multiple) {
+JX_HOST_DEVICE constexpr T RoundUp(T value, U multiple) {
   return CeilDiv(value, multiple) * multiple;
 }
 
-JX_SHARED bool IsAligned(const void* address, size_t bytes = sizeof(Vector)) {
+JX_HOST_DEVICE bool IsAligned(const void* address, size_t bytes = sizeof(Vector)) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 

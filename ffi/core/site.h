@@ -77,7 +77,7 @@ class SiteOf : public Site {
 struct Backend {
   XLA_FFI_Handler* instantiate;
   XLA_FFI_Handler* execute;
-  XLA_FFI_Handler* marker;  // Of the calls that are no op: see jax_ext/_markers.py.
+  XLA_FFI_Handler* marker;  // Of the calls that are no op: see jax_ext/_setup/markers.py.
   ffi::TypeId* site_id;
   const ffi::TypeInfo* site_info;
   Device& (*device)(int ordinal);

@@ -9,13 +9,13 @@ namespace jx {
 
 // Shows the host that this rank is in a long wait.
 template <class Block>
-JX_KERNEL void ShowWaiting(const Peers& peers) {
+JX_DEVICE void ShowWaiting(const Peers& peers) {
   Block::Store(&peers.mailbox->waited_at, Block::Now());
 }
 
 // That, and whether the host wants the wait ended.
 template <class Block>
-JX_KERNEL bool IsStopped(const Peers& peers) {
+JX_DEVICE bool IsStopped(const Peers& peers) {
   ShowWaiting<Block>(peers);
   return Block::Load(&peers.mailbox->stop) != 0;
 }
@@ -23,7 +23,7 @@ JX_KERNEL bool IsStopped(const Peers& peers) {
 // Whether there is a reason to stop waiting. `look` counts from 1, and `since` is when the wait
 // began. A look reads one peer's greeting, and only one in kMaxRanks goes as far as the host.
 template <class Block>
-JX_KERNEL bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uint64_t since) {
+JX_DEVICE bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uint64_t since) {
   if (Block::Load(&peers.control->state) != peers.generation) return true;
   if (Block::Load(&peers.header()->alarm) || Block::Now() > since + peers.timeout_ns) return true;
   const int peer = look % kMaxRanks;
@@ -35,12 +35,12 @@ JX_KERNEL bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uin
 // Marks this rank failed, which ends its waits and keeps it from ever posting again. True for the
 // first caller only, who must then call `Report`.
 template <class Block>
-JX_KERNEL bool GiveUp(const Peers& peers) {
+JX_DEVICE bool GiveUp(const Peers& peers) {
   return Block::CompareAndSwap(&peers.control->state, peers.generation, peers.generation + 1);
 }
 
 template <class Block>
-JX_KERNEL Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
+JX_DEVICE Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
   const Header* header = peers.header();
   if (uint32_t alarm = Block::LoadAcquire(&header->alarm)) return header->failures[alarm - 1];
   if (uint32_t stop = Block::Load(&peers.mailbox->stop)) {
@@ -70,7 +70,7 @@ JX_KERNEL Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
 
 // Tells the host and every peer.
 template <class Block>
-JX_KERNEL void Publish(const Peers& peers, const Failure& failure) {
+JX_DEVICE void Publish(const Peers& peers, const Failure& failure) {
   Failure* report = &peers.mailbox->failure;
   report->rank = failure.rank;
   report->peer = failure.peer;

@@ -46,8 +46,8 @@ ffi::Future Execute(int32_t ordinal, Site* site, ffi::RemainingArgs args, ffi::R
     if (auto member = Member::Find(site->key, ordinal)) {
       auto* worker = static_cast<Worker*>(member.get());
       auto run = [=, own = std::make_shared<QueuedCall>(site->Decode(args, rets))] {
-        const Reach& reach = *worker->reach();
-        Context context{worker->device(), &reach, reach.For(site->call)};
+        const GroupView& view = *worker->view();
+        Context context{worker->device(), &view, view.For(site->call)};
         Complete(site, ordinal, promise,
                  Guard(site->name, [&] { site->op.run(own->call, context); }));
       };

@@ -1,4 +1,4 @@
-// The CPU handler of markers: see jax_ext/_markers.py.
+// The CPU handler of markers: see jax_ext/_setup/markers.py.
 #pragma once
 
 #include "xla/ffi/api/c_api.h"

@@ -60,7 +60,7 @@ void Worker::Serve() {
 // One word is enough: rank 0 finishes a call only after every rank has begun it.
 std::list<Job>::iterator Worker::Lead() {
   std::lock_guard lock(mutex_);
-  Peers group = reach()->For(0);
+  Peers group = view()->For(0);
   if (Block::Load(&group.control->state) == group.generation) {
     for (int peer = 1; peer < group.size; peer++) {
       Block::Store(&group.header(peer)->next_site, jobs_.front().site);
@@ -71,7 +71,7 @@ std::list<Job>::iterator Worker::Lead() {
 
 std::list<Job>::iterator Worker::Follow() {
   std::unique_lock lock(mutex_);
-  const Peers group = reach()->For(jobs_.front().call);
+  const Peers group = view()->For(jobs_.front().call);
   const uint32_t epoch = EpochOf(Block::Load(&group.control->clock));
   uint64_t since = 0;
   for (uint32_t spins = 1; Block::Load(&group.control->state) == group.generation; spins++) {

@@ -40,7 +40,7 @@ std::optional<Failure> FirstRun::Meet(Stage stage, const Member& member, uint64_
   lobby().changed.notify_all();
 
   using namespace std::chrono;
-  const auto deadline = steady_clock::now() + nanoseconds(member.reach()->peers.timeout_ns);
+  const auto deadline = steady_clock::now() + nanoseconds(member.view()->peers.timeout_ns);
   // A kernel that fails cannot notify.
   while (missing() != group.ordinals.end() && !waiter.failure && !member.failure()) {
     if (steady_clock::now() < deadline) {

@@ -13,15 +13,15 @@ struct Site : SiteOf<Site, Context> {
   using SiteOf::SiteOf;
   FirstRun first_run;
 
-  // The reach that this site had on a device when it last found its member there, if it ever did.
-  std::shared_ptr<const Reach> LastReach(int ordinal, const Member* member) {
+  // The view that this site had on a device when it last found its member there, if it ever did.
+  std::shared_ptr<const GroupView> LastView(int ordinal, const Member* member) {
     std::lock_guard lock(mutex);
-    if (member) reaches[ordinal] = member->reach();
-    return reaches[ordinal];
+    if (member) views[ordinal] = member->view();
+    return views[ordinal];
   }
 
   std::mutex mutex;
-  std::map<int, std::shared_ptr<const Reach>> reaches;
+  std::map<int, std::shared_ptr<const GroupView>> views;
 };
 
 bool IsCapturing(cudaStream_t stream) {
@@ -35,14 +35,14 @@ ffi::Error Execute(cudaStream_t stream, int32_t ordinal, Site* site, ffi::Remain
   return Guard(site->name, [&] {
     Call call = site->Decode(args, rets);
     std::shared_ptr<Member> member = Member::Find(site->key, ordinal);
-    std::shared_ptr<const Reach> reach = site->LastReach(ordinal, member.get());
+    std::shared_ptr<const GroupView> view = site->LastView(ordinal, member.get());
     const Device& device = DeviceAt<Device>(ordinal);
     // If the update of a graph fails, XLA's next run replays it on the old addresses. So after
     // closing, capture the same launches as before. As in any replay, they find the group closed.
-    if (!member && !(reach && IsCapturing(stream))) {
+    if (!member && !(view && IsCapturing(stream))) {
       return site->RunAlone(call, {{device, nullptr, {}}, stream});
     }
-    const Context context{{device, reach.get(), reach->For(site->call)}, stream};
+    const Context context{{device, view.get(), view->For(site->call)}, stream};
     if (!member) return site->op.run(call, context);
 
     auto meet = [&](FirstRun::Stage stage) {

@@ -5,20 +5,20 @@
 
 namespace jx::cuda::ptx {
 
-JX_KERNEL uint32_t LoadRelaxedSystem(const uint32_t* from) {
+JX_DEVICE uint32_t LoadRelaxedSystem(const uint32_t* from) {
   uint32_t value;
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 
-JX_KERNEL uint64_t LoadRelaxedSystem(const uint64_t* from) {
+JX_DEVICE uint64_t LoadRelaxedSystem(const uint64_t* from) {
   uint64_t value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
 
 // Each word is atomic. The vector as a whole is not.
-JX_KERNEL void LoadRelaxedSystemIf(bool wanted, const Vector* from, Vector& v) {
+JX_DEVICE void LoadRelaxedSystemIf(bool wanted, const Vector* from, Vector& v) {
   asm volatile(
       "{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0;"
       "@wanted ld.relaxed.sys.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
@@ -27,15 +27,15 @@ JX_KERNEL void LoadRelaxedSystemIf(bool wanted, const Vector* from, Vector& v) {
       : "memory");
 }
 
-JX_KERNEL void StoreRelaxedSystem(uint32_t* to, uint32_t value) {
+JX_DEVICE void StoreRelaxedSystem(uint32_t* to, uint32_t value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
-JX_KERNEL void StoreRelaxedSystem(uint64_t* to, uint64_t value) {
+JX_DEVICE void StoreRelaxedSystem(uint64_t* to, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
-JX_KERNEL void StoreRelaxedSystemIf(bool wanted, Vector* to, const Vector& v) {
+JX_DEVICE void StoreRelaxedSystemIf(bool wanted, Vector* to, const Vector& v) {
   asm volatile(
       "{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0;"
       "@wanted st.relaxed.sys.global.v4.u32 [%0], {%1,%2,%3,%4}; }" ::"l"(to),
@@ -43,27 +43,27 @@ JX_KERNEL void StoreRelaxedSystemIf(bool wanted, Vector* to, const Vector& v) {
       : "memory");
 }
 
-JX_KERNEL uint32_t LoadAcquireSystem(const uint32_t* from) {
+JX_DEVICE uint32_t LoadAcquireSystem(const uint32_t* from) {
   uint32_t value;
   asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 
-JX_KERNEL uint64_t LoadAcquireSystem(const uint64_t* from) {
+JX_DEVICE uint64_t LoadAcquireSystem(const uint64_t* from) {
   uint64_t value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
 
-JX_KERNEL void StoreReleaseSystem(uint32_t* to, uint32_t value) {
+JX_DEVICE void StoreReleaseSystem(uint32_t* to, uint32_t value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
-JX_KERNEL void StoreReleaseSystem(uint64_t* to, uint64_t value) {
+JX_DEVICE void StoreReleaseSystem(uint64_t* to, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
-JX_KERNEL uint32_t CompareAndSwapAcqRelSystem(uint32_t* at, uint32_t expected, uint32_t desired) {
+JX_DEVICE uint32_t CompareAndSwapAcqRelSystem(uint32_t* at, uint32_t expected, uint32_t desired) {
   uint32_t old;
   asm volatile("atom.acq_rel.sys.global.cas.b32 %0, [%1], %2, %3;"
                : "=r"(old)
@@ -72,7 +72,7 @@ JX_KERNEL uint32_t CompareAndSwapAcqRelSystem(uint32_t* at, uint32_t expected, u
   return old;
 }
 
-JX_KERNEL uint64_t CompareAndSwapAcqRelSystem(uint64_t* at, uint64_t expected, uint64_t desired) {
+JX_DEVICE uint64_t CompareAndSwapAcqRelSystem(uint64_t* at, uint64_t expected, uint64_t desired) {
   uint64_t old;
   asm volatile("atom.acq_rel.sys.global.cas.b64 %0, [%1], %2, %3;"
                : "=l"(old)
@@ -81,24 +81,24 @@ JX_KERNEL uint64_t CompareAndSwapAcqRelSystem(uint64_t* at, uint64_t expected, u
   return old;
 }
 
-JX_KERNEL void AddRelaxedDevice(uint64_t* to, uint64_t value) {
+JX_DEVICE void AddRelaxedDevice(uint64_t* to, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
-JX_KERNEL void FenceSequentialSystem() { asm volatile("fence.sc.sys;" ::: "memory"); }
+JX_DEVICE void FenceSequentialSystem() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 template <class T>
-JX_KERNEL T* Opaque(T* address) {
+JX_DEVICE T* Opaque(T* address) {
   asm volatile("" : "+l"(address));
   return address;
 }
 
-JX_KERNEL int Opaque(int value) {
+JX_DEVICE int Opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
-JX_KERNEL uint64_t Nanoseconds() {
+JX_DEVICE uint64_t Nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
   return now;
@@ -111,31 +111,31 @@ JX_KERNEL uint64_t Nanoseconds() {
 #define JX_CLUSTER_ASM(...) __trap()
 #endif
 
-JX_KERNEL uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+JX_DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A barrier in shared memory opens, once, when it has been told how many bytes to expect and they
 // have been sent to it, in either order.
-JX_KERNEL void MakeBarrierReleaseCluster(uint64_t* barrier) {
+JX_DEVICE void MakeBarrierReleaseCluster(uint64_t* barrier) {
   JX_CLUSTER_ASM(
       "mbarrier.init.shared::cta.b64 [%0], 1;"
       "fence.mbarrier_init.release.cluster;" ::"r"(SharedAddress(barrier)) : "memory");
 }
 
-JX_KERNEL void ExpectBytes(uint64_t* barrier, uint32_t bytes) {
+JX_DEVICE void ExpectBytes(uint64_t* barrier, uint32_t bytes) {
   JX_CLUSTER_ASM("mbarrier.arrive.expect_tx.relaxed.cluster.shared::cta.b64 _, [%0], %1;" ::"r"(
                      SharedAddress(barrier)),
                  "r"(bytes) : "memory");
 }
 
-JX_KERNEL void ArriveRelaxedCluster() {
+JX_DEVICE void ArriveRelaxedCluster() {
   JX_CLUSTER_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
 }
 
-JX_KERNEL void WaitAcquireCluster() { JX_CLUSTER_ASM("barrier.cluster.wait;" :: : "memory"); }
+JX_DEVICE void WaitAcquireCluster() { JX_CLUSTER_ASM("barrier.cluster.wait;" :: : "memory"); }
 
 // Stores to the shared memory of another block of the cluster, and counts it on that block's
 // barrier.
-JX_KERNEL void SendCluster(uint32_t block, void* to, uint64_t value, uint64_t* barrier) {
+JX_DEVICE void SendCluster(uint32_t block, void* to, uint64_t value, uint64_t* barrier) {
   JX_CLUSTER_ASM(
       "{ .reg .u32 to, barrier;"
       "mapa.shared::cluster.u32 to, %0, %2;"
@@ -145,7 +145,7 @@ JX_KERNEL void SendCluster(uint32_t block, void* to, uint64_t value, uint64_t* b
       "r"(SharedAddress(barrier)), "r"(block), "l"(value) : "memory");
 }
 
-JX_KERNEL bool HasOpenedAcquireCluster(uint64_t* barrier) {
+JX_DEVICE bool HasOpenedAcquireCluster(uint64_t* barrier) {
   uint32_t open = 0;
   JX_CLUSTER_ASM(
       "{ .reg .pred open;"
@@ -155,33 +155,33 @@ JX_KERNEL bool HasOpenedAcquireCluster(uint64_t* barrier) {
 }
 
 // One instruction each. Subnormals count as zero.
-JX_KERNEL float Exp2Approximate(float x) {
+JX_DEVICE float Exp2Approximate(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-JX_KERNEL float Log2Approximate(float x) {
+JX_DEVICE float Log2Approximate(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 // The 128 bytes here may become anything, and need never be written back to memory.
-JX_KERNEL void DiscardLine(void* address) {
+JX_DEVICE void DiscardLine(void* address) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
 }
 
-JX_KERNEL void PrefetchToL1(const void* address) {
+JX_DEVICE void PrefetchToL1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // The two halves of `Grid::starts_early`.
-JX_KERNEL void LetNextKernelStart() {
+JX_DEVICE void LetNextKernelStart() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-JX_KERNEL void AwaitLastKernel() {
+JX_DEVICE void AwaitLastKernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

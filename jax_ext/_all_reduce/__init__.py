@@ -1,6 +1,6 @@
 """The all-reduce family."""
 
-from jax_ext._all_reduce._norm import all_reduce_norm, all_reduce_norm_quant, moe_all_reduce_norm
-from jax_ext._all_reduce._sum import all_reduce
+from jax_ext._all_reduce.norm import all_reduce_norm, all_reduce_norm_quant, moe_all_reduce_norm
+from jax_ext._all_reduce.sum import all_reduce
 
 __all__ = ["all_reduce", "all_reduce_norm", "all_reduce_norm_quant", "moe_all_reduce_norm"]

@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
 import jax_ext as jx
-from jax_ext._bench import plain
-from jax_ext._bench.report import is_split_gpu, report
-from jax_ext._bench.timing import chain, microseconds
+from jax_ext._commands import plain
 from jax_ext._commands.ranks import AXIS, CACHE_SPEC, halves, on_ranks, put
+from jax_ext._commands.report import is_split_gpu, report
+from jax_ext._commands.timing import chain, microseconds
 
 _HIDDEN, _VOCABULARY, _PAGE = 4096, 128256, (16, 8, 128)
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from jax_ext import _nvml
-from jax_ext._bench.report import hardware
+from jax_ext._commands.report import hardware
 from jax_ext._runtime import JaxDevice, backends, cuda_machine, machine_of
-from jax_ext._topology import gpu_of, link_between
+from jax_ext._setup import nvml
+from jax_ext._setup.topology import gpu_of, interconnect_between
 
 _DRIVER_NODE = Path("/dev/nvidiactl")
 
@@ -31,7 +31,7 @@ def describe(devices: Sequence[JaxDevice]) -> list[str]:
         say("compiler", f"CUDA {_version(built.compiler_version())}, for {architectures}")
     say("devices", hardware())
     if machine := machine_of(devices[0]):
-        release = _nvml.driver_version() or "of unknown release"
+        release = nvml.driver_version() or "of unknown release"
         say("driver", f"{release}, for CUDA {_version(machine.driver_version())}")
         found = sorted({gpu.capability for gpu in map(gpu_of, devices) if gpu})
         say("GPUs", ", ".join(f"sm_{each}" for each in found))
@@ -49,7 +49,9 @@ def _describe_links(devices: Sequence[JaxDevice]) -> list[str]:
     pairs: dict[str, list[str]] = {}
     doubts: dict[str, str] = {}
     for (i, first), (j, second) in itertools.combinations(enumerate(devices), 2):
-        ways = [link_between(a, b, gpu_of(b)) for a, b in ((first, second), (second, first))]
+        ways = [
+            interconnect_between(a, b, gpu_of(b)) for a, b in ((first, second), (second, first))
+        ]
         kind, doubt = max(ways, key=lambda way: bool(way.doubt))
         verdict = f"{kind}, kernels {'NOT promised' if doubt else 'promised'}"
         pairs.setdefault(verdict, []).append(f"{i}-{j}")

@@ -21,10 +21,10 @@ from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
 import jax_ext as jx
-from jax_ext._bench.report import hardware
-from jax_ext._bench.timing import compile_all
 from jax_ext._commands import soak_calls
 from jax_ext._commands.ranks import AXIS, CACHE_SPEC, halves, on_ranks, put
+from jax_ext._commands.report import hardware
+from jax_ext._commands.timing import compile_all
 
 _TIMEOUT = 30.0
 _DTYPES = ["float32", "bfloat16", "float16"]

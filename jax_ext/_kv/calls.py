@@ -5,10 +5,10 @@ from typing import Any
 import jax
 
 from jax_ext._kv.directory import SOURCE, TARGET
+from jax_ext._kv.endpoint import RECEIVE, SEND, Endpoint
 from jax_ext._kv.indices import checked_wait
 from jax_ext._kv.link import KVLink
-from jax_ext._kv.side import RECEIVE, SEND, Side
-from jax_ext.reference._modes import default_modes
+from jax_ext._spec.modes import default_modes
 
 
 @default_modes()
@@ -59,7 +59,7 @@ def recv_kv(
     return side.call(RECEIVE, cache, pages, request, checked_wait("recv_kv", wait))
 
 
-def _side_of(op: str, link: KVLink, side: int) -> Side:
+def _side_of(op: str, link: KVLink, side: int) -> Endpoint:
     if not isinstance(link, KVLink):
         raise TypeError(f"{op}: link is {link!r}. Pass a jax_ext.KVLink.")
     return link._side(op, side)

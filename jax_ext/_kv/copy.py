@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 
-from jax_ext._collective import Named, Op, varying_axes
 from jax_ext._kv.description import DEFAULT_DIMS, describe_leaves
 from jax_ext._kv.indices import never_empty, page_list, scratch
 from jax_ext._kv.moves import encode
 from jax_ext._kv.plan import plan_copy
-from jax_ext.reference._modes import default_modes
+from jax_ext._primitive.axes import varying_axes
+from jax_ext._primitive.op import Named, Op
+from jax_ext._spec.modes import default_modes
 
 
 @default_modes()

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from jax_ext._runtime import JaxDevice, Segment, native
+from jax_ext._spec.results import Stats
 
 SOURCE, TARGET = 0, 1
 SIDE_NAMES = "source", "target"
@@ -21,21 +22,6 @@ class Presence(IntEnum):
     """The side starts no new call. What a closed source has sent can still be received."""
     LOST = 2
     """The side may have stopped anywhere, so nobody waits for it, even if it has the lock."""
-
-
-class Stats(NamedTuple):
-    """What a link holds now, and what it has done so far. Pages are the source's."""
-
-    requests: int
-    pages_in_use: int
-    host_pages_in_use: int
-    bytes_sent: int
-    bytes_received: int
-    overflows: int
-    """Requests that went to the host tier."""
-    evictions: int
-    refusals: int
-    """Sends whose status was not OK."""
 
 
 def directory_bytes(capacity: int, host_capacity: int) -> int:

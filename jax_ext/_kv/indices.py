@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext.reference._modes import default_modes
-from jax_ext.reference._unreduced import require_summed
+from jax_ext._spec.modes import default_modes
+from jax_ext._spec.unreduced import require_summed
 
 _LARGEST = np.iinfo(np.int32).max
 _INVALID = -2

@@ -3,13 +3,13 @@
 import numbers
 from typing import Any, Literal, Self
 
-from jax_ext import _bootstrap
-from jax_ext._bootstrap import OtherJob, is_local
-from jax_ext._group import checked_timeout, require_outside_trace
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.link import KVLink
 from jax_ext._kv.terms import Terms
+from jax_ext._setup import processes
+from jax_ext._setup.group import checked_timeout, require_outside_trace
+from jax_ext._setup.processes import OtherJob, is_local
 
 
 class KVListener:
@@ -44,7 +44,7 @@ class KVListener:
         own = self._layout._description
         self._terms = Terms(own, own, capacity, host_capacity, mode, timeout).checked()
         self._address, self._closed = address, False
-        self._door = _bootstrap.open_door(address, self._layout._devices)
+        self._listener = processes.listen(address, self._layout._devices)
 
     def accept(self, timeout: float | None = None) -> KVLink:
         """The link to the next job that connects. After any error, it can be called again.
@@ -61,7 +61,7 @@ class KVListener:
             wait = checked_timeout(wait)
         buffer = terms.capacity, terms.host_capacity, terms.mode
         offer = _offer(self._side, self._layout) | {"buffer": buffer}
-        other = _bootstrap.answer(self._door, self._layout._devices, offer, wait, terms.timeout)
+        other = processes.answer(self._listener, self._layout._devices, offer, wait, terms.timeout)
         if other is None:
             raise TimeoutError(f"no job connected to {self._address!r} within {wait:g} s")
         return _link(self._side, self._layout, other, buffer, terms.timeout)
@@ -69,8 +69,8 @@ class KVListener:
     def close(self) -> None:
         """Frees the address. The links stay open."""
         self._closed = True
-        if self._door:
-            self._door.close()
+        if self._listener:
+            self._listener.close()
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +104,7 @@ def connect_kv(
     """
     side, layout = _own_side("connect_kv()", source, target)
     timeout = checked_timeout(timeout)
-    other = _bootstrap.call(address, layout._devices, _offer(side, layout), timeout)
+    other = processes.call(address, layout._devices, _offer(side, layout), timeout)
     if other is None:
         raise TimeoutError(f"no job on this host accepted at {address!r} within {timeout:g} s")
     return _link(side, layout, other, other.offer["buffer"], timeout)

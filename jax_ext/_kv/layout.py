@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_ext._axes import mesh_and_axes, size_of, slices
 from jax_ext._kv.description import DEFAULT_DIMS, describe, local_shape, page_size, pool_size
 from jax_ext._runtime import JaxDevice
-from jax_ext.reference._unreduced import require_summed
+from jax_ext._setup.mesh import mesh_and_axes, size_of, slices
+from jax_ext._spec.unreduced import require_summed
 
 
 class KVLayout:

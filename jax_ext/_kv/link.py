@@ -7,19 +7,20 @@ from typing import Any, Literal, Self
 
 import jax
 
-from jax_ext import _members
-from jax_ext._bootstrap import OtherJob
-from jax_ext._errors import CollectiveError
-from jax_ext._group import require_outside_trace
-from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Directory, Presence, Stats
+from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Directory, Presence
+from jax_ext._kv.endpoint import Endpoint
 from jax_ext._kv.indices import checked_wait, request_id
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import plan_link
-from jax_ext._kv.side import Side
 from jax_ext._kv.status import Status
 from jax_ext._kv.terms import Terms
 from jax_ext._kv.wiring import wire
-from jax_ext._memory import Unreachable
+from jax_ext._setup.group import require_outside_trace
+from jax_ext._setup.members import close_together
+from jax_ext._setup.memory import Unreachable
+from jax_ext._setup.processes import OtherJob
+from jax_ext._spec.errors import CollectiveError
+from jax_ext._spec.results import Stats
 
 
 @jax.tree_util.register_static
@@ -71,7 +72,7 @@ class KVLink:
         except Unreachable as reason:
             raise RuntimeError(f"a KVLink needs devices that share memory, but {reason}") from None
         self._directory: Directory | None = directory
-        self._sides = {s: Side(s, layouts[s], groups[s], terms, self._plan) for s in groups}
+        self._sides = {s: Endpoint(s, layouts[s], groups[s], terms, self._plan) for s in groups}
         # Of each `recv` that may still be queued, its request and one of its results.
         self._receipts: deque[tuple[Any, Any]] = deque()
         self._listing = threading.Lock()
@@ -152,7 +153,7 @@ class KVLink:
         """
         require_outside_trace("KVLink.close()")
         self._directory = None
-        _members.close(*(side.group.members for side in self._sides.values()))
+        close_together(*(side.group.members for side in self._sides.values()))
 
     def __enter__(self) -> Self:
         return self
@@ -186,7 +187,7 @@ class KVLink:
             raise CollectiveError("the link is closed")
         return directory
 
-    def _side(self, op: str, side: int) -> Side:
+    def _side(self, op: str, side: int) -> Endpoint:
         if side not in self._sides:
             raise ValueError(f"{op}: this process does not hold the link's {SIDE_NAMES[side]}.")
         return self._sides[side]

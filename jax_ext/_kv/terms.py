@@ -3,9 +3,9 @@
 import numbers
 from typing import NamedTuple
 
-from jax_ext._group import checked_timeout
 from jax_ext._kv.description import Description
 from jax_ext._kv.directory import SOURCE, TARGET
+from jax_ext._setup.group import checked_timeout
 
 _MAX_CAPACITY = 2**24
 

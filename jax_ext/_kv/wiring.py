@@ -5,19 +5,19 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jax_ext import _members, _memory
-from jax_ext._bootstrap import OtherJob, Process, Team, is_local, meet, process_of
-from jax_ext._group import Group
 from jax_ext._kv.description import pool_size
 from jax_ext._kv.directory import BOARD_BYTES, SOURCE, TARGET, Directory, Presence, directory_bytes
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.terms import Terms
-from jax_ext._members import Members
-from jax_ext._room import Need, least_nbytes, require_memory
 from jax_ext._runtime import JaxDevice, Segment
-from jax_ext._tasks import Task
-from jax_ext._topology import gpu_of, warn_unless_promised
+from jax_ext._setup import memory
+from jax_ext._setup.group import Group
+from jax_ext._setup.members import Members, close_together
+from jax_ext._setup.processes import OtherJob, Process, ProcessTeam, is_local, meet, process_of
+from jax_ext._setup.room import Need, least_nbytes, require_memory
+from jax_ext._setup.tasks import Task
+from jax_ext._setup.topology import gpu_of, warn_unless_promised
 
 # A side's ranks wait for their first, which may itself wait a whole timeout for a request.
 _GRACE_SECONDS = 0.5
@@ -49,15 +49,15 @@ def wire(terms: Terms, plan: Plan, layouts: dict[int, KVLayout], other: OtherJob
         with team.all_or_none():
             directory = _build(terms, plan, {s: layouts[s] for s in held}, devices, team, groups)
     except BaseException:
-        _members.close(*(group.members for group in groups.values()))
+        close_together(*(group.members for group in groups.values()))
         raise
-    team.on_death(functools.partial(_mourn, directory, devices))
+    team.on_death(functools.partial(_report_death, directory, devices))
     _plan_closing(directory, {side: group.members for side, group in groups.items()}, team)
     sources, targets = (set(map(process_of, devices[side])) for side in (SOURCE, TARGET))
     return Wiring(directory, groups, SOURCE if sources & targets else held[0])
 
 
-def _plan_closing(directory: Directory, sides: dict[int, Members], team: Team) -> None:
+def _plan_closing(directory: Directory, sides: dict[int, Members], team: ProcessTeam) -> None:
     """Either side's mark ends a waiting receive. The target's also refuses sends, so it is last."""
     for side, members in sides.items():
         members.after_close += [functools.partial(directory.close, side), team.close]
@@ -90,7 +90,7 @@ def _grace_of_sends(sources: Collection[JaxDevice], targets: Collection[JaxDevic
     return _SENDS_SECONDS if gpus[0] & gpus[1] else None
 
 
-def _meet(terms: Terms, devices: Devices) -> Team:
+def _meet(terms: Terms, devices: Devices) -> ProcessTeam:
     team = meet([*devices[SOURCE], *devices[TARGET]], terms.timeout, "a KVLink")
     with team.all_or_none():
         shared = {name: value for name, value in terms._asdict().items() if name != "timeout"}
@@ -103,7 +103,7 @@ def _build(
     plan: Plan,
     layouts: dict[int, KVLayout],
     devices: Devices,
-    team: Team,
+    team: ProcessTeam,
     groups: dict[int, Group],
 ) -> Directory:
     _require_memory(terms, plan, devices, team)
@@ -123,7 +123,7 @@ def _build(
     return Directory(attachments[0], attachments[1], own, led)
 
 
-def _require_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> None:
+def _require_memory(terms: Terms, plan: Plan, devices: Devices, team: ProcessTeam) -> None:
     needs = [Need(devices[TARGET][0], directory_bytes(terms.capacity, terms.host_capacity))]
     for holder in devices[terms.holder]:
         needs.append(Need(holder, terms.capacity * plan.slot_bytes))
@@ -133,13 +133,13 @@ def _require_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> N
     require_memory(team, what, needs)
 
 
-def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> list[Segment]:
+def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: ProcessTeam) -> list[Segment]:
     """The directory, the board, each holder's device tier, and its host tier if there is one."""
     users = list(dict.fromkeys([*devices[SOURCE], *devices[TARGET]]))
 
     def allocate(owners: Sequence[JaxDevice], nbytes: int, host: bool = False) -> list[Segment]:
-        segments = _memory.allocate(owners, users, nbytes, host=host, team=team)
-        _memory.probe(team, dict.fromkeys(owners, users), dict(zip(owners, segments, strict=True)))
+        segments = memory.allocate(owners, users, nbytes, host=host, team=team)
+        memory.probe(team, dict.fromkeys(owners, users), dict(zip(owners, segments, strict=True)))
         return segments
 
     holders = devices[terms.holder]
@@ -153,7 +153,7 @@ def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: Team) -> lis
     return segments
 
 
-def _mourn(directory: Directory, devices: Devices, dead: Process) -> None:
+def _report_death(directory: Directory, devices: Devices, dead: Process) -> None:
     for side, ranks in devices.items():
         if dead in map(process_of, ranks):
             directory.mark(side, Presence.LOST)

@@ -4,16 +4,16 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext.reference import _all_reduce_arguments as check
-from jax_ext.reference._all_reduce_arguments import Normed, Quantised
-from jax_ext.reference._epilogue import accumulate, normalise, quantise, rounded, wide
-from jax_ext.reference._modes import default_modes
-from jax_ext.reference._unreduced import gathered, summed
-from jax_ext.reference._values import floats, nan_where
+from jax_ext._spec import all_reduce_arguments as check
+from jax_ext._spec.epilogue import accumulate, normalise, quantise, rounded, wide
+from jax_ext._spec.experts import combine_experts
+from jax_ext._spec.modes import default_modes
+from jax_ext._spec.results import Normed, Quantised
+from jax_ext._spec.unreduced import gathered, summed
+from jax_ext._spec.values import floats
 
 
 @default_modes()
@@ -81,26 +81,3 @@ def moe_all_reduce_norm(
     """`jax_ext.moe_all_reduce_norm` over a named axis."""
     x = combine_experts(expert_out, rows, gates, shared, axis_name)
     return all_reduce_norm(x, weight, axis_name, **options)
-
-
-def combine_experts(
-    expert_out: ArrayLike,
-    rows: ArrayLike,
-    gates: ArrayLike,
-    shared: ArrayLike | None,
-    axis_name: Hashable,
-) -> Array:
-    """One rank's `x`."""
-    expert_out, rows, gates, shared, x = check.experts(expert_out, rows, gates, shared, axis_name)
-    count = len(expert_out)
-    padded = jnp.pad(wide(expert_out), ((0, 1), (0, 0)))
-    total = jnp.zeros(x.shape, jnp.float32)
-    for k in range(rows.shape[-1]):
-        row, gate = rows[..., k], wide(gates[..., k, None])
-        known = (row >= 0) & (row < count)
-        term = nan_where(
-            (~known & (row != -1))[..., None], gate * padded[jnp.where(known, row, count)]
-        )
-        total += jnp.where(row[..., None] == -1, 0, term)
-    total = total if shared is None else total + wide(shared)
-    return rounded(total, x.dtype)

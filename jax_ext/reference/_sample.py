@@ -6,21 +6,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext.reference._logits import finite, log_softmax, whole_rows
-from jax_ext.reference._logits_arguments import (
-    Sample,
-    Settings,
+from jax_ext._spec.logits_arguments import (
+    SamplingSettings,
     key_words,
     list_length,
     sample_settings,
     softcap_value,
     void_where,
 )
-from jax_ext.reference._modes import default_modes
+from jax_ext._spec.modes import default_modes
+from jax_ext._spec.results import Sample
+from jax_ext._spec.softmax import finite, log_softmax
+from jax_ext.reference._logits import whole_rows
 from jax_ext.reference._noise import gumbel
 
 
-def _filtered(ordered: Array, settings: Settings) -> Array:
+def _filtered(ordered: Array, settings: SamplingSettings) -> Array:
     """Sorted logits less their maximum and over the temperature, with -inf for tokens dropped."""
     temperature, top_k, top_p, min_p = (setting[..., None] for setting in settings)
     place = jnp.arange(ordered.shape[-1])

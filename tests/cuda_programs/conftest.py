@@ -12,7 +12,8 @@ import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from jax_ext import _collective, _runtime
+from jax_ext import _runtime
+from jax_ext._primitive import op
 
 H100 = """
 gpu_device_info {
@@ -40,5 +41,5 @@ def cuda_mesh():
     jax.devices()  # Loads the plug-in.
     node = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x2")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_collective, "_require_placement", lambda *_: None)
+        patch.setattr(op, "_require_placement", lambda *_: None)
         yield Mesh(node.devices, ("tp",))

@@ -16,11 +16,12 @@ from jax.sharding import PartitionSpec as P
 from kv.rig import Side, checked, ints, status_of
 
 import jax_ext as jx
-from jax_ext import Status, _memory
-from jax_ext._group import Group
+from jax_ext import Status
 from jax_ext._kv import wiring
 from jax_ext._kv.directory import BOARD_BYTES, SOURCE, TARGET, Presence
 from jax_ext._runtime import native
+from jax_ext._setup import memory
+from jax_ext._setup.group import Group
 
 
 @pytest.fixture(scope="module")
@@ -142,13 +143,13 @@ def test_a_link_is_one_object(rig):
 
 @pytest.mark.parametrize(("mode", "holders"), [("put", 1), ("get", 2)])
 def test_memory_is_the_buffer_and_no_host_tier_unless_asked_for(monkeypatch, mode, holders):
-    allocate, sizes = _memory.allocate, []
+    allocate, sizes = memory.allocate, []
 
     def recording(owners, users, nbytes, **options):
         sizes.append((len(owners), nbytes, options.get("host", False)))
         return allocate(owners, users, nbytes, **options)
 
-    monkeypatch.setattr(_memory, "allocate", recording)
+    monkeypatch.setattr(memory, "allocate", recording)
     layouts, page = (Side(2, page=80).layout, Side(1, page=80).layout), 2 * 4 * 4 * 8 * 2
     jx.KVLink(*layouts, capacity=100, mode=mode).close()
     assert (holders, 100 * page // holders, False) in sizes

@@ -9,7 +9,7 @@ import jax
 from processes import steps
 from processes.jobs import Job, state
 
-from jax_ext import _memory
+from jax_ext._setup import memory
 
 
 def test_a_kill_during_a_call_is_named_long_before_the_timeout():
@@ -48,7 +48,7 @@ def test_a_kill_during_set_up_is_named_and_leaves_nothing(tmp_path):
         before = job.run(steps.resources, on=[0])
 
         def die_with_the_memory_mapped():
-            _memory.probe = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+            memory.probe = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
             steps.make()
 
         job.start(die_with_the_memory_mapped, on=[1])

@@ -13,8 +13,9 @@ from processes.fakes import DESCRIPTOR, FABRIC, NO_ACCESS, NVLINK, OUT_OF_MEMORY
 from processes.jobs import mesh_of
 
 import jax_ext as jx
-from jax_ext import _runtime, _topology
+from jax_ext import _runtime
 from jax_ext._commands import check
+from jax_ext._setup import topology
 
 pytestmark = pytest.mark.cpu_only
 
@@ -99,12 +100,12 @@ def test_a_kv_link_over_pcie_is_made_with_a_warning(fake):
 
 def test_ranks_of_two_architectures_run_no_kernels(fake):
     def make_beside_another():
-        gpu_of = _topology.gpu_of
-        _topology.gpu_of = lambda d: gpu_of(d)._replace(capability=79 + 10 * d.process_index)
+        gpu_of = topology.gpu_of
+        topology.gpu_of = lambda d: gpu_of(d)._replace(capability=79 + 10 * d.process_index)
         try:
             return make([2, 3])
         finally:
-            _topology.gpu_of = gpu_of
+            topology.gpu_of = gpu_of
 
     for transport, warning, _ in fake.run(make_beside_another, on=[1, 2]):
         assert transport == "xla"

@@ -13,7 +13,8 @@ from processes import pages, steps
 from processes.jobs import Job, state
 
 import jax_ext as jx
-from jax_ext import Status, _bootstrap, _memory
+from jax_ext import Status
+from jax_ext._setup import memory, processes
 
 
 def listen(address, side="target", options=None):
@@ -116,7 +117,7 @@ def test_a_kill_amid_sends_tears_no_request(decode, address):
 
 def test_a_kill_during_set_up_leaves_the_listener_working(decode, prefill, address):
     def die_with_the_memory_mapped(address):
-        _memory.probe = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+        memory.probe = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
         connect(address)
 
     before = decode.run(steps.resources)
@@ -182,11 +183,11 @@ def test_a_target_that_closes_ends_its_own_waiting_receive(decode, prefill, addr
 
 
 def connect_as_another_version(address):
-    version, _bootstrap._jobs.VERSION = _bootstrap._jobs.VERSION, 0
+    version, processes.jobs.VERSION = processes.jobs.VERSION, 0
     try:
         connect(address)
     finally:
-        _bootstrap._jobs.VERSION = version
+        processes.jobs.VERSION = version
 
 
 @pytest.mark.parametrize(

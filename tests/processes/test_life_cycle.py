@@ -17,7 +17,8 @@ from processes import pages, steps
 from processes.jobs import Job, put, state
 
 import jax_ext as jx
-from jax_ext import Status, _members
+from jax_ext import Status
+from jax_ext._setup import members
 
 
 def test_reset_waits_for_a_step_whose_result_was_dropped(job):
@@ -49,7 +50,7 @@ def fork(child):
             return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     signal.alarm(60)
     code = child()
-    _members._close_all()  # Our part of an exit. JAX crashes in its own.
+    members._close_all()  # Our part of an exit. JAX crashes in its own.
     os._exit(code)
 
 

@@ -12,8 +12,8 @@ from helpers import run_script
 from processes import pages
 
 import jax_ext as jx
-from jax_ext._bootstrap import Message, _message, _socket
-from jax_ext._bootstrap._message import Deadline, Left
+from jax_ext._setup.processes import Message, message, sockets
+from jax_ext._setup.processes.message import ChannelClosed, Deadline
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -58,7 +58,7 @@ def assert_still_works(listener, address):
 )
 def test_noise_is_dropped_within_the_deadline(listener, address, noise):
     with socket.socket(socket.AF_UNIX) as caller:
-        caller.connect(_socket._address(f"at/{address}"))
+        caller.connect(sockets._address(f"at/{address}"))
         caller.sendall(noise)
         with pytest.raises(TimeoutError):
             listener.accept(0.05)
@@ -67,19 +67,19 @@ def test_noise_is_dropped_within_the_deadline(listener, address, noise):
 
 def test_a_message_over_the_limit_is_neither_sent_nor_read():
     ours, theirs = socket.socketpair()
-    channel = _socket.SocketChannel(ours)
+    channel = sockets.SocketChannel(ours)
     with pytest.raises(ValueError, match="the limit is 1048576"):
-        channel.send(Message("x" * _message.MAX_BYTES), Deadline(10))
-    theirs.sendall(struct.pack("<I", _message.MAX_BYTES + 1))
-    with pytest.raises(Left, match="the limit is 1048576"):
+        channel.send(Message("x" * message.MAX_BYTES), Deadline(10))
+    theirs.sendall(struct.pack("<I", message.MAX_BYTES + 1))
+    with pytest.raises(ChannelClosed, match="the limit is 1048576"):
         channel.receive(Deadline(10))
     channel.close()
     theirs.close()
 
 
 def test_the_largest_messages_can_cross():
-    channels = [_socket.SocketChannel(end) for end in socket.socketpair()]
-    body = "x" * (_message.MAX_BYTES - 20)
+    channels = [sockets.SocketChannel(end) for end in socket.socketpair()]
+    body = "x" * (message.MAX_BYTES - 20)
     for channel in channels:
         channel.send(Message(body), Deadline(30))
     assert [channel.receive(Deadline(30)).body == body for channel in channels] == [True, True]
@@ -101,7 +101,7 @@ def test_another_user_is_told_nothing(listener, address):
             except ConnectionError:
                 print(0)
     """
-    name = _socket._address(f"at/{address}").encode()
+    name = sockets._address(f"at/{address}").encode()
     greeting = framed(json.dumps({"body": {"version": 1}}).encode())
 
     def bytes_told(user):
@@ -129,7 +129,7 @@ def test_a_job_does_not_connect_to_another_user(address):
             door.listen()
             print(len(door.accept()[0].recv(1)))
     """
-    told, name = [], _socket._address(f"at/{address}").encode().hex()
+    told, name = [], sockets._address(f"at/{address}").encode().hex()
     other = threading.Thread(target=lambda: told.append(run_script(script, name).stdout))
     other.start()
     with pytest.raises(PermissionError, match=f"belongs to user {NOBODY}"):

@@ -3,17 +3,17 @@
 import pytest
 from processes import steps
 
-from jax_ext import _room
+from jax_ext._setup import room
 
 
 @pytest.mark.cpu_only
 def test_ranks_that_fit_in_each_process_but_not_in_all_are_refused_alike(job, tmp_path):
     def make(root):
-        real, _room._ROOT = _room._ROOT, root
+        real, room._ROOT = room._ROOT, root
         try:
             steps.make({"nbytes": 4 << 20})
         finally:
-            _room._ROOT = real
+            room._ROOT = real
 
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text("MemAvailable: 12288 kB\n")

@@ -11,7 +11,8 @@ from processes import ops, steps
 from processes.jobs import Job, mesh_of, put, shards, state
 
 import jax_ext as jx
-from jax_ext import _bootstrap, _group, _memory, _runtime
+from jax_ext import _runtime
+from jax_ext._setup import group, memory, processes
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ def test_a_first_signal_is_not_lost_to_a_late_rank(job):
         join = _runtime.Backend.join
         with pytest.MonkeyPatch.context() as patch:
             # Compiling would outlast the delay, so it is done first, for a workspace of this key.
-            patch.setattr(_group, "_agreed_key", lambda team, terms: 2**60)
+            patch.setattr(group, "_agreed_key", lambda team, terms: 2**60)
             steps.make()
             steps.prepare()
             steps.close()
@@ -148,7 +149,7 @@ def test_a_failure_half_way_fails_all_and_leaks_nothing(job):
 
         with pytest.MonkeyPatch.context() as patch:
             if jax.process_index() == failing:
-                patch.setattr(_memory, "probe", fail)
+                patch.setattr(memory, "probe", fail)
             try:
                 steps.make()
             except RuntimeError as error:
@@ -172,12 +173,12 @@ def test_processes_that_disagree_on_size_are_all_told(job):
 
 def test_processes_that_disagree_on_version_are_all_told(job):
     def make_as_another_version():
-        version = _bootstrap._meet.VERSION
-        _bootstrap._meet.VERSION = 0 if jax.process_index() == 1 else version
+        version = processes.meeting.VERSION
+        processes.meeting.VERSION = 0 if jax.process_index() == 1 else version
         try:
             steps.make()
         finally:
-            _bootstrap._meet.VERSION = version
+            processes.meeting.VERSION = version
 
     for message in job.errors(make_as_another_version):
         assert "disagree on the protocol version" in message

@@ -8,7 +8,9 @@ import pytest
 from helpers import mesh_of
 
 import jax_ext as jx
-from jax_ext import _memory, _room, _runtime
+from jax_ext import _runtime
+from jax_ext._setup import memory as _memory
+from jax_ext._setup import room
 
 MIB = 1 << 20
 
@@ -32,7 +34,7 @@ def machine(monkeypatch, root, files):
     for name, text in ({"proc/meminfo": "MemAvailable: 102400 kB"} | files).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_room, "_ROOT", root)
+    monkeypatch.setattr(room, "_ROOT", root)
 
 
 @pytest.mark.parametrize("transport", ["auto", "peer"])
@@ -91,6 +93,6 @@ def test_a_cgroup_limit_counts_and_its_file_cache_does_not(monkeypatch, tmp_path
 @pytest.mark.parametrize("region", [0, 1])
 @pytest.mark.parametrize("wanted", [MIB // 4 + 1, 3 * MIB, 2**55 + 1])
 def test_the_least_buffer_is_found_for_any_size(region, wanted):
-    least = _room.least_nbytes(**{("words", "bulk")[region]: wanted})
+    least = room.least_nbytes(**{("words", "bulk")[region]: wanted})
     assert _runtime.region_bytes(least)[region] >= wanted
     assert least == 2 * MIB or _runtime.region_bytes(least - 2 * MIB)[region] < wanted

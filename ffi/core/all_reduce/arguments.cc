@@ -92,13 +92,13 @@ void ForEachPiece(const Call& call, const Peers& peers,
   Arguments a = Decode(call);
   const bool two_shot = call.settings.Int("shots") == 2;
   const Buffer sum = call.out["sum"];
-  const int64_t most = Route::MostRows(peers, two_shot, a.vectors);
+  const int64_t most = SlotMap::MostRows(peers, two_shot, a.vectors);
   if (most == 0) throw std::invalid_argument("a row does not fit the workspace");
   const int64_t rows = CeilDiv(sum.count(), a.hidden), even = CeilDiv(rows, CeilDiv(rows, most));
   for (int64_t done = 0; done < rows; done += even) {
     a.rows = Min(even, rows - done);
     a.last_hidden = Min<int64_t>(a.hidden, sum.count() - (done + a.rows - 1) * a.hidden);
-    a.route = Route::Of(peers.size, two_shot, a.rows, a.vectors);
+    a.slot_map = SlotMap::Of(peers.size, two_shot, a.rows, a.vectors);
     launch(a);
     Advance(a, sum.itemsize);
   }

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/all_reduce/route.h"
+#include "core/all_reduce/slot_map.h"
 #include "core/call.h"
 
 namespace jx::all_reduce {
@@ -35,8 +35,8 @@ struct Coding {
   std::byte* values;
   std::byte* scales;
 
-  JX_SHARED int code_bits() const { return format == Format::kNvFp4 ? 4 : 8; }
-  JX_SHARED int scale_bytes() const {
+  JX_HOST_DEVICE int code_bits() const { return format == Format::kNvFp4 ? 4 : 8; }
+  JX_HOST_DEVICE int scale_bytes() const {
     return format == Format::kFp8 || format == Format::kInt8 ? 4 : 1;
   }
 };
@@ -46,7 +46,7 @@ struct Arguments {
   int last_hidden;  // A plain sum is cut into rows too, and its last may be short.
   int vectors;      // In a row.
   bool aligned;     // Every row of every array is whole vectors.
-  Route route;
+  SlotMap slot_map;
 
   const std::byte* x;
   const std::byte* residual;
@@ -70,7 +70,7 @@ struct Usual {
   static constexpr bool kTwoShot = TwoShot, kUsual = true, kAligned = true;
 
   static bool Describes(const Peers& peers, const Arguments& a) {
-    return peers.size == Ranks && a.route.two_shot == TwoShot && a.aligned && !a.layer_norm &&
+    return peers.size == Ranks && a.slot_map.two_shot == TwoShot && a.aligned && !a.layer_norm &&
            !a.bias.data && !a.norm_bias.data && !a.experts.present && !a.weight.stride;
   }
 };

@@ -12,10 +12,10 @@
 namespace jx::all_reduce {
 
 // Magnitudes are compared as bits, so that a NaN wins.
-JX_KERNEL uint32_t MagnitudeBits(float value) { return BitCast<uint32_t>(value) & 0x7fffffff; }
+JX_DEVICE uint32_t MagnitudeBits(float value) { return BitCast<uint32_t>(value) & 0x7fffffff; }
 
 template <class T>
-JX_KERNEL uint32_t LargestMagnitude(const Floats<T>& values) {
+JX_DEVICE uint32_t LargestMagnitude(const Floats<T>& values) {
   uint32_t largest = 0;
   JX_UNROLL
   for (float value : values.values) largest = Max(largest, MagnitudeBits(value));
@@ -23,7 +23,7 @@ JX_KERNEL uint32_t LargestMagnitude(const Floats<T>& values) {
 }
 
 // The codes of two values, the first in the low bits. All round to nearest even and saturate.
-JX_KERNEL uint32_t ToE4m3(float first, float second) {
+JX_DEVICE uint32_t ToE4m3(float first, float second) {
 #ifdef __CUDA_ARCH__
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
 #else
@@ -35,7 +35,7 @@ JX_KERNEL uint32_t ToE4m3(float first, float second) {
 #endif
 }
 
-JX_KERNEL uint32_t ToInt8(float first, float second) {
+JX_DEVICE uint32_t ToInt8(float first, float second) {
   auto one = [](float value) {
     // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
     float clamped = value != value ? 0 : fminf(fmaxf(value, -127.0f), 127.0f);
@@ -44,7 +44,7 @@ JX_KERNEL uint32_t ToInt8(float first, float second) {
   return one(first) | one(second) << 8;
 }
 
-JX_KERNEL uint32_t ToE2m1(float first, float second) {
+JX_DEVICE uint32_t ToE2m1(float first, float second) {
   auto one = [](float value) {
     return BitCast<uint32_t>(value) >> 31 << 3 | NarrowMagnitude<1, 1>(fminf(fabsf(value), 6.0f));
   };
@@ -53,7 +53,7 @@ JX_KERNEL uint32_t ToE2m1(float first, float second) {
 
 // `value / divisor`, correctly rounded if all is finite: one correction of the product with a
 // correctly rounded reciprocal does that, at a third of the cost.
-JX_KERNEL float Divide(float value, float divisor, float reciprocal) {
+JX_DEVICE float Divide(float value, float divisor, float reciprocal) {
   const float quotient = value * reciprocal;
   return fmaf(-fmaf(quotient, divisor, -value), reciprocal, quotient);
 }
@@ -65,7 +65,7 @@ struct Scale {
 };
 
 // `largest` is the group's largest magnitude. A given scale needs only to know if that is NaN.
-JX_KERNEL Scale ScaleOf(const Coding& coding, int64_t row, float largest) {
+JX_DEVICE Scale ScaleOf(const Coding& coding, int64_t row, float largest) {
   float given =
       coding.scale.data ? LoadElement<Float32>(coding.scale.data, row * coding.scale.stride) : 1;
   if (!(given >= FLT_MIN && given <= FLT_MAX) || largest != largest) given = NaN();
@@ -84,7 +84,7 @@ JX_KERNEL Scale ScaleOf(const Coding& coding, int64_t row, float largest) {
   return {exponent == 255 ? NaN() : BitCast<float>(exponent << 23), exponent};
 }
 
-JX_KERNEL void StoreScale(const Coding& coding, int64_t group, const Scale& scale) {
+JX_DEVICE void StoreScale(const Coding& coding, int64_t group, const Scale& scale) {
   if (coding.scale_bytes() == 4) {
     reinterpret_cast<uint32_t*>(coding.scales)[group] = scale.stored;
   } else {
@@ -94,7 +94,7 @@ JX_KERNEL void StoreScale(const Coding& coding, int64_t group, const Scale& scal
 
 // A vector's codes, packed from the low bits up.
 template <class T>
-JX_KERNEL uint64_t Encode(const Coding& coding, Floats<T> values, const Scale& scale) {
+JX_DEVICE uint64_t Encode(const Coding& coding, Floats<T> values, const Scale& scale) {
   const float reciprocal = 1 / scale.divisor, divisor = fminf(scale.divisor, FLT_MAX);
   // Under a computed fp8 scale no quotient overflows. Any other may, and then saturates.
   const bool bounded = !coding.scale.data && coding.format == Format::kFp8;

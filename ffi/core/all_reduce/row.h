@@ -18,22 +18,22 @@ class Row {
     Vector halves[N / 4];
   };
 
-  JX_KERNEL Row(const Arguments& a, int index)
+  JX_DEVICE Row(const Arguments& a, int index)
       : a_(a), index_(index), length_(index == a.rows - 1 ? a.last_hidden : a.hidden) {}
 
-  JX_KERNEL int index() const { return index_; }
-  JX_KERNEL int vectors() const { return CeilDiv(uint32_t(length_), N); }
-  JX_KERNEL bool layer_norm() const { return !Known::kUsual && a_.layer_norm; }
-  JX_KERNEL bool has_experts() const { return !Known::kUsual && a_.experts.present; }
-  JX_KERNEL bool has_norm_bias() const { return !Known::kUsual && a_.norm_bias.data; }
+  JX_DEVICE int index() const { return index_; }
+  JX_DEVICE int vectors() const { return CeilDiv(uint32_t(length_), N); }
+  JX_DEVICE bool layer_norm() const { return !Known::kUsual && a_.layer_norm; }
+  JX_DEVICE bool has_experts() const { return !Known::kUsual && a_.experts.present; }
+  JX_DEVICE bool has_norm_bias() const { return !Known::kUsual && a_.norm_bias.data; }
 
   // A launch fits the workspace, so 32 bits can count its elements.
   template <class Byte>
-  JX_KERNEL Byte* Address(Byte* array, int v) const {
+  JX_DEVICE Byte* Address(Byte* array, int v) const {
     return array + size_t(uint32_t(index_ * a_.hidden + v * N)) * sizeof(Bits);
   }
 
-  JX_KERNEL Vector Load(const std::byte* array, int v) const {
+  JX_DEVICE Vector Load(const std::byte* array, int v) const {
 #ifdef __CUDA_ARCH__
     if constexpr (kPassing)
       return BitCast<Vector>(__ldcs(reinterpret_cast<const uint4*>(Address(array, v))));
@@ -41,7 +41,7 @@ class Row {
     return Read<T>(Address(array, v), v * N);
   }
 
-  JX_KERNEL void Store(std::byte* array, int v, const Vector& vector) const {
+  JX_DEVICE void Store(std::byte* array, int v, const Vector& vector) const {
     auto* to = reinterpret_cast<Bits*>(Address(array, v));
 #ifdef __CUDA_ARCH__
     if constexpr (kPassing) return __stcs(reinterpret_cast<uint4*>(to), BitCast<uint4>(vector));
@@ -57,17 +57,17 @@ class Row {
   }
 
   // This rank's part of the sum.
-  JX_KERNEL Vector Part(int v) const { return has_experts() ? Combine(v) : Load(a_.x, v); }
+  JX_DEVICE Vector Part(int v) const { return has_experts() ? Combine(v) : Load(a_.x, v); }
 
-  JX_KERNEL Vector Residual(int v) const { return a_.residual ? Load(a_.residual, v) : Vector{}; }
+  JX_DEVICE Vector Residual(int v) const { return a_.residual ? Load(a_.residual, v) : Vector{}; }
 
   // The new residual.
-  JX_KERNEL Vector Accumulate(int v, Vector sum, const Vector& residual) const {
+  JX_DEVICE Vector Accumulate(int v, Vector sum, const Vector& residual) const {
     if (!Known::kUsual && a_.bias.data) sum = Pack(Unpack<T>(sum) + Widen(a_.bias, v));
     return a_.residual ? Plus<T>(sum, residual) : sum;
   }
 
-  JX_KERNEL float Total(const Vector& h) const {
+  JX_DEVICE float Total(const Vector& h) const {
     Floats<T> values = Unpack<T>(h);
     float total = 0;
     JX_UNROLL
@@ -75,10 +75,10 @@ class Row {
     return total;
   }
 
-  JX_KERNEL float Mean(float total) const { return total / a_.hidden; }
+  JX_DEVICE float Mean(float total) const { return total / a_.hidden; }
 
   // `mean` is 0 under RMS normalisation.
-  JX_KERNEL float Squares(int v, const Vector& h, float mean) const {
+  JX_DEVICE float Squares(int v, const Vector& h, float mean) const {
     Floats<T> values = Centre(h, mean);
     float total = 0;
     JX_UNROLL
@@ -92,7 +92,7 @@ class Row {
     return total;
   }
 
-  JX_KERNEL float InverseDeviation(float squares) const {
+  JX_DEVICE float InverseDeviation(float squares) const {
     const float variance = fmaf(squares, a_.inverse_hidden, a_.eps);
 #ifdef __CUDA_ARCH__
     return rsqrtf(variance);
@@ -101,9 +101,9 @@ class Row {
 #endif
   }
 
-  JX_KERNEL Loaded Weight(int v) const { return Fetch(a_.weight, v); }
+  JX_DEVICE Loaded Weight(int v) const { return Fetch(a_.weight, v); }
 
-  JX_KERNEL Floats<T> Gain(const Loaded& weight) const {
+  JX_DEVICE Floats<T> Gain(const Loaded& weight) const {
     Floats<T> gain = Widen(a_.weight, weight);
     JX_UNROLL
     for (float& value : gain.values) value += a_.weight_offset;
@@ -112,14 +112,14 @@ class Row {
 
   // The gain comes before the deviation. So this needs no reduction under RMS normalisation, and
   // its largest magnitude is the result's, unless a bias follows.
-  JX_KERNEL Floats<T> Weigh(const Vector& h, float mean, const Floats<T>& gain) const {
+  JX_DEVICE Floats<T> Weigh(const Vector& h, float mean, const Floats<T>& gain) const {
     Floats<T> values = Centre(h, mean);
     JX_UNROLL
     for (int i = 0; i < N; i++) values[i] *= gain[i];
     return values;
   }
 
-  JX_KERNEL Vector Normalise(int v, Floats<T> weighed, float inverse_deviation) const {
+  JX_DEVICE Vector Normalise(int v, Floats<T> weighed, float inverse_deviation) const {
     JX_UNROLL
     for (float& value : weighed.values) value *= inverse_deviation;
     return Pack(has_norm_bias() ? weighed + Widen(a_.norm_bias, v) : weighed);
@@ -128,11 +128,11 @@ class Row {
  private:
   using Bits = typename T::Bits;
 
-  JX_KERNEL bool Has(int v, int i) const { return Known::kAligned || v * N + i < length_; }
+  JX_DEVICE bool Has(int v, int i) const { return Known::kAligned || v * N + i < length_; }
 
   // The vector of U at `address`, which is `column` elements into its row.
   template <class U>
-  JX_KERNEL Vector Read(const std::byte* address, int column) const {
+  JX_DEVICE Vector Read(const std::byte* address, int column) const {
     if (Known::kAligned || a_.aligned) return *reinterpret_cast<const Vector*>(address);
     const auto* from = reinterpret_cast<const typename U::Bits*>(address);
     Vector vector{};
@@ -144,7 +144,7 @@ class Row {
     return vector;
   }
 
-  JX_KERNEL Loaded Fetch(const Parameter& parameter, int v) const {
+  JX_DEVICE Loaded Fetch(const Parameter& parameter, int v) const {
     const size_t at = uint32_t((Known::kUsual ? 0 : index_ * parameter.stride) + v * N);
     if (!parameter.wide) return {Read<T>(parameter.data + at * sizeof(Bits), v * N)};
     Loaded loaded;
@@ -155,14 +155,14 @@ class Row {
     return loaded;
   }
 
-  static JX_KERNEL Floats<T> Widen(const Parameter& parameter, const Loaded& loaded) {
+  static JX_DEVICE Floats<T> Widen(const Parameter& parameter, const Loaded& loaded) {
     return parameter.wide ? BitCast<Floats<T>>(loaded) : Unpack<T>(loaded.halves[0]);
   }
-  JX_KERNEL Floats<T> Widen(const Parameter& parameter, int v) const {
+  JX_DEVICE Floats<T> Widen(const Parameter& parameter, int v) const {
     return Widen(parameter, Fetch(parameter, v));
   }
 
-  JX_KERNEL Floats<T> Centre(const Vector& h, float mean) const {
+  JX_DEVICE Floats<T> Centre(const Vector& h, float mean) const {
     Floats<T> values = Unpack<T>(h);
     if (layer_norm()) {
       JX_UNROLL
@@ -172,7 +172,7 @@ class Row {
   }
 
   // An expert row that does not exist makes the token NaN.
-  JX_KERNEL Vector Combine(int v) const {
+  JX_DEVICE Vector Combine(int v) const {
     const Experts& experts = a_.experts;
     Floats<T> total{};
     JX_NO_UNROLL

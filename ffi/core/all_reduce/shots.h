@@ -2,7 +2,7 @@
 // `Send`, in two-shot `Add`, and `Complete`. Only the last two wait.
 #pragma once
 
-#include "core/all_reduce/route.h"
+#include "core/all_reduce/slot_map.h"
 #include "core/exchange.h"
 #include "core/number.h"
 
@@ -12,38 +12,38 @@ namespace jx::all_reduce {
 template <class T, class Block, class Known>
 struct Shots {
   Exchange<Block>& exchange;
-  const Route& route;
+  const SlotMap& slot_map;
 
-  JX_KERNEL int size() const { return Known::kUsual ? Known::kRanks : exchange.size(); }
-  JX_KERNEL bool two_shot() const { return Known::kUsual ? Known::kTwoShot : route.two_shot; }
+  JX_DEVICE int size() const { return Known::kUsual ? Known::kRanks : exchange.size(); }
+  JX_DEVICE bool two_shot() const { return Known::kUsual ? Known::kTwoShot : slot_map.two_shot; }
 
-  JX_KERNEL Place PlaceOf(int row, int vector) const {
-    const uint32_t index = row * route.row_slots + vector, chunk = index / kChunk;
+  JX_DEVICE Place PlaceOf(int row, int vector) const {
+    const uint32_t index = row * slot_map.row_slots + vector, chunk = index / kChunk;
     uint32_t turn = chunk;
     if (two_shot())
-      turn = Known::kUsual ? chunk / size() : uint64_t(chunk) * route.reciprocal >> 32;
-    return {turn * LanesOf(size()) * kChunk + index % kChunk, route.sums + index,
+      turn = Known::kUsual ? chunk / size() : uint64_t(chunk) * slot_map.reciprocal >> 32;
+    return {turn * LanesOf(size()) * kChunk + index % kChunk, slot_map.sums + index,
             int(chunk - turn * size())};
   }
 
   // Whether this rank adds the vector up, and so must keep its own part.
-  JX_KERNEL bool Adds(const Place& place) const {
+  JX_DEVICE bool Adds(const Place& place) const {
     return !two_shot() || place.owner == exchange.rank();
   }
 
-  JX_KERNEL int ChunksUntilOwn(const Place& place) const {
+  JX_DEVICE int ChunksUntilOwn(const Place& place) const {
     return Wrap(exchange.rank() + size() - place.owner);
   }
 
   // Here and below, `part` has been made `Postable`, so that all ranks add the same bits.
-  JX_KERNEL void Send(const Place& place, const Vector& part) {
+  JX_DEVICE void Send(const Place& place, const Vector& part) {
     auto send = [&](int peer) { exchange.Post(peer, PartSlot(place, exchange.rank()), part); };
     if (!two_shot()) return ForEachPeer(send);
     if (!Adds(place)) send(place.owner);
   }
 
   // Two-shot, where `Adds`: adds up and posts the sum to the others.
-  JX_KERNEL Vector Add(const Place& place, const Vector& part) {
+  JX_DEVICE Vector Add(const Place& place, const Vector& part) {
     const Vector sum = Postable(Total(place, part));
     ForEachPeer([&](int peer) { exchange.Post(peer, place.sum, sum); });
     return sum;
@@ -53,7 +53,7 @@ struct Shots {
   // `place`. In one-shot they come as this rank's parts. In two-shot those that it adds come as
   // sums, and the others as anything `Postable`. After a failure the sums are anything.
   template <int N, class Holds>
-  JX_KERNEL void Complete(const Place& place, Vector (&values)[N], Holds holds) {
+  JX_DEVICE void Complete(const Place& place, Vector (&values)[N], Holds holds) {
     const int rank = exchange.rank();
     if (two_shot()) {
       const int awaited = Adds(place) ? Wrap(rank + 1) : place.owner;
@@ -79,14 +79,14 @@ struct Shots {
   // How many parts are in flight at once.
   static constexpr int kBatch = Known::kUsual ? Known::kRanks : 4;
 
-  JX_KERNEL size_t PartSlot(const Place& place, int sender) const {
+  JX_DEVICE size_t PartSlot(const Place& place, int sender) const {
     return size_t(place.parts) + (size() == 2 ? 0 : sender * kChunk);
   }
 
-  JX_KERNEL int Wrap(int rank) const { return rank < size() ? rank : rank - size(); }
+  JX_DEVICE int Wrap(int rank) const { return rank < size() ? rank : rank - size(); }
 
   // In rank order, rounded once.
-  JX_KERNEL Vector Total(const Place& place, const Vector& part) {
+  JX_DEVICE Vector Total(const Place& place, const Vector& part) {
     const int rank = exchange.rank();
     Floats<T> total;
     JX_UNROLL
@@ -109,7 +109,7 @@ struct Shots {
 
   // Each rank starts with a different one, so that they do not all write to one peer at once.
   template <class Body>
-  JX_KERNEL void ForEachPeer(Body body) {
+  JX_DEVICE void ForEachPeer(Body body) {
     if constexpr (Known::kUsual) {
       JX_UNROLL
       for (int step = 1; step < Known::kRanks; step++) body(exchange.rank() ^ step);

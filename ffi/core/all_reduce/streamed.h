@@ -13,10 +13,10 @@ namespace jx::all_reduce {
 template <class T, class Block>
 class Streamed {
  public:
-  JX_KERNEL Streamed(const Peers& peers, const Arguments& a) : a_(a), exchange_(peers) {}
+  JX_DEVICE Streamed(const Peers& peers, const Arguments& a) : a_(a), exchange_(peers) {}
 
   // A block exchanges `batch` rows at a time, so a thread alone waits once a batch.
-  JX_KERNEL void Run(int batch) {
+  JX_DEVICE void Run(int batch) {
     for (int first = Block::Index() * batch; first < a_.rows; first += Block::Count() * batch) {
       const int end = Min(first + batch, a_.rows);
       Reduce(first, end);
@@ -34,12 +34,12 @@ class Streamed {
   static constexpr int N = T::kPerVector;
 
   template <class Body>
-  static JX_KERNEL void ForEachVector(const Row& row, Body body) {
+  static JX_DEVICE void ForEachVector(const Row& row, Body body) {
     for (int v = Block::Thread(); v < row.vectors(); v += Block::Threads()) body(v);
   }
 
-  JX_KERNEL void Reduce(int first, int end) {
-    Shots<T, Block, Any<false>> shots{exchange_, a_.route};
+  JX_DEVICE void Reduce(int first, int end) {
+    Shots<T, Block, Any<false>> shots{exchange_, a_.slot_map};
     auto pass = [&](auto body) {
       for (int i = first; i < end; i++) {
         const Row row(a_, i);
@@ -66,7 +66,7 @@ class Streamed {
   // On a GPU this runs with 32 warps, which makes it the same tree as `cuda::RowTeam`'s: across
   // each chunk, then every 32nd chunk in order, then across those 32.
   template <class Term>
-  static JX_KERNEL float SumOver(const Row& row, Term term) {
+  static JX_DEVICE float SumOver(const Row& row, Term term) {
     using Sum = std::conditional_t<Block::kLanes == 1, double, float>;
     auto plus = [](Sum left, Sum right) { return left + right; };
     const int lane = Block::Thread() % Block::kLanes;
@@ -77,7 +77,7 @@ class Streamed {
     return Block::Reduce(lane == 0 ? total : 0, plus);
   }
 
-  JX_KERNEL void Finish(const Row& row) {
+  JX_DEVICE void Finish(const Row& row) {
     auto h = [&](int v) { return row.Load(a_.sum, v); };
     ForEachVector(row,
                   [&](int v) { row.Store(a_.sum, v, row.Accumulate(v, h(v), row.Residual(v))); });
@@ -96,7 +96,7 @@ class Streamed {
   // The block takes a group that is the whole row, and a warp any other. Groups need not be whole
   // vectors.
   template <class Normed>
-  JX_KERNEL void Quantise(const Row& row, Normed normed) {
+  JX_DEVICE void Quantise(const Row& row, Normed normed) {
     const int groups = a_.hidden / a_.coding.group,
               team = groups == 1 ? Block::Threads() : Block::kLanes;
     const int member = Block::Thread() % team, bits = a_.coding.code_bits();

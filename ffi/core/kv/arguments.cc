@@ -21,9 +21,9 @@ Transfer ReadTransfer(const Call& call, const Caller& caller) {
   const std::vector<int64_t> capacity = settings.Ints("capacity"), parts = settings.Ints("parts");
   Transfer transfer{};
   transfer.peers = caller.peers;
-  transfer.directory = {reinterpret_cast<Directory::Header*>(caller.reach->attachments.at(0)),
+  transfer.directory = {reinterpret_cast<Directory::Header*>(caller.view->attachments.at(0)),
                         {int32_t(capacity.at(kDevice)), int32_t(capacity.at(kHost))}};
-  transfer.board = reinterpret_cast<Board*>(caller.reach->attachments.at(1));
+  transfer.board = reinterpret_cast<Board*>(caller.view->attachments.at(1));
   transfer.side = End(settings.Int("side"));
   transfer.timeout_ns = Min(settings.Float("timeout") * 1e9, 1e18);
   transfer.other_call = settings.Int("other_call");
@@ -52,7 +52,7 @@ Pairing ReadPairing(const Call& call) {
 
 void FindBuffers(const Call& call, const Caller& caller, size_t offset,
                  std::byte* (&buffers)[2][kMaxRanks]) {
-  const std::vector<std::byte*>& attachments = caller.reach->attachments;
+  const std::vector<std::byte*>& attachments = caller.view->attachments;
   const size_t holders = call.settings.Int("holders");
   for (size_t i = 0; i + 2 < attachments.size(); i++) {
     buffers[i / holders][i % holders] = attachments[i + 2] + offset;

@@ -17,8 +17,8 @@ struct Counts {
 struct Presences {
   uint64_t bits;
 
-  JX_KERNEL Presence operator[](int side) const { return Presence(bits >> 32 * side); }
-  JX_KERNEL bool BothAreHere() const { return bits == 0; }
+  JX_DEVICE Presence operator[](int side) const { return Presence(bits >> 32 * side); }
+  JX_DEVICE bool BothAreHere() const { return bits == 0; }
 };
 
 struct Board {
@@ -27,18 +27,18 @@ struct Board {
 
   // A GPU takes over a microsecond for it, so a call looks once, and then only in a long wait.
   template <class Block>
-  JX_KERNEL Presences Look() const {
+  JX_DEVICE Presences Look() const {
     return {Block::Load(reinterpret_cast<const uint64_t*>(presence))};
   }
 
   template <class Block>
-  JX_KERNEL void MarkLost(int side) {
+  JX_DEVICE void MarkLost(int side) {
     Block::Store(&presence[side], uint32_t(kLost));
   }
 
   // For one thread, under the lock.
   template <class Block>
-  JX_KERNEL void Show(const Counts& current) {
+  JX_DEVICE void Show(const Counts& current) {
     struct Words {
       uint64_t words[sizeof(Counts) / sizeof(uint64_t)];
     } const shown = BitCast<Words>(Counts(current));

@@ -20,9 +20,9 @@ struct alignas(16) Slot {
   int32_t position;  // In the sender's list of pages. kSkipped holds the place of an empty request.
   uint64_t stamp;    // The age, which orders sends, and the state.
 
-  static JX_KERNEL uint64_t Stamp(uint64_t age, State state) { return age << 2 | uint64_t(state); }
-  JX_KERNEL uint64_t age() const { return stamp >> 2; }
-  JX_KERNEL State state() const { return State(stamp & 3); }
+  static JX_DEVICE uint64_t Stamp(uint64_t age, State state) { return age << 2 | uint64_t(state); }
+  JX_DEVICE uint64_t age() const { return stamp >> 2; }
+  JX_DEVICE State state() const { return State(stamp & 3); }
 };
 
 struct Directory {
@@ -37,24 +37,26 @@ struct Directory {
   Header* header;
   int32_t capacity[2];
 
-  JX_SHARED int32_t First(Tier tier) const { return tier == kHost ? capacity[kDevice] : 0; }
-  JX_SHARED Tier TierOf(int32_t slot) const { return slot < capacity[kDevice] ? kDevice : kHost; }
-  JX_SHARED Slot* slots() const { return reinterpret_cast<Slot*>(header + 1); }
+  JX_HOST_DEVICE int32_t First(Tier tier) const { return tier == kHost ? capacity[kDevice] : 0; }
+  JX_HOST_DEVICE Tier TierOf(int32_t slot) const {
+    return slot < capacity[kDevice] ? kDevice : kHost;
+  }
+  JX_HOST_DEVICE Slot* slots() const { return reinterpret_cast<Slot*>(header + 1); }
 
   // A ring of the last capacity[kDevice] evictions. An entry is an id plus one, or 0.
-  JX_SHARED uint32_t* evicted() const {
+  JX_HOST_DEVICE uint32_t* evicted() const {
     return reinterpret_cast<uint32_t*>(slots() + capacity[kDevice] + capacity[kHost]);
   }
 
   // `number` counts evictions from 0.
-  JX_KERNEL void RecordEviction(uint64_t number, int32_t request) const {
+  JX_DEVICE void RecordEviction(uint64_t number, int32_t request) const {
     evicted()[number % capacity[kDevice]] = request + 1u;
   }
 
   // Gives `body` the index and a copy of each slot. Several loads are in flight at once, since the
   // source reads them from another device.
   template <class Block, class Body>
-  JX_KERNEL void ForEachSlot(int32_t begin, int32_t end, Body body) const {
+  JX_DEVICE void ForEachSlot(int32_t begin, int32_t end, Body body) const {
     constexpr int kInFlight = 6;
     const int32_t stride = Block::Threads();
     for (int32_t first = begin + Block::Thread(); first < end; first += kInFlight * stride) {
@@ -71,26 +73,26 @@ struct Directory {
   }
 
   template <class Block, class Body>
-  JX_KERNEL void ForEachUsed(Body body) const {
+  JX_DEVICE void ForEachUsed(Body body) const {
     ForEachSlot<Block>(0, header->top, [&](int32_t index, const Slot& slot) {
       if (slot.state() != State::kFree) body(index, slot);
     });
   }
 
   template <class Block, class Body>
-  JX_KERNEL void ForEachEvicted(int32_t request, Body body) const {
+  JX_DEVICE void ForEachEvicted(int32_t request, Body body) const {
     ForEach<Block>(0, Min<uint64_t>(header->evictions, capacity[kDevice]), [&](int32_t index) {
       if (evicted()[index] == uint32_t(request) + 1) body(evicted()[index]);
     });
   }
 
   template <class Block>
-  JX_KERNEL void ForgetEviction(int32_t request) const {
+  JX_DEVICE void ForgetEviction(int32_t request) const {
     ForEachEvicted<Block>(request, [](uint32_t& entry) { entry = 0; });
   }
 
   template <class Block>
-  JX_KERNEL void Advance(int32_t request, State from, State to) const {
+  JX_DEVICE void Advance(int32_t request, State from, State to) const {
     ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
       if (slot.request != request || slot.state() != from) return;
       slots()[index].stamp = Slot::Stamp(slot.age(), to);
@@ -99,7 +101,7 @@ struct Directory {
 
   // Frees the request if it is in this state. A barrier.
   template <class Block>
-  JX_KERNEL void Free(int32_t request, State state) const {
+  JX_DEVICE void Free(int32_t request, State state) const {
     struct Freed {
       int32_t slots[2];
     } freed{};

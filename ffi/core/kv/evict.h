@@ -12,12 +12,12 @@ namespace jx::kv {
 struct Room {
   int32_t device, host;
 
-  JX_KERNEL Room operator+(const Room& other) const {
+  JX_DEVICE Room operator+(const Room& other) const {
     return {device + other.device, host + other.host};
   }
-  JX_KERNEL bool Holds(int32_t size) const { return Max(device, host) >= size; }
-  JX_KERNEL Tier TierFor(int32_t size) const { return device >= size ? kDevice : kHost; }
-  static JX_KERNEL Room OneIn(Tier tier) { return {tier == kDevice, tier == kHost}; }
+  JX_DEVICE bool Holds(int32_t size) const { return Max(device, host) >= size; }
+  JX_DEVICE Tier TierFor(int32_t size) const { return device >= size ? kDevice : kHost; }
+  static JX_DEVICE Room OneIn(Tier tier) { return {tier == kDevice, tier == kHost}; }
 };
 
 // A request that is ready, and so may be evicted.
@@ -29,7 +29,7 @@ struct Candidate {
 
 // It has no slots if there is none.
 template <class Block>
-JX_KERNEL Candidate Oldest(const Directory& directory) {
+JX_DEVICE Candidate Oldest(const Directory& directory) {
   auto older = [](Candidate a, const Candidate& b) {
     if (a.age == b.age) a.slots = a.slots + b.slots;
     return b.age < a.age ? b : a;
@@ -45,7 +45,7 @@ JX_KERNEL Candidate Oldest(const Directory& directory) {
 // A radix search for the least age such that a tier would hold `size` without the ready requests
 // from age `first` up to it. `room` grows by their slots. It gives 0 if there is no such age.
 template <class Block>
-JX_KERNEL uint64_t LastAgeToEvict(const Directory& directory, uint64_t first, int32_t size,
+JX_DEVICE uint64_t LastAgeToEvict(const Directory& directory, uint64_t first, int32_t size,
                                   Room& room) {
   constexpr int kBits = 3, kDigits = 1 << kBits;
   struct Bins {
@@ -92,7 +92,7 @@ struct alignas(16) Victim {
 
 // A bitonic network in which every comparison ascends, so that it takes any count. A barrier.
 template <class Block>
-JX_KERNEL void SortByAge(Piece* victims, uint32_t count) {
+JX_DEVICE void SortByAge(Piece* victims, uint32_t count) {
   for (uint32_t sorted = 1; sorted < count; sorted *= 2) {
     for (uint32_t gap = sorted; gap > 0; gap /= 2) {
       ForEach<Block>(0, count, [&](uint32_t low) {
@@ -111,7 +111,7 @@ JX_KERNEL void SortByAge(Piece* victims, uint32_t count) {
 // Evicts the ready requests of `tier` up to age `last`. Each was needed for at least one slot, so
 // they are no more than the send's pages, and fit in its set and its list of pieces. A barrier.
 template <class Block>
-JX_KERNEL void EvictUpTo(const Transfer& t, Tier tier, uint64_t last) {
+JX_DEVICE void EvictUpTo(const Transfer& t, Tier tier, uint64_t last) {
   const Directory& directory = t.directory;
   Directory::Header& header = *directory.header;
   Piece* victims = t.work->pieces();
@@ -145,7 +145,7 @@ JX_KERNEL void EvictUpTo(const Transfer& t, Tier tier, uint64_t last) {
 // Frees `size` slots in one tier, or changes nothing and gives false. Requests are passed over from
 // the oldest on until a tier would have room, and only those in that tier are evicted.
 template <class Block>
-JX_KERNEL bool MakeRoom(const Transfer& t, int32_t size, Tier& tier) {
+JX_DEVICE bool MakeRoom(const Transfer& t, int32_t size, Tier& tier) {
   const Directory& directory = t.directory;
   Directory::Header& header = *directory.header;
   Room room{int32_t(directory.capacity[kDevice] - header.used[kDevice]),

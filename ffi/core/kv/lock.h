@@ -15,7 +15,7 @@ inline constexpr uint64_t kLockGraceNs = 250'000'000;
 
 // A wait for the other side. It is false at the deadline, or once `is_futile(presences)`.
 template <class Block, class Ready, class Futile>
-JX_KERNEL bool WaitUntil(const Transfer& t, uint64_t deadline, Ready ready, Futile is_futile) {
+JX_DEVICE bool WaitUntil(const Transfer& t, uint64_t deadline, Ready ready, Futile is_futile) {
   JX_NO_UNROLL
   for (uint32_t spins = 1; !ready(); spins++) {
     if (Block::Spin(spins)) continue;
@@ -27,7 +27,7 @@ JX_KERNEL bool WaitUntil(const Transfer& t, uint64_t deadline, Ready ready, Futi
 
 // For one thread. A side that keeps the lock past the deadline is lost, and the lock with it.
 template <class Block>
-JX_KERNEL bool TakeLock(const Transfer& t) {
+JX_DEVICE bool TakeLock(const Transfer& t) {
   uint32_t* wants_lock = t.directory.header->wants_lock;
   const End other = End(1 - t.side);
   auto is_free = [&] { return !Block::LoadAcquire(&wants_lock[other]); };
@@ -49,7 +49,7 @@ JX_KERNEL bool TakeLock(const Transfer& t) {
 // Runs `body`, which gives every thread the same status, with the whole block under the lock. The
 // hosts are then shown the counts if `shows(status)`.
 template <class Block, class Body, class Shows>
-JX_KERNEL Status Locked(const Transfer& t, Body body, Shows shows) {
+JX_DEVICE Status Locked(const Transfer& t, Body body, Shows shows) {
   const bool first = Block::Thread() == 0;
   if (!Block::All(!first || TakeLock<Block>(t))) return kBroken;
   const Status status = body();
@@ -61,7 +61,7 @@ JX_KERNEL Status Locked(const Transfer& t, Body body, Shows shows) {
 }
 
 template <class Block, class Body>
-JX_KERNEL Status Locked(const Transfer& t, Body body) {
+JX_DEVICE Status Locked(const Transfer& t, Body body) {
   return Locked<Block>(t, body, [](Status) { return true; });
 }
 

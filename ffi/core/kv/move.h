@@ -26,7 +26,7 @@ struct Divisor {
   }
 
   // Leaves the quotient in `index`.
-  JX_SHARED uint32_t Remainder(uint32_t& index) const {
+  JX_HOST_DEVICE uint32_t Remainder(uint32_t& index) const {
     uint32_t whole = index;
     index = (uint32_t(uint64_t(index) * magic >> 32) + index) >> shift;
     return whole - index * value;
@@ -49,7 +49,7 @@ struct Step {
 };
 
 template <class Element, class Word>
-JX_KERNEL Word Column(const Word* rows, int column) {
+JX_DEVICE Word Column(const Word* rows, int column) {
   constexpr int kSide = sizeof(Word) / sizeof(Element);
   struct Line {
     Element at[kSide];
@@ -81,7 +81,7 @@ struct Move {
   Route routes[kMaxRoutes];
   std::byte* leaves[kMaxLeaves];
 
-  JX_SHARED Step Find(const Piece& piece, Tier tier, uint32_t index) const {
+  JX_HOST_DEVICE Step Find(const Piece& piece, Tier tier, uint32_t index) const {
     int64_t offset[2] = {};
     int accesses = batch.accesses;
     JX_UNROLL
@@ -104,7 +104,7 @@ struct Move {
 
   // The types are those of `WithTypes`. `Memory` has the loads and stores.
   template <class Word, class Element, class Memory>
-  JX_KERNEL void Copy(const Step& step) const {
+  JX_DEVICE void Copy(const Step& step) const {
     constexpr int kSide = sizeof(Word) / sizeof(Element);
     const int accesses = kSide > 1 ? kSide : step.accesses;
     Word words[kBatch]{};

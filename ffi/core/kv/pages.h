@@ -10,21 +10,21 @@ namespace jx::kv {
 inline constexpr int32_t kSkipped = -1;
 
 template <class Block, class Body>
-JX_KERNEL void ForEach(int64_t begin, int64_t end, Body body) {
+JX_DEVICE void ForEach(int64_t begin, int64_t end, Body body) {
   for (int64_t i = begin + Block::Thread(); i < end; i += Block::Threads()) body(i);
 }
 
 template <class Block>
-JX_KERNEL int32_t Sum(int32_t value) {
+JX_DEVICE int32_t Sum(int32_t value) {
   return Block::Reduce(value, [](int32_t a, int32_t b) { return a + b; });
 }
 
 template <class Block>
-JX_KERNEL int32_t Largest(int32_t value) {
+JX_DEVICE int32_t Largest(int32_t value) {
   return Block::Reduce(value, [](int32_t a, int32_t b) { return Max(a, b); });
 }
 
-JX_SHARED uint64_t Scramble(uint64_t x) {
+JX_HOST_DEVICE uint64_t Scramble(uint64_t x) {
   x = (x ^ x >> 32) * 0x9e3779b97f4a7c15;
   x = (x ^ x >> 29) * 0x9e3779b97f4a7c15;
   return x ^ x >> 32;
@@ -35,23 +35,23 @@ struct PageList {
   int32_t length;
   int32_t pool;
 
-  JX_KERNEL bool InPool(int32_t page) const { return page >= 0 && page < pool; }
+  JX_DEVICE bool InPool(int32_t page) const { return page >= 0 && page < pool; }
 };
 
-struct Summary {
+struct PageListSummary {
   uint32_t listed;
   uint32_t out_of_range;
   uint32_t digest[2];  // Of the entries, in their order.
 };
 
 template <class Block>
-JX_KERNEL Summary Summarise(const PageList& pages) {
-  auto combine = [](const Summary& a, const Summary& b) {
-    return Summary{a.listed + b.listed,
-                   a.out_of_range | b.out_of_range,
-                   {a.digest[0] + b.digest[0], a.digest[1] + b.digest[1]}};
+JX_DEVICE PageListSummary Summarise(const PageList& pages) {
+  auto combine = [](const PageListSummary& a, const PageListSummary& b) {
+    return PageListSummary{a.listed + b.listed,
+                           a.out_of_range | b.out_of_range,
+                           {a.digest[0] + b.digest[0], a.digest[1] + b.digest[1]}};
   };
-  Summary own{};
+  PageListSummary own{};
   ForEach<Block>(0, pages.length, [&](int64_t i) {
     int32_t page = pages.entries[i];
     if (page == kSkipped) return;
@@ -68,14 +68,14 @@ struct PageSet {
   uint32_t size;
 
   template <class Block>
-  JX_KERNEL void Clear() const {
+  JX_DEVICE void Clear() const {
     ForEach<Block>(0, size, [&](int64_t i) { table[i] = kSkipped; });
     Block::Sync();
   }
 
   // False if it was there already.
   template <class Block>
-  JX_KERNEL bool Insert(int32_t page) const {
+  JX_DEVICE bool Insert(int32_t page) const {
     for (uint32_t at = Home(page);; at = Next(at)) {
       int32_t held = Block::Claim(table + at, kSkipped, page);
       if (held == kSkipped || held == page) return held == kSkipped;
@@ -83,18 +83,18 @@ struct PageSet {
   }
 
   // After a barrier.
-  JX_KERNEL bool Contains(int32_t page) const {
+  JX_DEVICE bool Contains(int32_t page) const {
     uint32_t at = Home(page);
     while (table[at] != page && table[at] != kSkipped) at = Next(at);
     return table[at] == page;
   }
 
-  JX_KERNEL uint32_t Home(int32_t page) const { return (Scramble(page) >> 32) * size >> 32; }
-  JX_KERNEL uint32_t Next(uint32_t at) const { return at + 1 == size ? 0 : at + 1; }
+  JX_DEVICE uint32_t Home(int32_t page) const { return (Scramble(page) >> 32) * size >> 32; }
+  JX_DEVICE uint32_t Next(uint32_t at) const { return at + 1 == size ? 0 : at + 1; }
 };
 
 template <class Block>
-JX_KERNEL bool AllDiffer(const PageList& pages, const PageSet& set) {
+JX_DEVICE bool AllDiffer(const PageList& pages, const PageSet& set) {
   set.Clear<Block>();
   bool differ = true;
   ForEach<Block>(0, pages.length, [&](int64_t i) {
@@ -113,7 +113,7 @@ struct Pairing {
 
 // The pieces of copy_pages. They may run in any order, because no page is both read and written.
 template <class Block>
-JX_KERNEL void PairPages(const Pairing& pairing) {
+JX_DEVICE void PairPages(const Pairing& pairing) {
   const PageList &sources = pairing.pages[kSource], &targets = pairing.pages[kTarget];
   Work& work = *pairing.work;
   bool good = true;

@@ -1,14 +1,14 @@
 // The directory's half of a receive: claiming a request, and freeing it once it is copied.
 #pragma once
 
-#include "core/kv/side.h"
+#include "core/kv/side_ranks.h"
 
 namespace jx::kv {
 
 // Lists in `t.found` the slots that the target's pages could take from, and counts them in the
 // work's tally. False if the request is not ready.
 template <class Block>
-JX_KERNEL bool FindSlots(const Transfer& t) {
+JX_DEVICE bool FindSlots(const Transfer& t) {
   const int32_t request = *t.request;
   const int64_t parts_listed = int64_t(t.pages.length) * t.parts[kTarget];
   bool absent = true;
@@ -24,7 +24,7 @@ JX_KERNEL bool FindSlots(const Transfer& t) {
 
 // Makes a piece of each part of those slots that has a target. Returns how many pages get any.
 template <class Block>
-JX_KERNEL int32_t CutPieces(const Transfer& t) {
+JX_DEVICE int32_t CutPieces(const Transfer& t) {
   Work& work = *t.work;
   const int32_t slots = work.tally;
   const Tier tier = slots ? t.directory.TierOf(t.found[0]) : kDevice;
@@ -46,7 +46,7 @@ JX_KERNEL int32_t CutPieces(const Transfer& t) {
 
 // A source is marked closed after its last send, so a request that is absent then never comes.
 template <class Block>
-JX_KERNEL Status Claim(const Transfer& t, int32_t listed, Presences sides) {
+JX_DEVICE Status Claim(const Transfer& t, int32_t listed, Presences sides) {
   const Directory& directory = t.directory;
   if (FindSlots<Block>(t)) {
     if (CutPieces<Block>(t) != listed) return kBadIndex;
@@ -61,7 +61,7 @@ JX_KERNEL Status Claim(const Transfer& t, int32_t listed, Presences sides) {
 
 // Looks for the request again after each send. It polls its own device, without the lock.
 template <class Block>
-JX_KERNEL Status AwaitRequest(const Transfer& t, int32_t listed, Presences sides) {
+JX_DEVICE Status AwaitRequest(const Transfer& t, int32_t listed, Presences sides) {
   const Directory::Header& header = *t.directory.header;
   const uint64_t deadline = Block::Now() + t.timeout_ns;
   while (true) {
@@ -84,8 +84,8 @@ JX_KERNEL Status AwaitRequest(const Transfer& t, int32_t listed, Presences sides
 
 struct OpenReceive {
   template <class Block>
-  static JX_KERNEL void Run(const Transfer& t) {
-    Side<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
+  static JX_DEVICE void Run(const Transfer& t) {
+    SideRanks<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
       return in_range && AllDiffer<Block>(t.pages, t.set) ? AwaitRequest<Block>(t, listed, sides)
                                                           : kBadIndex;
     });
@@ -94,9 +94,9 @@ struct OpenReceive {
 
 struct CloseReceive {
   template <class Block>
-  static JX_KERNEL void Run(const Transfer& t) {
+  static JX_DEVICE void Run(const Transfer& t) {
     if (t.work->status != kOk) return;
-    Side<Block>(t).Close([&] {
+    SideRanks<Block>(t).Close([&] {
       t.directory.Free<Block>(*t.request, State::kReading);
       if (Block::Thread() == 0) t.directory.header->parts_received += t.work->count;
     });
@@ -106,8 +106,8 @@ struct CloseReceive {
 // Either side may drop a request that is ready. It is a call with nothing to move or close.
 struct Release {
   template <class Block>
-  static JX_KERNEL void Run(const Transfer& t) {
-    Side<Block>(t).Open([&](bool in_range, int32_t, Presences) {
+  static JX_DEVICE void Run(const Transfer& t) {
+    SideRanks<Block>(t).Open([&](bool in_range, int32_t, Presences) {
       if (!in_range) return kBadIndex;
       return Locked<Block>(t, [&] {
         t.directory.ForgetEviction<Block>(*t.request);

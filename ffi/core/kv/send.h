@@ -2,13 +2,13 @@
 #pragma once
 
 #include "core/kv/evict.h"
-#include "core/kv/side.h"
+#include "core/kv/side_ranks.h"
 
 namespace jx::kv {
 
 // Lists the pages as pieces. Until `TakeSlots`, a piece's target is its position in the list.
 template <class Block>
-JX_KERNEL void ListPages(const Transfer& t) {
+JX_DEVICE void ListPages(const Transfer& t) {
   ForEach<Block>(0, t.pages.length, [&](int32_t position) {
     const int32_t page = t.pages.entries[position];
     if (page == kSkipped) return;
@@ -20,7 +20,7 @@ JX_KERNEL void ListPages(const Transfer& t) {
 // Takes low slots first, which keeps `top`, and so every search, small. `top` is that of the slots
 // that were in use before.
 template <class Block>
-JX_KERNEL void TakeSlots(const Transfer& t, Tier tier, int32_t size, int32_t top) {
+JX_DEVICE void TakeSlots(const Transfer& t, Tier tier, int32_t size, int32_t top) {
   const Directory& directory = t.directory;
   Directory::Header& header = *directory.header;
   Work& work = *t.work;
@@ -49,7 +49,7 @@ JX_KERNEL void TakeSlots(const Transfer& t, Tier tier, int32_t size, int32_t top
 }
 
 template <class Block>
-JX_KERNEL Status Reserve(const Transfer& t, bool in_range, int32_t listed, Presences sides) {
+JX_DEVICE Status Reserve(const Transfer& t, bool in_range, int32_t listed, Presences sides) {
   const Directory& directory = t.directory;
   const int32_t request = *t.request, size = Max(listed, 1);
   if (!Block::All(sides[kTarget] == kHere)) return kBroken;
@@ -75,8 +75,8 @@ JX_KERNEL Status Reserve(const Transfer& t, bool in_range, int32_t listed, Prese
 
 struct OpenSend {
   template <class Block>
-  static JX_KERNEL void Run(const Transfer& t) {
-    Side<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
+  static JX_DEVICE void Run(const Transfer& t) {
+    SideRanks<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
       auto reserve = [&] {
         const Status status = Reserve<Block>(t, in_range, listed, sides);
         if (Block::Thread() == 0 && status != kOk) t.directory.header->refusals++;
@@ -89,9 +89,9 @@ struct OpenSend {
 
 struct CloseSend {
   template <class Block>
-  static JX_KERNEL void Run(const Transfer& t) {
+  static JX_DEVICE void Run(const Transfer& t) {
     if (t.work->status != kOk) return;
-    Side<Block>(t).Close([&] {
+    SideRanks<Block>(t).Close([&] {
       t.directory.Advance<Block>(*t.request, State::kWriting, State::kReady);
       if (Block::Thread() != 0) return;
       Directory::Header& header = *t.directory.header;

@@ -36,8 +36,8 @@ struct alignas(16) Work {
   Tier tier;
   int32_t tally;  // A counter for the kernel that fills this in.
 
-  JX_SHARED Piece* pieces() { return reinterpret_cast<Piece*>(this + 1); }
-  JX_SHARED const Piece* pieces() const { return reinterpret_cast<const Piece*>(this + 1); }
+  JX_HOST_DEVICE Piece* pieces() { return reinterpret_cast<Piece*>(this + 1); }
+  JX_HOST_DEVICE const Piece* pieces() const { return reinterpret_cast<const Piece*>(this + 1); }
 };
 
 }  // namespace jx::kv

@@ -14,15 +14,17 @@ struct PerRow {
   int stride = 0;
 
   static PerRow Of(const Buffer& buffer) { return {buffer.as<T>(), buffer.count() > 1}; }
-  JX_SHARED T operator[](int row) const { return values[row * stride]; }
+  JX_HOST_DEVICE T operator[](int row) const { return values[row * stride]; }
 };
 
-JX_SHARED float UsableTemperature(float temperature) {
+JX_HOST_DEVICE float UsableTemperature(float temperature) {
   return fminf(fmaxf(temperature, 1e-30f), 1e30f);
 }
 
 // 2 to the power of this times a logit is exp(logit / temperature).
-JX_SHARED float ExponentScale(float temperature) { return kLog2E / UsableTemperature(temperature); }
+JX_HOST_DEVICE float ExponentScale(float temperature) {
+  return kLog2E / UsableTemperature(temperature);
+}
 
 struct Digest {
   Shard shard;
@@ -30,11 +32,11 @@ struct Digest {
   RowKeys keys;               // Likewise.
   bool lists;                 // Whether the op lists the best tokens of every row.
 
-  JX_SHARED bool KeepsMaxima(float temperature) const { return lists || temperature > 0; }
+  JX_HOST_DEVICE bool KeepsMaxima(float temperature) const { return lists || temperature > 0; }
 };
 
 template <class Block, bool kOnce>
-JX_KERNEL float TileMass(const Tile<Block, kOnce>& tile, float shift, float scale) {
+JX_DEVICE float TileMass(const Tile<Block, kOnce>& tile, float shift, float scale) {
   float weights[tile.kSize];
   JX_UNROLL
   for (int i = 0; i < tile.kSize; i++) weights[i] = Block::Exp2((tile.logits[i] - shift) * scale);
@@ -49,7 +51,7 @@ JX_KERNEL float TileMass(const Tile<Block, kOnce>& tile, float shift, float scal
 
 // Run by one warp. `kOnce` is for logits that would push the digest out of the cache.
 template <class Block, bool kOnce = false>
-JX_KERNEL void DigestTile(const Digest& digest, int row_index, int tile_index) {
+JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index) {
   const Row row{digest.shard, row_index};
   const float temperature = digest.temperature.values ? digest.temperature[row_index] : 0;
   // A lane makes the ceilings of one group, so one warp in a few makes them for its neighbours.

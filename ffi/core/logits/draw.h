@@ -9,33 +9,33 @@ namespace jx::logits {
 // One row's distribution. Tokens are passed about as keys of their logit and id.
 struct Distribution {
   Noise noise;
-  Summary whole;
+  LogitsSummary whole;
   float inverse_temperature, exponent_scale;
   float top_p;
   Key floor;  // From min-p, and from a top-k too long to list.
 
-  JX_SHARED float Scaled(float logit) const {
+  JX_HOST_DEVICE float Scaled(float logit) const {
     return (fminf(logit, kLargest) - whole.shift()) * inverse_temperature;
   }
   template <class Block>
-  JX_KERNEL float Weight(float logit) const {
+  JX_DEVICE float Weight(float logit) const {
     return Block::Exp2((fminf(logit, kLargest) - whole.shift()) * exponent_scale);
   }
   // Min-p. Beside a large shift the sum can round down to a logit that is well under the ratio.
-  JX_SHARED Key FloorOfRatio(float ratio, float temperature) const {
+  JX_HOST_DEVICE Key FloorOfRatio(float ratio, float temperature) const {
     const float log_ratio = logf(ratio);
     const float least = whole.shift() + UsableTemperature(temperature) * log_ratio;
     return FloorAt(least) + (Key(Scaled(least) < log_ratio - 0x1p-12f) << 32);
   }
   // A token stays if the mass ahead of it is under this.
-  JX_SHARED float Limit(float mass) const { return top_p < 1 ? top_p * mass : INFINITY; }
+  JX_HOST_DEVICE float Limit(float mass) const { return top_p < 1 ? top_p * mass : INFINITY; }
 };
 
 // Draws from the first `count` tokens of the list.
 template <class Block>
-JX_KERNEL Key DrawFromList(const RowBlock<Block>& block, const Distribution& from, int count) {
+JX_DEVICE Key DrawFromList(const RowBlock<Block>& block, const Distribution& from, int count) {
   const Item* items = block.scratch.items;
-  const Stretch<Block> mine(count);
+  const ThreadRange<Block> mine(count);
   float own = 0;
   JX_NO_UNROLL
   for (int i = mine.begin; i < mine.end; i++) {
@@ -58,9 +58,9 @@ inline constexpr int kRunners = 8;
 
 // Lists the best scores of at least `least`, in powers of 2, among the tokens at or above `floor`.
 template <class Block>
-JX_KERNEL int ListRunners(const RowBlock<Block>& block, const Distribution& from, Key floor,
+JX_DEVICE int ListRunners(const RowBlock<Block>& block, const Distribution& from, Key floor,
                           float least) {
-  const int listed = ListChunks<Block, true>(block, floor, [&](const Group& group, int c) {
+  const int listed = ListChunks<Block, true>(block, floor, [&](const ChunkQuad& group, int c) {
     return Noise::MayReach(group.ceilings, c, group.maxima.of[c] - from.whole.shift(),
                            from.exponent_scale, least);
   });
@@ -77,7 +77,7 @@ JX_KERNEL int ListRunners(const RowBlock<Block>& block, const Distribution& from
 }
 
 // The first few runners that are ahead of every runner before them. The last may be repeated.
-JX_KERNEL Floors Leaders(const Item* runners, int count) {
+JX_DEVICE Floors Leaders(const Item* runners, int count) {
   Floors leaders;
   Key leader = 0;
   int at = 0;
@@ -99,7 +99,7 @@ JX_KERNEL Floors Leaders(const Item* runners, int count) {
 // of it: it is the first leader to have little enough mass ahead. If none of these has, the
 // nucleus lies wholly ahead of the last, and the race is run again there.
 template <class Block>
-JX_KERNEL Key DrawByRace(const RowBlock<Block>& block, const Distribution& from) {
+JX_DEVICE Key DrawByRace(const RowBlock<Block>& block, const Distribution& from) {
   const Key top = from.whole.key();
   auto mass_from = [&](const Floors& floors) {
     return block.MassFrom(floors, from.whole.shift(), from.exponent_scale);

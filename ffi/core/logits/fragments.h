@@ -52,18 +52,18 @@ struct Fragments {
     return f;
   }
 
-  JX_SHARED int Count(int request, int beam) const {
+  JX_HOST_DEVICE int Count(int request, int beam) const {
     return counts ? counts[request * counts_per_request + Min(beam, counts_per_request - 1)]
                   : steps;
   }
-  JX_SHARED size_t Pieces(size_t unit_bytes) const {
+  JX_HOST_DEVICE size_t Pieces(size_t unit_bytes) const {
     return size_t(steps) * requests * beams * CeilDiv(row_bytes / unit_bytes, kPieceUnits);
   }
 };
 
 // Whether every index is in range, and no two requests write the same row.
 template <class Block>
-JX_KERNEL bool IndicesAreGood(const Fragments& f) {
+JX_DEVICE bool IndicesAreGood(const Fragments& f) {
   bool good = true;
   JX_NO_UNROLL
   for (int request = Block::Thread(); request < f.requests; request += Block::Threads()) {
@@ -92,7 +92,7 @@ JX_KERNEL bool IndicesAreGood(const Fragments& f) {
 }
 
 template <class Block, class Unit>
-JX_KERNEL void MergeFragments(const Fragments& f) {
+JX_DEVICE void MergeFragments(const Fragments& f) {
   const bool good = IndicesAreGood<Block>(f);
   if (Block::Index() == 0 && Block::Thread() == 0) *f.status = good ? f.kOk : f.kBadIndex;
   if (!good) return;

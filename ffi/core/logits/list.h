@@ -11,7 +11,7 @@ namespace jx::logits {
 
 // Runs `fill(next)`, where `next()` hands out places from `start` on. Returns the first place left.
 template <class Block, class Fill>
-JX_KERNEL int Append(Scratch& scratch, int start, Fill fill) {
+JX_DEVICE int Append(Scratch& scratch, int start, Fill fill) {
   if (Block::Thread() == 0) scratch.count = start;
   Block::Sync();
   fill([&] { return int(Block::AtomicAdd(&scratch.count, 1)); });
@@ -23,7 +23,7 @@ JX_KERNEL int Append(Scratch& scratch, int start, Fill fill) {
 
 // Replaces this rank's sorted list with the best k of all ranks' lists. Returns their number.
 template <class Block>
-JX_KERNEL int MergeLists(const RowBlock<Block>& block, int count, int k) {
+JX_DEVICE int MergeLists(const RowBlock<Block>& block, int count, int k) {
   Team<Block>& team = block.team;
   Item* items = block.scratch.items;
   if (team.ranks() == 1) return count;
@@ -61,10 +61,10 @@ JX_KERNEL int MergeLists(const RowBlock<Block>& block, int count, int k) {
 // Lists the chunks with a token at or above `floor` for which `wanted(group, c)`, as far as there
 // is room. Returns their number.
 template <class Block, bool kNoisy, class Wanted>
-JX_KERNEL int ListChunks(const RowBlock<Block>& block, Key floor, Wanted wanted) {
-  const Bar bar = Bar::Of(floor);
+JX_DEVICE int ListChunks(const RowBlock<Block>& block, Key floor, Wanted wanted) {
+  const Threshold bar = Threshold::Of(floor);
   return Append<Block>(block.scratch, 0, [&](auto next) {
-    auto choose = [&](const Group& group) {
+    auto choose = [&](const ChunkQuad& group) {
       uint32_t chosen = 0;
       JX_UNROLL
       for (int c = 0; c < 4; c++) {
@@ -82,7 +82,7 @@ JX_KERNEL int ListChunks(const RowBlock<Block>& block, Key floor, Wanted wanted)
 // They lie in the `listed` chunks. `keys(id, logits, keys)` makes the keys of the four tokens from
 // `id`, or 0 for one that is out.
 template <class Block, class Keys>
-JX_KERNEL int ListBest(const RowBlock<Block>& block, int k, Key floor, int listed, Keys keys) {
+JX_DEVICE int ListBest(const RowBlock<Block>& block, int k, Key floor, int listed, Keys keys) {
   const Row& row = block.row;
   Scratch& scratch = block.scratch;
   const bool all = listed > kListedChunks;

@@ -49,7 +49,7 @@ struct Merge {
 };
 
 template <class Block, class Unit>
-JX_KERNEL void MergeLogits(const Merge& merge, const Peers& peers) {
+JX_DEVICE void MergeLogits(const Merge& merge, const Peers& peers) {
   constexpr int kBatch = 4;
   Exchange<Block> exchange(peers);
   const int others = peers.size - 1, threads = Block::Threads();

@@ -12,7 +12,7 @@ inline constexpr int kGroup = 4 * kChunk;  // The ids whose chunks share one Phi
 
 // Entry `index % 4`, by selects: a run-time subscript would move the array to local memory.
 template <class T>
-JX_SHARED T Pick(const T (&four)[4], int index) {
+JX_HOST_DEVICE T Pick(const T (&four)[4], int index) {
   const T a = four[0], b = four[1], c = four[2], d = four[3];
   return index & 2 ? (index & 1 ? d : c) : (index & 1 ? b : a);
 }
@@ -22,7 +22,7 @@ struct Noise {
 
   // A byte for each of the four chunks from `id`, a multiple of kGroup, which bounds its noise. It
   // is the exponent and three more bits of the chunk's uniform, which is under its exponential.
-  JX_SHARED uint32_t Ceilings(int id) const {
+  JX_HOST_DEVICE uint32_t Ceilings(int id) const {
     const Vector chunks = ChunkWords(id);
     uint32_t ceilings = 0;
     JX_UNROLL
@@ -34,7 +34,8 @@ struct Noise {
 
   // Whether a token of chunk c may score `least`, if none starts from more than `gap * scale`. Both
   // are in powers of 2. A chunk has 2^4 tokens, and the rest of the margin is for rough arithmetic.
-  static JX_SHARED bool MayReach(uint32_t ceilings, int c, float gap, float scale, float least) {
+  static JX_HOST_DEVICE bool MayReach(uint32_t ceilings, int c, float gap, float scale,
+                                      float least) {
     // The byte, as eighths added to 4,096, takes no conversion.
     const float ceiling = BitCast<float>(0x45800000 | (ceilings >> 8 * c & 0xff) << 8);
     return fmaf(gap, scale, ceiling) >= least + (4096 - 4.01f);
@@ -42,7 +43,7 @@ struct Noise {
 
   // The noise of the four tokens from `id`, a multiple of 4.
   template <class Block>
-  JX_KERNEL void OfQuad(int id, float (&noise)[4]) const {
+  JX_DEVICE void OfQuad(int id, float (&noise)[4]) const {
     const uint32_t chunk = Pick(ChunkWords(id).words, uint32_t(id) / kChunk);
     const Vector own = OwnWords(id);
     JX_UNROLL
@@ -50,17 +51,17 @@ struct Noise {
   }
 
   template <class Block>
-  JX_KERNEL float Of(int id) const {
+  JX_DEVICE float Of(int id) const {
     const uint32_t chunk = Pick(ChunkWords(id).words, uint32_t(id) / kChunk);
     return Gumbel<Block>(id, chunk, Pick(OwnWords(id).words, id));
   }
 
  private:
-  JX_SHARED Vector ChunkWords(uint32_t id) const { return Philox(id / kGroup, 0); }
-  JX_SHARED Vector OwnWords(uint32_t id) const { return Philox(id / 4, 1); }
+  JX_HOST_DEVICE Vector ChunkWords(uint32_t id) const { return Philox(id / kGroup, 0); }
+  JX_HOST_DEVICE Vector OwnWords(uint32_t id) const { return Philox(id / 4, 1); }
 
   // Philox4x32-10.
-  JX_SHARED Vector Philox(uint32_t index, uint32_t level) const {
+  JX_HOST_DEVICE Vector Philox(uint32_t index, uint32_t level) const {
     uint32_t c0 = index, c1 = level, c2 = key[2], c3 = key[3];
     JX_UNROLL
     for (uint32_t round = 0; round < 10; round++) {
@@ -73,13 +74,13 @@ struct Noise {
     return {c0, c1, c2, c3};
   }
 
-  static JX_SHARED float Uniform(uint32_t word) {
+  static JX_HOST_DEVICE float Uniform(uint32_t word) {
     return fminf((float(word >> 4) + 0.5f) * 0x1p-28f, 1 - 0x1p-24f);
   }
 
   // -log(1 - u) to within a few units in the last place, with no branch.
   template <class Block>
-  static JX_KERNEL float Exponential(uint32_t word) {
+  static JX_DEVICE float Exponential(uint32_t word) {
     const float u = Uniform(word);
     float series = 1.0f / 11;
     JX_UNROLL
@@ -89,7 +90,7 @@ struct Noise {
   }
 
   template <class Block>
-  static JX_KERNEL float Gumbel(uint32_t id, uint32_t chunk, uint32_t own) {
+  static JX_DEVICE float Gumbel(uint32_t id, uint32_t chunk, uint32_t own) {
     const float least = Exponential<Block>(chunk) / kChunk, excess = Exponential<Block>(own);
     return -kLn2 * Block::Log2(chunk % kChunk == id % kChunk ? least : least + excess);
   }
@@ -100,7 +101,7 @@ struct RowKeys {
   const uint32_t* words = nullptr;
   int length = 0;
 
-  JX_SHARED Noise operator[](int row) const {
+  JX_HOST_DEVICE Noise operator[](int row) const {
     Noise noise;
     JX_UNROLL
     for (int i = 0; i < 4; i++) noise.key[i] = i < length ? words[size_t(row) * length + i] : 0;

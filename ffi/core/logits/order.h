@@ -10,12 +10,12 @@ inline constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 inline constexpr int kLastId = 0x7fffffff;
 
 // A float that is not NaN as an integer in the same order. Both zeros give the same one.
-JX_SHARED uint32_t Ordered(float value) {
+JX_HOST_DEVICE uint32_t Ordered(float value) {
   uint32_t bits = BitCast<uint32_t>(value);
   return bits >> 31 ? -bits : bits | 0x80000000;
 }
 
-JX_SHARED float FromOrdered(uint32_t ordered) {
+JX_HOST_DEVICE float FromOrdered(uint32_t ordered) {
   return BitCast<float>(ordered >> 31 ? ordered & 0x7fffffff : -ordered);
 }
 
@@ -25,24 +25,24 @@ JX_SHARED float FromOrdered(uint32_t ordered) {
 // the floor of those ahead of it.
 using Key = uint64_t;
 
-JX_SHARED Key KeyOf(float value, int id) { return Key(Ordered(value)) << 32 | (kLastId - id); }
-JX_SHARED float ValueOf(Key key) { return FromOrdered(key >> 32); }
-JX_SHARED int IdOf(Key key) { return int(kLastId - uint32_t(key)); }
-JX_SHARED Key FloorAt(float value) { return KeyOf(value, kLastId); }
+JX_HOST_DEVICE Key KeyOf(float value, int id) { return Key(Ordered(value)) << 32 | (kLastId - id); }
+JX_HOST_DEVICE float ValueOf(Key key) { return FromOrdered(key >> 32); }
+JX_HOST_DEVICE int IdOf(Key key) { return int(kLastId - uint32_t(key)); }
+JX_HOST_DEVICE Key FloorAt(float value) { return KeyOf(value, kLastId); }
 
 // A floor as a test on values: a token is at or above it if its logit is at least `Least(id)`.
-struct Bar {
+struct Threshold {
   float at, above;
   int last_id;
 
-  static JX_SHARED Bar Of(Key floor) {
+  static JX_HOST_DEVICE Threshold Of(Key floor) {
     return {ValueOf(floor), FromOrdered((floor >> 32) + 1), IdOf(floor)};
   }
-  JX_SHARED float Least(int id) const { return id <= last_id ? at : above; }
+  JX_HOST_DEVICE float Least(int id) const { return id <= last_id ? at : above; }
 };
 
 template <class Block>
-JX_KERNEL Key WarpBest(Key key) {
+JX_DEVICE Key WarpBest(Key key) {
   const uint32_t value = Block::WarpMax(key >> 32);
   return Key(value) << 32 | Block::WarpMax(key >> 32 == value ? uint32_t(key) : 0);
 }
@@ -54,9 +54,9 @@ struct Prefix {
 };
 
 // In a sum, +inf counts as the largest float. NaN stays.
-JX_SHARED float Finite(float logit) { return logit > kLargest ? kLargest : logit; }
+JX_HOST_DEVICE float Finite(float logit) { return logit > kLargest ? kLargest : logit; }
 
 // What to subtract from logits whose maximum is `top`, so that infinities make no NaN.
-JX_SHARED float ShiftFor(float top) { return fminf(fmaxf(top, -kLargest), kLargest); }
+JX_HOST_DEVICE float ShiftFor(float top) { return fminf(fmaxf(top, -kLargest), kLargest); }
 
 }  // namespace jx::logits

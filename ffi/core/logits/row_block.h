@@ -15,7 +15,7 @@ struct alignas(16) Item {
   float logit;
   uint32_t padding;
 
-  JX_SHARED int id() const { return IdOf(key); }
+  JX_HOST_DEVICE int id() const { return IdOf(key); }
 };
 
 inline constexpr int kFloors = 3;
@@ -27,14 +27,14 @@ struct alignas(16) Masses {
 };
 
 // What a rank first tells the others about a row.
-struct Report {
-  Summary summary;
+struct RowReport {
+  LogitsSummary summary;
   uint32_t checksum;  // Of the row's traced arguments, which steer the rounds that follow.
   float logit;        // For `log_probs`: the target's, if this rank holds it.
   uint32_t padding[2];
 };
 
-inline constexpr int kReportLength = sizeof(Report) / sizeof(Vector);
+inline constexpr int kReportLength = sizeof(RowReport) / sizeof(Vector);
 
 // Every function that uses a part of this passes a barrier after its last read of it, except that
 // the list in `items` is left for the caller.
@@ -43,11 +43,11 @@ struct Scratch {
   int chunks[kListedChunks];
   alignas(16) uint32_t bins[kBins];
   union {
-    Report reports[kMaxRanks];
+    RowReport reports[kMaxRanks];
     Masses masses[kMaxRanks];
     Item marks[kMaxRanks];
   };
-  Summary parts[kParts];
+  LogitsSummary parts[kParts];
   uint32_t count;
   uint32_t bin, before, through;
 };
@@ -61,17 +61,17 @@ struct RowBlock {
   // The report on the whole row, with the same bits on every rank. Its summary has a NaN after a
   // failure, or if the ranks' checksums differ. Nothing may read the digest before this. `scans`
   // says that the groups are read next.
-  JX_KERNEL Report Summarise(float scale, bool scans, uint32_t checksum = 0,
-                             float logit = 0) const {
+  JX_DEVICE RowReport Summarise(float scale, bool scans, uint32_t checksum = 0,
+                                float logit = 0) const {
     const int tiles = row.shard.tiles, each = Max(32u, CeilDiv(uint32_t(tiles), kParts));
     const int parts = CeilDiv(tiles, each), warps = Block::Threads() / Block::kLanes;
-    const Summary* summaries = Block::Keep(row.summaries());
-    Report report{{}, Min(checksum, kEmptyWord - 1), logit};
+    const LogitsSummary* summaries = Block::Keep(row.summaries());
+    RowReport report{{}, Min(checksum, kEmptyWord - 1), logit};
     Block::AwaitDigest();
     JX_NO_UNROLL
     for (int part = uint32_t(Block::Thread()) / Block::kLanes; part < parts; part += warps) {
-      const Summary sum = Combine([&](int i) { return summaries[part * each + i]; },
-                                  Min(each, tiles - part * each), scale);
+      const LogitsSummary sum = Combine([&](int i) { return summaries[part * each + i]; },
+                                        Min(each, tiles - part * each), scale);
       if (Block::Lane() == 0) scratch.parts[part] = sum;
     }
     if (scans) {
@@ -83,7 +83,7 @@ struct RowBlock {
       report.summary = parts == 1 ? scratch.parts[0]
                                   : Combine([&](int i) { return scratch.parts[i]; }, parts, scale);
     }
-    const Report* all = scratch.reports;
+    const RowReport* all = scratch.reports;
     if (team.ranks() == 1) {
       if (Block::Thread() == 0) scratch.reports[0] = report;
       team.Agree();
@@ -91,7 +91,7 @@ struct RowBlock {
     } else {
       team.Gather(report, scratch.reports);
       auto part = [&](int rank) {
-        Summary summary = all[rank].summary;
+        LogitsSummary summary = all[rank].summary;
         if (all[rank].checksum != report.checksum) summary.mass = NaN();
         return summary;
       };
@@ -106,10 +106,10 @@ struct RowBlock {
   }
 
   // For each floor, the mass of the tokens at or above it in the whole row. The first is lowest.
-  JX_KERNEL Masses MassFrom(const Floors& floors, float shift, float scale) const {
-    Bar bars[kFloors];
+  JX_DEVICE Masses MassFrom(const Floors& floors, float shift, float scale) const {
+    Threshold bars[kFloors];
     JX_UNROLL
-    for (int f = 0; f < kFloors; f++) bars[f] = Bar::Of(floors.of[f]);
+    for (int f = 0; f < kFloors; f++) bars[f] = Threshold::Of(floors.of[f]);
     Masses sums{};
     ForEachTile<Block>(row, floors.of[0], team.twin(), team.twins(), [&](const Tile<Block>& tile) {
       // Which tokens tie with a floor depends on their ids, but changes in one tile at most.
@@ -145,25 +145,25 @@ struct RowBlock {
   }
 
  private:
-  static JX_KERNEL Masses Add(const Masses& a, const Masses& b) {
+  static JX_DEVICE Masses Add(const Masses& a, const Masses& b) {
     return {a.of[0] + b.of[0], a.of[1] + b.of[1], a.of[2] + b.of[2], 0};
   }
 
   // Run by a warp, so that the order of the sums does not depend on the size of the block.
   template <class Parts>
-  static JX_KERNEL Summary Combine(Parts parts, int count, float scale) {
+  static JX_DEVICE LogitsSummary Combine(Parts parts, int count, float scale) {
     const bool idle = Block::Lane() >= count;
-    const Summary first = parts(Min(Block::Lane(), count - 1));
+    const LogitsSummary first = parts(Min(Block::Lane(), count - 1));
     auto for_the_rest = [&](auto body) {
       JX_NO_UNROLL
       for (int i = Block::Lane() + Block::kLanes; i < count; i += Block::kLanes) body(parts(i));
     };
     Key top = first.key();
-    for_the_rest([&](const Summary& part) { top = Max(top, part.key()); });
+    for_the_rest([&](const LogitsSummary& part) { top = Max(top, part.key()); });
     top = WarpBest<Block>(top);
 
-    Summary whole{ValueOf(top), IdOf(top), 0, 0};
-    auto add = [&](const Summary& part) {
+    LogitsSummary whole{ValueOf(top), IdOf(top), 0, 0};
+    auto add = [&](const LogitsSummary& part) {
       const float gap = idle ? -INFINITY : part.shift() - whole.shift();
       whole.mass = fmaf(part.mass, Block::Exp2(gap * kLog2E), whole.mass);
       whole.tempered_mass = fmaf(part.tempered_mass, Block::Exp2(gap * scale), whole.tempered_mass);
@@ -180,7 +180,7 @@ struct RowBlock {
 // The exchange and the op's settings are read before the digest is awaited. That is sound because
 // the launch just before is always this call's digest, which began after all earlier work ended.
 template <class Block, class Op>
-JX_KERNEL void ForEachRow(const Op& op, const Peers& peers, const Teams& teams, Scratch& scratch) {
+JX_DEVICE void ForEachRow(const Op& op, const Peers& peers, const Teams& teams, Scratch& scratch) {
   Team<Block> team(peers, teams);
   JX_NO_UNROLL
   for (int row = Block::Index() / teams.twins; row < teams.rows;

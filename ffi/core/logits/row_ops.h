@@ -14,7 +14,7 @@ struct Lists {
 
   // Writes the list in `scratch.items`, or -1 and NaN.
   template <class Block, class Value>
-  JX_KERNEL void Write(const RowBlock<Block>& block, bool valid, Value value) const {
+  JX_DEVICE void Write(const RowBlock<Block>& block, bool valid, Value value) const {
     if (block.team.twin() != 0) return;
     const size_t start = size_t(block.row.index) * length;
     JX_NO_UNROLL
@@ -42,8 +42,8 @@ struct TopK {
   int LongestMessage() const { return Max(kReportLength, lists.length); }
 
   template <class Block>
-  JX_KERNEL void operator()(const RowBlock<Block>& block) const {
-    const Summary whole = block.Summarise(kLog2E, true).summary;
+  JX_DEVICE void operator()(const RowBlock<Block>& block) const {
+    const LogitsSummary whole = block.Summarise(kLog2E, true).summary;
     const bool valid = !whole.has_nan() && ListTop(block, lists.length, whole.key()) > 0;
     lists.Write(block, valid, [](float logit) { return logit; });
     if (Block::Thread() != 0) return;
@@ -69,12 +69,12 @@ struct LogProbs {
   int LongestMessage() const { return kReportLength; }
 
   template <class Block>
-  JX_KERNEL void operator()(const RowBlock<Block>& block) const {
+  JX_DEVICE void operator()(const RowBlock<Block>& block) const {
     const int row = block.row.index, target = targets[row];
     float logits[4] = {};
     if (block.row.Holds(target)) block.row.template Load<Block>(target / 4 * 4, 0, logits);
-    const Report report = block.Summarise(kLog2E, false, target, Pick(logits, target));
-    const Summary& whole = report.summary;
+    const RowReport report = block.Summarise(kLog2E, false, target, Pick(logits, target));
+    const LogitsSummary& whole = report.summary;
     const float logprob = whole.LogProbability(report.logit);
     if (Block::Thread() != 0) return;
     logprobs[row] = !block.team.ok() || target >= vocab ? NaN() : target < 0 ? 0 : logprob;
@@ -113,7 +113,7 @@ struct Sample {
   int LongestMessage() const { return kDraws ? kLongestList : kReportLength; }
 
   template <class Block>
-  JX_KERNEL void operator()(const RowBlock<Block>& block) const {
+  JX_DEVICE void operator()(const RowBlock<Block>& block) const {
     const int row = block.row.index;
     const float temperature = kDraws ? digest.temperature[row] : 0, ratio = min_p[row];
     const int k = top_k[row] > 0 && top_k[row] < vocab ? top_k[row] : 0;
@@ -130,7 +130,7 @@ struct Sample {
     for (uint32_t word : from.noise.key) add(temperature > 0 ? word : 0);
     add(temperature), add(from.top_p), add(ratio);
     const bool scans = kDraws && digest.KeepsMaxima(temperature);
-    const Summary& whole = from.whole =
+    const LogitsSummary& whole = from.whole =
         block.Summarise(from.exponent_scale, scans, checksum).summary;
 
     const bool valid =

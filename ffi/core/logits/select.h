@@ -7,10 +7,10 @@ namespace jx::logits {
 
 // Thread t's share of `count` things, in one stretch, as a prefix sum needs.
 template <class Block>
-struct Stretch {
+struct ThreadRange {
   int begin, end;
 
-  JX_KERNEL explicit Stretch(int count) {
+  JX_DEVICE explicit ThreadRange(int count) {
     const int each = CeilDiv(count, Block::Threads());
     begin = Min(count, Block::Thread() * each);
     end = Min(count, begin + each);
@@ -18,7 +18,7 @@ struct Stretch {
 };
 
 template <class Block>
-JX_KERNEL void SumBinsOverRanks(const RowBlock<Block>& block) {
+JX_DEVICE void SumBinsOverRanks(const RowBlock<Block>& block) {
   constexpr int kLength = kBins / 4;
   Team<Block>& team = block.team;
   uint32_t* bins = block.scratch.bins;
@@ -39,10 +39,10 @@ JX_KERNEL void SumBinsOverRanks(const RowBlock<Block>& block) {
 // `keys(floor, count)` calls `count(key)` once for each key at or above `floor`, and may for
 // others. Keys are distinct, and none is above `high`. With `all_ranks`, every rank's keys count.
 template <class Block, class Keys>
-JX_KERNEL Key Select(const RowBlock<Block>& block, uint32_t k, uint32_t slack, Key low, Key high,
+JX_DEVICE Key Select(const RowBlock<Block>& block, uint32_t k, uint32_t slack, Key low, Key high,
                      bool all_ranks, Keys keys) {
   Scratch& scratch = block.scratch;
-  const Stretch<Block> mine(kBins);
+  const ThreadRange<Block> mine(kBins);
   JX_NO_UNROLL
   while (low < high && block.team.ok()) {
     const Key range = high - low;
@@ -83,7 +83,7 @@ JX_KERNEL Key Select(const RowBlock<Block>& block, uint32_t k, uint32_t slack, K
 
 // The floor of exactly the best k tokens of the whole row, unless `floor` is higher.
 template <class Block>
-JX_KERNEL Key FloorOfBest(const RowBlock<Block>& block, int k, Key floor, Key top) {
+JX_DEVICE Key FloorOfBest(const RowBlock<Block>& block, int k, Key floor, Key top) {
   return Select(block, k, 0, floor, top, true, [&](Key low, auto count) {
     ForEachTile<Block>(block.row, low, 0, 1, [&](const Tile<Block>& tile) {
       JX_UNROLL

@@ -16,23 +16,25 @@ inline constexpr int kChunksPerTile = kTile / kChunk, kGroupsPerTile = kTile / k
 
 // Of a tile, a rank's slice or a whole row. The masses are sums of exp(logit - ShiftFor(top)), at
 // temperature 1 and at the row's own. A NaN among the logits makes `mass` NaN.
-struct alignas(16) Summary {
+struct alignas(16) LogitsSummary {
   float top;
   int top_id;
   float mass;
   float tempered_mass;
 
-  JX_SHARED Key key() const { return KeyOf(top, top_id); }
-  JX_SHARED float shift() const { return ShiftFor(top); }
-  JX_SHARED bool has_nan() const { return mass != mass; }
-  JX_SHARED float LogProbability(float logit) const { return Finite(logit) - shift() - logf(mass); }
+  JX_HOST_DEVICE Key key() const { return KeyOf(top, top_id); }
+  JX_HOST_DEVICE float shift() const { return ShiftFor(top); }
+  JX_HOST_DEVICE bool has_nan() const { return mass != mass; }
+  JX_HOST_DEVICE float LogProbability(float logit) const {
+    return Finite(logit) - shift() - logf(mass);
+  }
 };
 
 struct Shard {
-  const std::byte* logits;  // [rows, width]
-  Summary* summaries;       // [rows, tiles]
-  float* maxima;            // [rows, tiles * kChunksPerTile]
-  uint32_t* ceilings;       // [rows, tiles * kGroupsPerTile], of the noise
+  const std::byte* logits;   // [rows, width]
+  LogitsSummary* summaries;  // [rows, tiles]
+  float* maxima;             // [rows, tiles * kChunksPerTile]
+  uint32_t* ceilings;        // [rows, tiles * kGroupsPerTile], of the noise
   DType dtype;
   int rows, width, tiles;
   int origin, first, end;  // The ids that count are first to end - 1.
@@ -44,7 +46,7 @@ struct Shard {
     const int width = logits.dims.back(), first = peers.rank * width;
     const float softcap = call.settings.Has("softcap") ? call.settings.Float("softcap") : 0;
     return {logits.data,
-            summaries.as<Summary>(),
+            summaries.as<LogitsSummary>(),
             call.out["maxima"].as<float>(),
             call.out["ceilings"].as<uint32_t>(),
             logits.dtype,
@@ -64,18 +66,20 @@ struct Row {
   const Shard& shard;
   int index;
 
-  JX_SHARED Summary* summaries() const { return shard.summaries + size_t(index) * shard.tiles; }
-  JX_SHARED float* maxima() const {
+  JX_HOST_DEVICE LogitsSummary* summaries() const {
+    return shard.summaries + size_t(index) * shard.tiles;
+  }
+  JX_HOST_DEVICE float* maxima() const {
     return shard.maxima + size_t(index) * shard.tiles * kChunksPerTile;
   }
-  JX_SHARED int groups() const { return shard.tiles * kGroupsPerTile; }
-  JX_SHARED uint32_t* ceilings() const { return shard.ceilings + size_t(index) * groups(); }
-  JX_SHARED bool Holds(int id) const { return id >= shard.first && id < shard.end; }
+  JX_HOST_DEVICE int groups() const { return shard.tiles * kGroupsPerTile; }
+  JX_HOST_DEVICE uint32_t* ceilings() const { return shard.ceilings + size_t(index) * groups(); }
+  JX_HOST_DEVICE bool Holds(int id) const { return id >= shard.first && id < shard.end; }
 
   // Quad q of `logits` gets the four ids from `id + q * stride`, after softcap. Both are multiples
   // of 4. All the loads are in flight at once. `kOnce` spares the cache.
   template <class Block, bool kOnce = false, int N>
-  JX_KERNEL void Load(int id, int stride, float (&logits)[N]) const {
+  JX_DEVICE void Load(int id, int stride, float (&logits)[N]) const {
     if (shard.dtype == DType::kFloat32) {
       LoadAs<Block, kOnce, Float32>(id, stride, logits);
     } else if (shard.dtype == DType::kBFloat16) {
@@ -92,7 +96,7 @@ struct Row {
 
  private:
   template <class Block, bool kOnce, class T, int N>
-  JX_KERNEL void LoadAs(int id, int stride, float (&logits)[N]) const {
+  JX_DEVICE void LoadAs(int id, int stride, float (&logits)[N]) const {
     using Bits = typename T::Bits;
     struct alignas(4 * sizeof(Bits)) Quad {
       Bits bits[4];
@@ -125,16 +129,16 @@ struct Tile {
   float logits[kSize];
   int start;
 
-  JX_KERNEL Tile(const Row& row, int tile)
+  JX_DEVICE Tile(const Row& row, int tile)
       : start(row.shard.origin + tile * kTile + Block::Lane() * 4) {
     row.Load<Block, kOnce>(start, 4 * Block::kLanes, logits);
   }
-  JX_KERNEL int id(int i) const { return start + i / 4 * 4 * Block::kLanes + i % 4; }
+  JX_DEVICE int id(int i) const { return start + i / 4 * 4 * Block::kLanes + i % 4; }
 };
 
 // Visits tiles `part`, `part + parts` and so on, but not those that lie wholly under `floor`.
 template <class Block, class Body>
-JX_KERNEL void ForEachTile(const Row& row, Key floor, int part, int parts, Body body) {
+JX_DEVICE void ForEachTile(const Row& row, Key floor, int part, int parts, Body body) {
   const int warps = Block::Threads() / Block::kLanes, warp = Block::Thread() / Block::kLanes;
   JX_NO_UNROLL
   for (int tile = part + warp * parts; tile < row.shard.tiles; tile += warps * parts) {
@@ -147,7 +151,7 @@ struct alignas(16) ChunkMaxima {
 };
 
 // What the digest says of four chunks.
-struct Group {
+struct ChunkQuad {
   ChunkMaxima maxima;
   uint32_t ceilings;
   int index, id;
@@ -156,13 +160,13 @@ struct Group {
 // Calls `choose(group)` on one thread for each group, then `visit(id)` for each chunk whose bit it
 // set. `ceilings` is read only with `kNoisy`.
 template <class Block, bool kNoisy, class Choose, class Visit>
-JX_KERNEL void ForChosenChunks(const Row& row, Choose choose, Visit visit) {
+JX_DEVICE void ForChosenChunks(const Row& row, Choose choose, Visit visit) {
   constexpr int kBatch = 4;
   const auto* maxima = Block::Keep(reinterpret_cast<const ChunkMaxima*>(row.maxima()));
   const uint32_t* ceilings = kNoisy ? Block::Keep(row.ceilings()) : nullptr;
   JX_NO_UNROLL
   for (int first = Block::Thread(); first < row.groups(); first += kBatch * Block::Threads()) {
-    Group batch[kBatch];
+    ChunkQuad batch[kBatch];
     JX_UNROLL
     for (int i = 0; i < kBatch; i++) {
       const int index = Min(first + i * Block::Threads(), row.groups() - 1);
@@ -184,9 +188,9 @@ JX_KERNEL void ForChosenChunks(const Row& row, Choose choose, Visit visit) {
 }
 
 template <class Block, class Body>
-JX_KERNEL void ForEachGroup(const Row& row, Body body) {
+JX_DEVICE void ForEachGroup(const Row& row, Body body) {
   ForChosenChunks<Block, false>(
-      row, [&](const Group& group) { return body(group), 0u; }, [](int) {});
+      row, [&](const ChunkQuad& group) { return body(group), 0u; }, [](int) {});
 }
 
 }  // namespace jx::logits

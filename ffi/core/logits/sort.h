@@ -9,7 +9,7 @@ inline constexpr int kMostPlaced = 256;  // Comparing all pairs is quickest up t
 
 // Calls `body(i, place)` on one thread for each i, with the number of keys greater than `key(i)`.
 template <class Block, class Keys, class Body>
-JX_KERNEL void ForEachPlace(int count, Keys key, Body body) {
+JX_DEVICE void ForEachPlace(int count, Keys key, Body body) {
   const int shift = (2 * count <= Block::Threads()) + (4 * count <= Block::Threads());
   const int sharers = 1 << shift;
   JX_NO_UNROLL
@@ -32,7 +32,7 @@ JX_KERNEL void ForEachPlace(int count, Keys key, Body body) {
 }
 
 template <class Block>
-JX_KERNEL void Sort(Item* items, int count) {
+JX_DEVICE void Sort(Item* items, int count) {
   if (count <= Min(Block::Threads(), kMostPlaced)) {
     Item own{};
     int own_place = -1;

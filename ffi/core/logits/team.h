@@ -36,23 +36,23 @@ struct Teams {
 template <class Block>
 class Team {
  public:
-  JX_KERNEL Team(const Peers& peers, const Teams& teams)
+  JX_DEVICE Team(const Peers& peers, const Teams& teams)
       : exchange_(peers), teams_(teams), twin_(Block::Index() % teams.twins) {}
 
-  JX_KERNEL int ranks() const { return exchange_.size(); }
-  JX_KERNEL int twins() const { return teams_.twins; }
-  JX_KERNEL int twin() const { return twin_; }
-  JX_KERNEL int members() const { return ranks() * twins(); }
-  JX_KERNEL int me() const { return exchange_.rank() + twin_; }
+  JX_DEVICE int ranks() const { return exchange_.size(); }
+  JX_DEVICE int twins() const { return teams_.twins; }
+  JX_DEVICE int twin() const { return twin_; }
+  JX_DEVICE int members() const { return ranks() * twins(); }
+  JX_DEVICE int me() const { return exchange_.rank() + twin_; }
 
   // The same on all threads of the block between `Agree` and the next `Receive`.
-  JX_KERNEL bool ok() const { return exchange_.ok(); }
-  JX_KERNEL bool Agree() { return exchange_.Agree(); }
+  JX_DEVICE bool ok() const { return exchange_.ok(); }
+  JX_DEVICE bool Agree() { return exchange_.Agree(); }
 
   // Starts a round. `message(i)` gives each of its `length` vectors. A message of one or two is
   // made by the first warp alone.
   template <class Message>
-  JX_KERNEL void Send(int length, Message message) {
+  JX_DEVICE void Send(int length, Message message) {
     round_ += members() * length_;
     length_ = length;
     const uint32_t half_end = upper_ ? 2 * teams_.half : teams_.half;
@@ -70,14 +70,14 @@ class Team {
     }
   }
 
-  JX_KERNEL Vector Receive(int member, int i) {
+  JX_DEVICE Vector Receive(int member, int i) {
     return exchange_.Take(Slot(Block::Index(), member, i), RankOf(member));
   }
 
   // A whole round: the first warp's `value`, of one or two vectors, goes to every member's
   // `all[me()]`, in shared memory.
   template <class T>
-  JX_KERNEL void Gather(const T& value, T* all) {
+  JX_DEVICE void Gather(const T& value, T* all) {
     constexpr int kLength = sizeof(T) / sizeof(Vector);
     struct Parts {
       Vector of[kLength];
@@ -95,8 +95,8 @@ class Team {
   }
 
  private:
-  JX_KERNEL int RankOf(int member) const { return twins() > 1 ? 0 : member; }
-  JX_KERNEL size_t Slot(int block, int sender, int i) const {
+  JX_DEVICE int RankOf(int member) const { return twins() > 1 ? 0 : member; }
+  JX_DEVICE size_t Slot(int block, int sender, int i) const {
     return size_t(block) * 2 * teams_.half + round_ + sender * length_ + i;
   }
 

@@ -8,7 +8,7 @@ namespace jx::logits {
 // A floor that k tokens reach, or the lowest of all, in one pass. The groups are dealt into about
 // 2k buckets, and each bucket vouches for its best token.
 template <class Block>
-JX_KERNEL Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
+JX_DEVICE Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
   // A key in one word, rounded down: the value's high bits, then the group, earliest first.
   constexpr uint32_t kFarGroup = (1 << 13) - 1;
   const int count = Max(32, 1 << Block::BitWidth(2 * k - 1u));
@@ -17,7 +17,7 @@ JX_KERNEL Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
   for (int i = Block::Thread(); i < count; i += Block::Threads()) buckets[i] = 0;
   if (Block::Thread() == 0) chosen = 0;
   Block::Sync();
-  ForEachGroup<Block>(block.row, [&](const Group& group) {
+  ForEachGroup<Block>(block.row, [&](const ChunkQuad& group) {
     const float* four = group.maxima.of;
     const float top =
         Block::Larger(Block::Larger(four[0], four[1]), Block::Larger(four[2], four[3]));
@@ -43,10 +43,10 @@ JX_KERNEL Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
 // A closer floor, in as many passes as it takes. Each chunk vouches for one token at its maximum
 // and its last id.
 template <class Block>
-JX_KERNEL Key FloorOfChunks(const RowBlock<Block>& block, int k, Key floor, Key top) {
+JX_DEVICE Key FloorOfChunks(const RowBlock<Block>& block, int k, Key floor, Key top) {
   const Shard& shard = block.row.shard;
   return Select(block, k, 32 + k / 4, floor, top, false, [&](Key low, auto count) {
-    ForEachGroup<Block>(block.row, [&](const Group& group) {
+    ForEachGroup<Block>(block.row, [&](const ChunkQuad& group) {
       JX_UNROLL
       for (int c = 0; c < 4; c++) {
         const int id = group.id + c * kChunk;
@@ -60,14 +60,14 @@ JX_KERNEL Key FloorOfChunks(const RowBlock<Block>& block, int k, Key floor, Key 
 
 // Lists the k best logits of a row that has no NaN. The group has not failed.
 template <class Block>
-JX_KERNEL int ListTop(const RowBlock<Block>& block, int k, Key top) {
+JX_DEVICE int ListTop(const RowBlock<Block>& block, int k, Key top) {
   bool rough = 2 * k <= kMostPlaced;
   Key floor = rough ? FloorOfBuckets(block, k) : FloorAt(-INFINITY);
   int listed;
   JX_NO_UNROLL
   for (;; rough = false) {
     if (!rough) floor = FloorOfChunks(block, k, floor, top);
-    listed = ListChunks<Block, false>(block, floor, [](const Group&, int) { return true; });
+    listed = ListChunks<Block, false>(block, floor, [](const ChunkQuad&, int) { return true; });
     if (!rough || listed <= kMostPlaced) break;
   }
   return ListBest(block, k, floor, listed, [](int id, const float (&logits)[4], Key(&keys)[4]) {

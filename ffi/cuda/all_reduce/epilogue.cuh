@@ -11,12 +11,12 @@ namespace jx::all_reduce {
 // What a kernel knows of its quantisation at compile time.
 enum class Codes { kNone, kRowFp8, kAny };
 
-constexpr Codes Vague(Codes codes) { return codes == Codes::kNone ? codes : Codes::kAny; }
+constexpr Codes AtRunTime(Codes codes) { return codes == Codes::kNone ? codes : Codes::kAny; }
 
 template <class T, Codes kCodes, class Row, class Team>
 struct Epilogue {
   using Block = cuda::Block;
-  using Summary = cuda::Summary;
+  using SumAndMax = cuda::SumAndMax;
   static constexpr int K = Team::kVectors, N = T::kPerVector;
   static constexpr bool kQuantise = kCodes != Codes::kNone;
 
@@ -27,20 +27,21 @@ struct Epilogue {
 
   // `h` is the new residual, and `gain(k)` the norm's gain.
   template <class Gain>
-  JX_KERNEL void Run(Vector (&h)[K], Gain gain) {
+  JX_DEVICE void Run(Vector (&h)[K], Gain gain) {
     if (!kQuantise && !a.weight.data) return void(AgreeAndStore(h));
     float mean = 0;
     if (row.layer_norm())
-      mean = row.Mean(team.Reduce(row, [&](int k) { return Summary{row.Total(h[k])}; }).sum);
+      mean = row.Mean(team.Reduce(row, [&](int k) { return SumAndMax{row.Total(h[k])}; }).sum);
     Floats<T> weighed[K];
     team.Offer(row, [&](int k) {
       weighed[k] = row.Weigh(h[k], mean, gain(k));
       const float squares = row.Squares(team.VectorAt(k), h[k], mean);
       // A failure spoils the row for the team's other blocks too.
-      return Summary{exchange.ok() ? squares : NaN(), kQuantise ? LargestMagnitude(weighed[k]) : 0};
+      return SumAndMax{exchange.ok() ? squares : NaN(),
+                       kQuantise ? LargestMagnitude(weighed[k]) : 0};
     });
     const bool ok = AgreeAndStore(h);
-    const Summary whole = team.Result();
+    const SumAndMax whole = team.Result();
     const float inverse_deviation = row.InverseDeviation(ok ? whole.sum : NaN());
     const float largest = BitCast<float>(whole.largest) * inverse_deviation;
 
@@ -54,23 +55,23 @@ struct Epilogue {
   }
 
  private:
-  JX_KERNEL Coding coding() const {
+  JX_DEVICE Coding coding() const {
     Coding known = a.coding;
     if (kCodes == Codes::kRowFp8) known.format = Format::kFp8, known.scale.data = nullptr;
     return known;
   }
 
-  JX_KERNEL bool AgreeAndStore(const Vector (&h)[K]) {
+  JX_DEVICE bool AgreeAndStore(const Vector (&h)[K]) {
     const bool ok = exchange.Agree();
     team.ForEach(row, [&](int k, int v) { row.Store(a.sum, v, ok ? h[k] : EmptyVector()); });
     return ok;
   }
 
   // `largest` is the row's largest magnitude before any bias and rounding.
-  JX_KERNEL void QuantiseRow(const Vector (&normed)[K], float largest) {
+  JX_DEVICE void QuantiseRow(const Vector (&normed)[K], float largest) {
     largest = Rounded<T>(largest);
     if (row.has_norm_bias()) {
-      auto term = [&](int k) { return Summary{0, LargestMagnitude(Unpack<T>(normed[k]))}; };
+      auto term = [&](int k) { return SumAndMax{0, LargestMagnitude(Unpack<T>(normed[k]))}; };
       largest = BitCast<float>(team.Reduce(row, term).largest);
     }
     const Scale scale = ScaleOf(coding(), row.index(), largest);
@@ -79,7 +80,7 @@ struct Epilogue {
   }
 
   // A group is a power of two of neighbouring lanes.
-  JX_KERNEL void QuantiseGroups(const Vector (&normed)[K]) {
+  JX_DEVICE void QuantiseGroups(const Vector (&normed)[K]) {
     uint32_t largest[K] = {};
     team.ForEach(row, [&](int k, int) { largest[k] = LargestMagnitude(Unpack<T>(normed[k])); });
     const int lanes = a.coding.group / N, shift = __ffs(lanes) - 1;
@@ -95,7 +96,7 @@ struct Epilogue {
     });
   }
 
-  JX_KERNEL void StoreCodes(int v, const Vector& normed, const Scale& scale) {
+  JX_DEVICE void StoreCodes(int v, const Vector& normed, const Scale& scale) {
     const uint64_t codes = Encode(coding(), Unpack<T>(normed), scale);
     const uint32_t at = row.index() * a.vectors + v;
     using Bytes = std::conditional_t<N == 8, uint64_t, uint32_t>;

@@ -56,7 +56,7 @@ void LaunchStriding(const cuda::Context& context, const Arguments& a, int chunks
   constexpr auto kKernel = AllReduceStriding<T, Known, kCodes>;
   const TeamPlan plan{0, CeilDiv(chunks, kStridingVectors), chunks};
   const unsigned threads = plan.warps * kChunk;
-  const size_t shared_bytes = threads * Shelf<T>::kVectors * sizeof(Vector);
+  const size_t shared_bytes = threads * SharedStash<T>::kVectors * sizeof(Vector);
   const int wanted = Min<int>(kStridingThreads / threads, 8);
   // Teams wait for their like on other ranks, so all must be resident at once.
   const int most = context.multiprocessors() *
@@ -67,7 +67,7 @@ void LaunchStriding(const cuda::Context& context, const Arguments& a, int chunks
 
 template <class T, class Known, Codes kCodes>
 void LaunchResident(const cuda::Context& context, const Arguments& a) {
-  const int chunks = a.route.row_slots / kChunk;
+  const int chunks = a.slot_map.row_slots / kChunk;
   if (const std::optional<int> shift = QuickShift(context, a.rows, chunks)) {
     if (*shift ? LaunchQuick<T, Known, kCodes, true>(context, a, chunks, *shift)
                : LaunchQuick<T, Known, kCodes, false>(context, a, chunks, 0)) {
@@ -78,7 +78,7 @@ void LaunchResident(const cuda::Context& context, const Arguments& a) {
     LaunchStriding<T, Known, kCodes>(context, a, chunks);
   } else {
     // One-shot among more than two ranks is for small messages, which rarely come this far.
-    LaunchStriding<T, Any<true>, Vague(kCodes)>(context, a, chunks);
+    LaunchStriding<T, Any<true>, AtRunTime(kCodes)>(context, a, chunks);
   }
 }
 
@@ -90,7 +90,7 @@ void LaunchKnown(const cuda::Context& context, const Arguments& a) {
   } else if constexpr (sizeof...(Others) > 0) {
     LaunchKnown<T, kCodes, Others...>(context, a);
   } else {
-    LaunchResident<T, Any<true>, Vague(kCodes)>(context, a);
+    LaunchResident<T, Any<true>, AtRunTime(kCodes)>(context, a);
   }
 }
 
@@ -102,7 +102,7 @@ void LaunchCodes(const cuda::Context& context, const Arguments& a) {
     LaunchKnown<T, kCodes, Usual<2, false>, Usual<4, false>, Usual<4, true>, Usual<8, false>,
                 Usual<8, true>>(context, a);
   } else {
-    LaunchResident<T, Any<true>, Vague(kCodes)>(context, a);
+    LaunchResident<T, Any<true>, AtRunTime(kCodes)>(context, a);
   }
 }
 

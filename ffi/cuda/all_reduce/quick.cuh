@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kQuickThreads, 1)
   }
   team.Open();
   Exchange<cuda::Block> exchange(peers);
-  Shots<T, cuda::Block, Known> shots{exchange, a.route};
+  Shots<T, cuda::Block, Known> shots{exchange, a.slot_map};
   const Place place = shots.PlaceOf(row.index(), v);
   if (holds) shots.Send(place, h[0] = Postable(h[0]));
   team.Begin();

@@ -20,7 +20,7 @@ namespace cuda {
 inline constexpr int kMaxRowChunks = 64;
 
 // What a reduction takes and gives.
-struct alignas(8) Summary {
+struct alignas(8) SumAndMax {
   float sum;
   uint32_t largest;
 };
@@ -33,18 +33,18 @@ class RowTeam {
   static constexpr int kVectors = Vectors, kTurns = 3, kLanes = Block::kLanes;
 
   struct Shared {
-    Summary partials[kTurns][kMaxRowChunks];
+    SumAndMax partials[kTurns][kMaxRowChunks];
     uint64_t barriers[kTurns];
   };
 
   // A warp holds chunks that follow each other, which in two-shot have different owners.
-  JX_KERNEL RowTeam(Shared& shared, const TeamPlan& plan) : shared_(shared), plan_(plan) {
+  JX_DEVICE RowTeam(Shared& shared, const TeamPlan& plan) : shared_(shared), plan_(plan) {
     const int warp = uint32_t(Block::Thread()) / kLanes, block = Block::Index() & (blocks() - 1);
     first_chunk_ = warp < plan.warps ? (block * plan.warps + warp) * kVectors : kMaxRowChunks;
   }
 
   // Once and early.
-  JX_KERNEL void Open() {
+  JX_DEVICE void Open() {
     if constexpr (kCluster) {
       if (IsKeeper()) {
         for (uint64_t& barrier : shared_.barriers) ptx::MakeBarrierReleaseCluster(&barrier);
@@ -54,18 +54,18 @@ class RowTeam {
   }
 
   // In a loop, keeps the compiler from holding every vector's addresses in registers throughout.
-  JX_KERNEL void Forget() { first_chunk_ = ptx::Opaque(first_chunk_); }
+  JX_DEVICE void Forget() { first_chunk_ = ptx::Opaque(first_chunk_); }
 
-  JX_KERNEL int index() const { return kCluster ? Block::Index() >> plan_.shift : Block::Index(); }
-  JX_KERNEL int VectorAt(int k) const { return (first_chunk_ + k) * kLanes + Lane(); }
+  JX_DEVICE int index() const { return kCluster ? Block::Index() >> plan_.shift : Block::Index(); }
+  JX_DEVICE int VectorAt(int k) const { return (first_chunk_ + k) * kLanes + Lane(); }
 
   template <class Row>
-  JX_KERNEL bool Holds(const Row& row, int k) const {
+  JX_DEVICE bool Holds(const Row& row, int k) const {
     return VectorAt(k) < row.vectors();
   }
 
   template <class Row, class Body>
-  JX_KERNEL void ForEach(const Row& row, Body body) const {
+  JX_DEVICE void ForEach(const Row& row, Body body) const {
     JX_UNROLL
     for (int k = 0; k < kVectors; k++) {
       if (Holds(row, k)) body(k, VectorAt(k));
@@ -73,7 +73,7 @@ class RowTeam {
   }
 
   // Once, before the first offer. It waits until the other blocks are open.
-  JX_KERNEL void Begin() {
+  JX_DEVICE void Begin() {
     if constexpr (kCluster) ptx::WaitAcquireCluster();
     // Otherwise the compiler works it out again at each use, from registers that are slow to read.
     first_chunk_ = __shfl_sync(~0u, first_chunk_, 0);
@@ -81,17 +81,17 @@ class RowTeam {
 
   // `term(k)` is run for all vectors, and counts for those that are held. That takes no branch.
   template <class Row, class Term>
-  JX_KERNEL void Offer(const Row& row, Term term) {
-    Summary own[kVectors];
+  JX_DEVICE void Offer(const Row& row, Term term) {
+    SumAndMax own[kVectors];
     JX_UNROLL
     for (int k = 0; k < kVectors; k++) {
-      const Summary value = term(k);
+      const SumAndMax value = term(k);
       own[k] = AcrossWarp({Holds(row, k) ? value.sum : 0, Holds(row, k) ? value.largest : 0});
     }
     JX_UNROLL
     for (int k = 0; k < kVectors; k++) {
       if (first_chunk_ + k >= plan_.chunks || Lane() >= blocks()) continue;
-      Summary* to = &shared_.partials[turn_][first_chunk_ + k];
+      SumAndMax* to = &shared_.partials[turn_][first_chunk_ + k];
       if constexpr (kCluster) {
         ptx::SendCluster(Lane(), to, BitCast<uint64_t>(own[k]), &shared_.barriers[turn_]);
       } else {
@@ -99,35 +99,35 @@ class RowTeam {
       }
     }
     if (kCluster && IsKeeper())
-      ptx::ExpectBytes(&shared_.barriers[turn_], sizeof(Summary) * plan_.chunks);
+      ptx::ExpectBytes(&shared_.barriers[turn_], sizeof(SumAndMax) * plan_.chunks);
   }
 
   // It waits for blocks whose own waits have deadlines.
-  JX_KERNEL Summary Result() {
+  JX_DEVICE SumAndMax Result() {
     if constexpr (kCluster) {
       while (!ptx::HasOpenedAcquireCluster(&shared_.barriers[turn_])) continue;
     }
     auto at = [&](int chunk) {
-      return chunk < plan_.chunks ? shared_.partials[turn_][chunk] : Summary{};
+      return chunk < plan_.chunks ? shared_.partials[turn_][chunk] : SumAndMax{};
     };
-    const Summary low = at(Lane()), high = at(Lane() + kLanes);
+    const SumAndMax low = at(Lane()), high = at(Lane() + kLanes);
     turn_ = kCluster ? turn_ + 1 : turn_ ^ 1;
     return AcrossWarp({low.sum + high.sum, Max(low.largest, high.largest)});
   }
 
   template <class Row, class Term>
-  JX_KERNEL Summary Reduce(const Row& row, Term term) {
+  JX_DEVICE SumAndMax Reduce(const Row& row, Term term) {
     Offer(row, term);
     Block::Sync();
     return Result();
   }
 
  private:
-  static JX_KERNEL int Lane() { return uint32_t(Block::Thread()) % kLanes; }
-  static JX_KERNEL bool IsKeeper() { return Block::Thread() == Block::Threads() - kLanes; }
-  JX_KERNEL int blocks() const { return kCluster ? 1 << plan_.shift : 1; }
+  static JX_DEVICE int Lane() { return uint32_t(Block::Thread()) % kLanes; }
+  static JX_DEVICE bool IsKeeper() { return Block::Thread() == Block::Threads() - kLanes; }
+  JX_DEVICE int blocks() const { return kCluster ? 1 << plan_.shift : 1; }
 
-  static JX_KERNEL Summary AcrossWarp(const Summary& own) {
+  static JX_DEVICE SumAndMax AcrossWarp(const SumAndMax& own) {
     const uint32_t largest = kLargest ? __reduce_max_sync(~0u, own.largest) : 0;
     return {Block::WarpReduce(own.sum, [](float left, float right) { return left + right; }),
             largest};

@@ -14,27 +14,27 @@ inline constexpr int kStridingThreads = 512, kStridingVectors = 4;
 
 // What a thread keeps in shared memory from turn to turn.
 template <class T>
-class Shelf {
+class SharedStash {
  public:
   static constexpr int K = kStridingVectors;
   static constexpr int kGainVectors = sizeof(Floats<T>) / sizeof(Vector);
   static constexpr int kVectors = K + K * kGainVectors;
 
-  JX_KERNEL Shelf() {
-    extern __shared__ Vector shelves[];
+  JX_DEVICE SharedStash() {
+    extern __shared__ Vector stashes[];
     const uint32_t thread = cuda::Block::Thread();
-    first_ = shelves + thread / kChunk * kVectors * kChunk + thread % kChunk;
+    first_ = stashes + thread / kChunk * kVectors * kChunk + thread % kChunk;
   }
 
-  JX_KERNEL Vector& operator[](int i) const { return first_[i * kChunk]; }
+  JX_DEVICE Vector& operator[](int i) const { return first_[i * kChunk]; }
 
-  JX_KERNEL void PutGain(int k, const Floats<T>& gain) const {
+  JX_DEVICE void PutGain(int k, const Floats<T>& gain) const {
     JX_UNROLL
     for (int i = 0; i < kGainVectors; i++)
       (*this)[K + k * kGainVectors + i] = BitCast<Gain>(gain).vectors[i];
   }
 
-  JX_KERNEL Floats<T> GetGain(int k) const {
+  JX_DEVICE Floats<T> GetGain(int k) const {
     Gain gain;
     JX_UNROLL
     for (int i = 0; i < kGainVectors; i++) gain.vectors[i] = (*this)[K + k * kGainVectors + i];
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
   using Team = cuda::RowTeam<K, false, kCodes != Codes::kNone>;
   __shared__ typename Team::Shared shared;
   Team team(shared, plan);
-  const Shelf<T> shelf;
+  const SharedStash<T> stash;
 
   Vector parts[K];
   auto load_parts = [&](const Row& row) {
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
   };
   load_parts(Row(a, team.index()));
   Exchange<Block> exchange(peers);
-  Shots<T, Block, Known> shots{exchange, a.route};
+  Shots<T, Block, Known> shots{exchange, a.slot_map};
   const int stride = Block::Count(), lead = shots.two_shot() ? 2 : 1;
 
   for (int i = team.index() - lead * stride, odd = 0; i < a.rows; i += stride, odd ^= 1) {
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
     // Where a vector that this rank adds up rests. Two-shot has two rows there, but at most every
     // other vector of each.
     auto own = [&](int ahead, int k) -> Vector& {
-      return shelf[shots.two_shot() ? (k & ~1) + (odd ^ ahead % 2) : k];
+      return stash[shots.two_shot() ? (k & ~1) + (odd ^ ahead % 2) : k];
     };
 
     Vector residual[K] = {}, h[K] = {};
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
     }
     if (i >= 0) {
       Epilogue<T, kCodes, Row, Team>{a, row, team, exchange}.Run(
-          h, [&](int k) { return shelf.GetGain(k); });
+          h, [&](int k) { return stash.GetGain(k); });
     }
 
     // The gain is fetched while the first row is on its way. Under vmap each row has its own.
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
     if (a.weight.data && added.index() >= 0 && added.index() < a.rows && (i < 0 || own_gain)) {
       typename Row::Loaded weights[K] = {};
       team.ForEach(added, [&](int k, int v) { weights[k] = added.Weight(v); });
-      team.ForEach(added, [&](int k, int) { shelf.PutGain(k, added.Gain(weights[k])); });
+      team.ForEach(added, [&](int k, int) { stash.PutGain(k, added.Gain(weights[k])); });
     }
     load_parts(Row(a, sent.index() + stride));
   }

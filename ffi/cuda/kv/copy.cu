@@ -12,12 +12,12 @@ constexpr unsigned kResidentBlocks = sizeof(Word) == sizeof(Element) ? 4 : 3;
 
 struct Memory {
   template <class Word>
-  static JX_KERNEL Word Read(const std::byte* from) {
+  static JX_DEVICE Word Read(const std::byte* from) {
     __builtin_assume(__isGlobal(from));
     return *reinterpret_cast<const Word*>(from);
   }
   template <class Word>
-  static JX_KERNEL void Write(std::byte* to, const Word& word) {
+  static JX_DEVICE void Write(std::byte* to, const Word& word) {
     __builtin_assume(__isGlobal(to));
     *reinterpret_cast<Word*>(to) = word;
   }

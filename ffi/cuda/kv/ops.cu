@@ -8,8 +8,8 @@ namespace {
 constexpr unsigned kThreads = 512;
 
 struct ListBlock : Block {
-  static JX_KERNEL int32_t Increment(int32_t* counter) { return atomicAdd(counter, 1); }
-  static JX_KERNEL int32_t Claim(int32_t* at, int32_t empty, int32_t value) {
+  static JX_DEVICE int32_t Increment(int32_t* counter) { return atomicAdd(counter, 1); }
+  static JX_DEVICE int32_t Claim(int32_t* at, int32_t empty, int32_t value) {
     return atomicCAS(at, empty, value);
   }
 };

@@ -13,10 +13,10 @@ struct LogitsBlock : Block {
   using Native = std::conditional_t<sizeof(T) == sizeof(uint4), uint4,
                                     std::conditional_t<sizeof(T) == sizeof(uint2), uint2, T>>;
 
-  static JX_KERNEL int Lane() { return Thread() % unsigned(kLanes); }
+  static JX_DEVICE int Lane() { return Thread() % unsigned(kLanes); }
   // Returns once the first launch has ended and all that it wrote can be read.
-  static JX_KERNEL void AwaitDigest() { ptx::AwaitLastKernel(); }
-  static JX_KERNEL void Prefetch(const void* address, int bytes) {
+  static JX_DEVICE void AwaitDigest() { ptx::AwaitLastKernel(); }
+  static JX_DEVICE void Prefetch(const void* address, int bytes) {
     constexpr int kSector = 32;
     JX_NO_UNROLL
     for (int at = Thread() * kSector; at < bytes; at += Threads() * kSector) {
@@ -26,15 +26,15 @@ struct LogitsBlock : Block {
 
   // For memory that is not touched again soon.
   template <class T>
-  static JX_KERNEL T LoadOnce(const T* from) {
+  static JX_DEVICE T LoadOnce(const T* from) {
     return BitCast<T>(__ldcs(reinterpret_cast<const Native<T>*>(from)));
   }
   template <class T>
-  static JX_KERNEL void StoreOnce(T* to, const T& value) {
+  static JX_DEVICE void StoreOnce(T* to, const T& value) {
     __stcs(reinterpret_cast<Native<T>*>(to), BitCast<Native<T>>(value));
   }
   // Tells the cache that the block is done with these bytes, which are whole lines.
-  static JX_KERNEL void Discard(void* address, int bytes) {
+  static JX_DEVICE void Discard(void* address, int bytes) {
     constexpr int kLine = 128;
     Sync();
     JX_NO_UNROLL
@@ -44,23 +44,23 @@ struct LogitsBlock : Block {
   }
 
   // If either is NaN, it may give either.
-  static JX_KERNEL float Larger(float a, float b) { return fmaxf(a, b); }
-  static JX_KERNEL float Exp2(float x) { return ptx::Exp2Approximate(x); }
-  static JX_KERNEL float Log2(float x) { return ptx::Log2Approximate(x); }
-  static JX_KERNEL int BitWidth(uint32_t x) { return 32 - __clz(x); }
-  static JX_KERNEL int BitWidth(uint64_t x) { return 64 - __clzll(x); }
+  static JX_DEVICE float Larger(float a, float b) { return fmaxf(a, b); }
+  static JX_DEVICE float Exp2(float x) { return ptx::Exp2Approximate(x); }
+  static JX_DEVICE float Log2(float x) { return ptx::Log2Approximate(x); }
+  static JX_DEVICE int BitWidth(uint32_t x) { return 32 - __clz(x); }
+  static JX_DEVICE int BitWidth(uint64_t x) { return 64 - __clzll(x); }
 
   // On shared memory. The first returns the old value.
-  static JX_KERNEL uint32_t AtomicAdd(uint32_t* at, uint32_t value) { return atomicAdd(at, value); }
-  static JX_KERNEL void AtomicMax(uint32_t* at, uint32_t value) { atomicMax(at, value); }
+  static JX_DEVICE uint32_t AtomicAdd(uint32_t* at, uint32_t value) { return atomicAdd(at, value); }
+  static JX_DEVICE void AtomicMax(uint32_t* at, uint32_t value) { atomicMax(at, value); }
 
-  static JX_KERNEL uint32_t WarpMax(uint32_t value) { return __reduce_max_sync(~0u, value); }
-  static JX_KERNEL float WarpSum(float value) {
+  static JX_DEVICE uint32_t WarpMax(uint32_t value) { return __reduce_max_sync(~0u, value); }
+  static JX_DEVICE float WarpSum(float value) {
     return WarpReduce(value, [](float a, float b) { return a + b; });
   }
 
   // Over each 1, 2 or 4 neighbouring lanes.
-  static JX_KERNEL int NeighbourSum(int value, int lanes) {
+  static JX_DEVICE int NeighbourSum(int value, int lanes) {
     if (lanes > 1) value += ShuffleXor(value, 1);
     if (lanes > 2) value += ShuffleXor(value, 2);
     return value;
@@ -68,7 +68,7 @@ struct LogitsBlock : Block {
 
   // From the maxima of a `Tile`'s quads. Four neighbouring lanes share four chunks. Twice, a lane
   // gives half of what it has to a neighbour, and so each ends with one whole chunk.
-  static JX_KERNEL void StoreChunkMaxima(const float (&quads)[4], float* to) {
+  static JX_DEVICE void StoreChunkMaxima(const float (&quads)[4], float* to) {
     auto fold = [](float low, float high, int bit) {
       return fmaxf(Lane() & bit ? high : low, ShuffleXor(Lane() & bit ? low : high, bit));
     };
@@ -77,7 +77,7 @@ struct LogitsBlock : Block {
   }
 
   // These two are over the block. Each is a barrier, and may be called back to back.
-  static JX_KERNEL logits::Key Best(logits::Key key) {
+  static JX_DEVICE logits::Key Best(logits::Key key) {
     __shared__ logits::Key bests[kLanes];
     key = logits::WarpBest<LogitsBlock>(key);
     if (Lane() == 0) bests[Thread() / kLanes] = key;
@@ -88,7 +88,7 @@ struct LogitsBlock : Block {
   }
 
   template <class T>
-  static JX_KERNEL logits::Prefix<T> PrefixSum(T value) {
+  static JX_DEVICE logits::Prefix<T> PrefixSum(T value) {
     __shared__ T totals[kLanes];
     const int warp = Thread() / kLanes;
     const logits::Prefix<T> lanes = WarpPrefixSum(value);
@@ -101,7 +101,7 @@ struct LogitsBlock : Block {
 
  private:
   template <class T>
-  static JX_KERNEL logits::Prefix<T> WarpPrefixSum(T total) {
+  static JX_DEVICE logits::Prefix<T> WarpPrefixSum(T total) {
     T before = 0;
     JX_UNROLL
     for (int mask = 1; mask < kLanes; mask *= 2) {

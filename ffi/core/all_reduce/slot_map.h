@@ -1,0 +1,44 @@
+// Which slots a vector travels through. It depends on the call alone, not on any rank's grid.
+//
+// A launch's rows are padded to chunks of 32 vectors, and the chunks numbered in order.
+//   One-shot: every rank posts every vector to every peer, and all add up.
+//   Two-shot: chunk c belongs to rank c % W, which is posted the parts and posts back the sum.
+// Chunks rather than rows are dealt out, so that even one row loads all links evenly.
+#pragma once
+
+#include "core/layout.h"
+
+namespace jx::all_reduce {
+
+inline constexpr int kChunk = 32;
+
+// A receiver keeps the senders' parts of a chunk side by side, in lanes. Its own lane stays
+// unused, which keeps the addresses simple, except between two ranks, who need only one.
+JX_HOST_DEVICE int LanesOf(int size) { return size == 2 ? 1 : size; }
+
+struct SlotMap {
+  bool two_shot;
+  uint32_t row_slots;   // A row's vectors, padded.
+  uint32_t sums;        // Two-shot: where the sums start.
+  uint32_t reciprocal;  // 2^32 / W, rounded up.
+
+  static SlotMap Of(int size, bool two_shot, int rows, int vectors) {
+    const uint32_t row_slots = RoundUp(vectors, kChunk);
+    return {two_shot, row_slots, RoundUp(rows * row_slots, size * kChunk),
+            uint32_t(CeilDiv(1ull << 32, size))};
+  }
+
+  // Two-shot needs twice the message, and less than a chunk a rank for rounding.
+  static int64_t MostRows(const Peers& peers, bool two_shot, int vectors) {
+    int64_t slots = Min<size_t>(peers.layout.slots(), 1u << 27) - kMaxRanks * kChunk;
+    return slots / ((two_shot ? 2 : LanesOf(peers.size)) * int64_t(RoundUp(vectors, kChunk)));
+  }
+};
+
+struct Place {
+  uint32_t parts;  // The vector's slot in lane 0.
+  uint32_t sum;    // Two-shot: the slot of its sum,
+  int owner;       // and who adds it up.
+};
+
+}  // namespace jx::all_reduce

@@ -1,0 +1,115 @@
+"""The primitives of the fused all-reduces, and their rules."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+
+from jax_ext._all_reduce.plan import require_row_fits, shots_for
+from jax_ext._all_reduce.remat import saveable
+from jax_ext._all_reduce.sum import add_up
+from jax_ext._primitive.axes import varying_axes
+from jax_ext._primitive.batching import register_batching
+from jax_ext._primitive.op import CallParams, Named, Op
+from jax_ext._setup.group import Group
+from jax_ext._spec.all_reduce_arguments import FORMATS, Epilogue
+from jax_ext._spec.epilogue import accumulate, normalise
+from jax_ext._spec.modes import default_modes
+
+# Operands that all rows share, until vmap gives each row its own.
+_PARAMETERS = ("weight", "bias", "norm_bias", "scale")
+
+
+def _results(operands: Named, **settings: Any) -> Named:
+    x, hidden = operands["x"], operands["x"].shape[-1]
+    rows = (x if operands.get("rows") is None else operands["rows"]).shape[:-1]
+    like = jax.ShapeDtypeStruct((*rows, hidden), x.dtype)
+    if "format" not in settings:
+        return {"sum": like, "normed": like}
+    kind = FORMATS[settings["format"]]
+    return {
+        "sum": like,
+        "normed": like if settings["keep_normed"] else None,
+        "values": jax.ShapeDtypeStruct(like.shape, kind.values),
+        "scales": jax.ShapeDtypeStruct((*rows, hidden // settings["group_size"]), kind.scales),
+    }
+
+
+NORM = Op("all_reduce_norm", _results, sharded={"x"})
+QUANT = Op("all_reduce_norm_quant", _results, sharded={"x"})
+EXPERTS = Op("moe_all_reduce_norm", _results, sharded={"x", "rows", "gates", "shared"})
+
+
+def call(op: Op, group: Group, e: Epilogue, operands: Named, **settings: Any) -> Named:
+    arrays = {"weight": e.weight, "residual": e.residual, "bias": e.bias, "norm_bias": e.norm_bias}
+    settings |= {"eps": e.eps, "norm": e.norm, "weight_offset": e.weight_offset}
+    return _bind(op, group, operands | arrays, settings)
+
+
+def _bind(op: Op, group: Group | None, operands: Named, settings: dict[str, Any]) -> Named:
+    assert group is not None
+    total = _results(operands, **settings)["sum"]
+    shots = shots_for(group.size, total.size * total.dtype.itemsize)
+    require_row_fits(op.name, group, shots, total.shape[-1] * total.dtype.itemsize)
+    return op(group, operands, **settings | {"shots": shots})
+
+
+def _batch(op: Op, flat: Sequence[Array], dims: Sequence[Any], *, static: CallParams) -> Any:
+    """The mapped axis becomes more rows."""
+    size = len(flat[dims.index(0)])
+    operands, mapped = static.named(flat), static.named(dims)
+    experts = "rows" in operands
+
+    def shared(name: str, x: Array) -> bool:
+        return x.ndim == 1 if name in _PARAMETERS else experts and name == "x"
+
+    for name, x in operands.items():
+        if mapped[name] is None and x is not None and not shared(name, x):
+            operands[name] = jnp.broadcast_to(x, (size, *x.shape))
+
+    if experts and mapped["x"] is not None:
+        (_, count, hidden), rows = operands["x"].shape, operands["rows"]
+        first = count * lax.broadcasted_iota(jnp.int32, rows.shape, 0)
+        # An index that was out of range must stay so.
+        operands["rows"] = jnp.select([rows < 0, rows >= count], [rows, -2], rows + first)
+        operands["x"] = operands["x"].reshape(size * count, hidden)
+    leading = operands["rows" if experts else "x"].shape[:-1]
+    for name in _PARAMETERS:
+        if (x := operands.get(name)) is not None and x.ndim == 2:
+            x = jnp.expand_dims(x, range(1, len(leading)))
+            operands[name] = jnp.broadcast_to(x, (*leading, x.shape[-1]))
+
+    return jax.tree.leaves(_bind(op, static.group, operands, static.settings))
+
+
+@default_modes()
+def _jvp(flat: Sequence[Array], flat_tangents: Sequence[Any], *, static: CallParams) -> Any:
+    """The tangent of the sum is one more all-reduce. The rest is local, and the reference's."""
+    primals, settings = static.named(flat), static.settings
+    tangents = static.named([None if type(t) is ad.Zero else t for t in flat_tangents])
+    out = _bind(NORM, static.group, primals, settings)
+    normed, h = saveable(out["normed"], out["sum"])
+
+    def like_result(x: Array) -> Any:
+        return lax.pcast(x, tuple(varying_axes(h) - varying_axes(x)), to="varying")
+
+    def norm(moving: Named) -> Array:
+        at = primals | {"h": h} | moving
+        static_part = settings["eps"], settings["norm"], settings["weight_offset"]
+        return normalise(at["h"], Epilogue(at["weight"], None, None, at["norm_bias"], *static_part))
+
+    total = jnp.zeros_like(h) if tangents["x"] is None else add_up(tangents["x"], static.group)
+    tangents["h"] = like_result(accumulate(total, tangents["bias"], tangents["residual"]))
+    moving = [name for name in ("h", "weight", "norm_bias") if tangents[name] is not None]
+    points = {name: h if name == "h" else primals[name] for name in moving}
+    _, slope = jax.jvp(norm, (points,), ({name: tangents[name] for name in moving},))
+    return [normed, h], [slope, tangents["h"]]
+
+
+ad.primitive_jvps[NORM.primitive] = _jvp
+for _op in (NORM, QUANT, EXPERTS):
+    register_batching(_op.primitive, functools.partial(_batch, _op))

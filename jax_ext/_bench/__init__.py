@@ -1,1 +1,0 @@
-"""Timing and reporting, for `python -m jax_ext bench` and the scripts in benchmarks/."""

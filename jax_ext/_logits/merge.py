@@ -1,0 +1,35 @@
+"""Gathering the vocabulary."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ext import reference
+from jax_ext._logits.digest import per_row
+from jax_ext._primitive.op import Named, Op
+from jax_ext._primitive.workspace import resolve
+from jax_ext._setup.workspace import Workspace
+from jax_ext._spec.logits_arguments import vocabulary
+from jax_ext._spec.modes import default_modes
+
+
+@default_modes()
+def merge_logits(logits: Array, ws: Workspace, *, vocab_size: int | None = None) -> Array:
+    """Gives every rank the whole vocabulary, bit for bit.
+
+    `logits` is this rank's slice `[..., V/W]`, in float32, bfloat16 or float16. The result is
+    `[..., vocab_size]`: the columns from `vocab_size` on are padding, and are dropped.
+
+    >>> whole = jx.merge_logits(y @ w_head, ws, vocab_size=50257)
+    """
+    group, axes = resolve("merge_logits", ws)
+    if group is None:
+        return reference.merge_logits(logits, axes, vocab_size=vocab_size)
+    vocab = vocabulary(logits, ws.size, vocab_size)
+    return jnp.asarray(_op(group, {"logits": logits}, vocab=vocab)["merged"])
+
+
+def _results(operands: Named, *, vocab: int) -> Named:
+    return {"merged": per_row(operands["logits"], operands["logits"].dtype, vocab)}
+
+
+_op = Op("merge_logits", _results, sharded=["logits"], rows=["logits"])

@@ -1,0 +1,1 @@
+"""What the ops' primitives share: axes, batching, lowering and call sites."""

@@ -1,0 +1,37 @@
+"""Which mesh axes a trace may communicate over, and along which a value varies."""
+
+from collections.abc import Collection, Hashable
+
+import jax
+
+from jax_ext._setup.mesh import Axes, size_of
+
+
+def require_bound(op: str, axes: Axes, size: int) -> None:
+    """Raises unless the current trace is per device, with `size` ranks along `axes`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not set(axes) <= set(mesh.manual_axes):
+        raise ValueError(
+            f"{op} communicates over the axes {axes}, but here the manual axes are "
+            f"{tuple(mesh.manual_axes)}. Call it inside jax.shard_map, or a pmap with that "
+            "axis_name."
+        )
+    if size_of(mesh, axes) != size:
+        raise ValueError(
+            f"{op} was set up for {size} ranks along {axes}, but this mesh has "
+            f"{size_of(mesh, axes)}. Use the mesh that the workspace or link was made with."
+        )
+
+
+def require_fully_manual(op: str, others: Collection[Hashable]) -> None:
+    """Raises if there are `others`: axes of the mesh that are not manual."""
+    if others:
+        raise ValueError(
+            f"{op} needs a shard_map over every axis of the mesh, and {list(others)} are not "
+            "manual. Leave out shard_map's axis_names."
+        )
+
+
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
+    """The mesh axes along which `x` is typed as varying: none without check_vma."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)

@@ -1,0 +1,1 @@
+"""What happens outside jit: workspaces, groups, memory, and meeting other processes."""

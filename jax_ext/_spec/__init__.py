@@ -1,0 +1,1 @@
+"""What the kernels and the reference share: checks, results, errors and local arithmetic."""

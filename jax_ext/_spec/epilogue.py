@@ -1,0 +1,71 @@
+"""What follows an all-reduce on each rank: bias, residual, norm and quantisation."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_ext._spec.all_reduce_arguments import FORMATS, Epilogue, Quantiser
+from jax_ext._spec.values import LARGEST, SMALLEST, nan_where
+
+
+def wide(x: Array) -> Array:
+    return x.astype(jnp.float32)
+
+
+def rounded(x: Array, dtype: Any) -> Array:
+    """A cast that XLA may not drop, as it otherwise does when the result is widened again."""
+    result: Array = lax.optimization_barrier(x.astype(dtype))
+    return result
+
+
+def accumulate(total: Array, bias: Array | None, residual: Array | None) -> Array:
+    for term in (bias, residual):
+        if term is not None:
+            total = rounded(wide(total) + wide(term), total.dtype)
+    return total
+
+
+def normalise(h: Array, e: Epilogue) -> Array:
+    n = wide(h)
+    if e.norm == "layer":
+        n -= n.mean(-1, keepdims=True)
+    n *= lax.rsqrt((n * n).mean(-1, keepdims=True) + e.eps)
+    n *= e.weight_offset + wide(e.weight)
+    return rounded(n if e.norm_bias is None else n + wide(e.norm_bias), h.dtype)
+
+
+def _divide(x: Array, by: Array | int) -> Array:
+    """XLA would multiply by the reciprocal of a constant or a broadcast, and round twice."""
+    divisor: Array = lax.optimization_barrier(jnp.broadcast_to(jnp.float32(by), x.shape))
+    return x / divisor
+
+
+def _scales(largest: Array, q: Quantiser) -> tuple[Array, Array]:
+    """What each group is divided by, and what is stored for it."""
+    kind = FORMATS[q.format]
+    given = jnp.float32(1) if q.scale is None else q.scale
+    given = nan_where(
+        (given < SMALLEST) | (given > LARGEST) | jnp.isnan(given) | jnp.isnan(largest), given
+    )
+    scale = _divide(largest, kind.largest)
+    if q.format == "nvfp4":
+        stored = rounded(jnp.clip(_divide(scale, given), 2.0**-9, 448), kind.scales)
+        return wide(stored) * given, stored
+    scale = jnp.maximum(scale, SMALLEST) if q.scale is None else given
+    if q.format != "mxfp8":
+        return scale, scale
+    bits = lax.bitcast_convert_type(scale, jnp.uint32) & 0x7FFFFFFF
+    exponent = jnp.minimum((bits + 0x7FFFFF) >> 23, 255)
+    power = nan_where(exponent == 255, lax.bitcast_convert_type(exponent << 23, jnp.float32))
+    return power, lax.bitcast_convert_type(exponent.astype(jnp.uint8), kind.scales)
+
+
+def quantise(normed: Array, q: Quantiser) -> tuple[Array, Array]:
+    kind, (*rows, hidden) = FORMATS[q.format], normed.shape
+    groups = wide(normed).reshape(*rows, hidden // q.group_size, q.group_size)
+    largest = nan_where(jnp.isnan(groups).any(-1), abs(groups).max(-1))
+    divisors, scales = _scales(largest, q)
+    codes = jnp.clip(_divide(groups, divisors[..., None]), -kind.largest, kind.largest)
+    codes = jnp.round(codes) if q.format == "int8" else codes
+    return codes.astype(kind.values).reshape(normed.shape), scales
