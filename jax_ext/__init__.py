@@ -30,13 +30,33 @@ from jax_ext._logits import (
 )
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.errors import CollectiveError
+from jax_ext._spec.results import (
+    Beams,
+    BeamStep,
+    Fork,
+    Merged,
+    Normed,
+    Quantised,
+    Sample,
+    Stats,
+    TopK,
+)
 
 __all__ = [
+    "BeamStep",
+    "Beams",
     "CollectiveError",
+    "Fork",
     "KVLayout",
     "KVLink",
     "KVListener",
+    "Merged",
+    "Normed",
+    "Quantised",
+    "Sample",
+    "Stats",
     "Status",
+    "TopK",
     "Workspace",
     "all_reduce",
     "all_reduce_norm",

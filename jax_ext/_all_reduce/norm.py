@@ -1,7 +1,5 @@
 """The all-reduces that go on to normalise, as users call them."""
 
-from typing import Any
-
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -13,6 +11,7 @@ from jax_ext._setup.group import Group
 from jax_ext._setup.mesh import Axes
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec import all_reduce_arguments as check
+from jax_ext._spec.epilogue import quantise
 from jax_ext._spec.experts import combine_experts
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.results import Normed, Quantised
@@ -74,9 +73,14 @@ def all_reduce_norm_quant(
     scale: ArrayLike | None = None,
     group_size: int | None = None,
     keep_normed: bool = False,
-    **options: Any,
+    residual: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-6,
+    norm: str = "rms",
+    weight_offset: float = 0.0,
+    norm_bias: ArrayLike | None = None,
 ) -> Quantised:
-    """`all_reduce_norm`, whose `options` it takes, and then quantisation. Not differentiable.
+    """`all_reduce_norm`, whose keywords it takes, and then quantisation. Not differentiable.
 
     Args:
       format: "fp8" (e4m3fn) or "int8", with float32 scales; "mxfp8", with an e8m0 scale per 32;
@@ -95,11 +99,12 @@ def all_reduce_norm_quant(
     """
     group, axes = resolve("all_reduce_norm_quant", ws, by_host=True)
     x = check.rows_of(x, axes)
-    e, q = check.epilogue(x, weight, **options), check.quantiser(x, format, scale, group_size)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+    q = check.quantiser(x, format, scale, group_size)
     if group is None or group.hosts:
         x, axes = _summed_by_host(x, group, axes)
-        options |= {"scale": scale, "group_size": group_size, "keep_normed": keep_normed}
-        return reference.all_reduce_norm_quant(x, weight, axes, format=format, **options)
+        normed, total = reference.all_reduce_norm(x, axis_name=axes, **e._asdict())
+        return Quantised(*quantise(normed, q), total, normed if keep_normed else None)
     settings = {"format": format, "group_size": q.group_size, "keep_normed": bool(keep_normed)}
     out = fused.call(fused.QUANT, group, e, {"x": x, "scale": q.scale}, **settings)
     return Quantised(out["values"], out["scales"], out["sum"], out["normed"])
@@ -114,9 +119,14 @@ def moe_all_reduce_norm(
     ws: Workspace,
     *,
     shared: ArrayLike | None = None,
-    **options: Any,
+    residual: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-6,
+    norm: str = "rms",
+    weight_offset: float = 0.0,
+    norm_bias: ArrayLike | None = None,
 ) -> Normed:
-    """`all_reduce_norm`, whose `options` it takes, of each rank's experts. Not differentiable.
+    """`all_reduce_norm`, whose keywords it takes, of each rank's experts. Not differentiable.
 
     A rank's `x[t]` is `sum_k gates[t, k] * expert_out[rows[t, k]] + shared[t]`. All four may
     differ between ranks.
@@ -131,14 +141,12 @@ def moe_all_reduce_norm(
       y, residual = jx.moe_all_reduce_norm(expert_out, rows, gates, gain, ws, residual=residual)
     """
     group, axes = resolve("moe_all_reduce_norm", ws, by_host=True)
-    if group is None:
-        options["shared"] = shared
-        return reference.moe_all_reduce_norm(expert_out, rows, gates, weight, axes, **options)
-    if group.hosts:
-        return all_reduce_norm(
-            combine_experts(expert_out, rows, gates, shared, axes), weight, ws, **options
-        )
+    if group is None or group.hosts:
+        part = combine_experts(expert_out, rows, gates, shared, axes)
+        e = check.epilogue(part, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+        return all_reduce_norm(part, ws=ws, **e._asdict())
     *arrays, x = check.experts(expert_out, rows, gates, shared, axes)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
     operands = dict(zip(("x", "rows", "gates", "shared"), arrays, strict=True))
-    out = fused.call(fused.EXPERTS, group, check.epilogue(x, weight, **options), operands)
+    out = fused.call(fused.EXPERTS, group, e, operands)
     return Normed(out["normed"], out["sum"])

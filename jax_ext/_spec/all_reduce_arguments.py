@@ -71,16 +71,13 @@ def _like(
 def epilogue(
     x: Array | jax.ShapeDtypeStruct,
     weight: ArrayLike,
-    residual: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    eps: float = 1e-6,
-    norm: str = "rms",
-    weight_offset: float = 0.0,
-    norm_bias: ArrayLike | None = None,
-    **unknown: object,
+    residual: ArrayLike | None,
+    bias: ArrayLike | None,
+    eps: float,
+    norm: str,
+    weight_offset: float,
+    norm_bias: ArrayLike | None,
 ) -> Epilogue:
-    if unknown:
-        raise TypeError(f"{min(unknown)!r} is not one of the options {Epilogue._fields[1:]}")
     if norm not in ("rms", "layer"):
         raise ValueError(f'norm={norm!r} must be "rms" or "layer"')
     if static_float("eps", eps) < 0:

@@ -1,4 +1,4 @@
-"""What the ops return. All are pytrees."""
+"""What the ops and a link's methods return. All are pytrees."""
 
 from typing import NamedTuple
 

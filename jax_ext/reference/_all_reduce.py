@@ -59,11 +59,18 @@ def all_reduce_norm_quant(
     scale: ArrayLike | None = None,
     group_size: int | None = None,
     keep_normed: bool = False,
-    **options: Any,
+    residual: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-6,
+    norm: str = "rms",
+    weight_offset: float = 0.0,
+    norm_bias: ArrayLike | None = None,
 ) -> Quantised:
     """`jax_ext.all_reduce_norm_quant` over a named axis."""
-    q = check.quantiser(check.rows_of(x, axis_name), format, scale, group_size)
-    normed, h = all_reduce_norm(x, weight, axis_name, **options)
+    x = check.rows_of(x, axis_name)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+    q = check.quantiser(x, format, scale, group_size)
+    normed, h = all_reduce_norm(x, axis_name=axis_name, **e._asdict())
     return Quantised(*quantise(normed, q), h, normed if keep_normed else None)
 
 
@@ -76,8 +83,14 @@ def moe_all_reduce_norm(
     axis_name: Hashable,
     *,
     shared: ArrayLike | None = None,
-    **options: Any,
+    residual: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-6,
+    norm: str = "rms",
+    weight_offset: float = 0.0,
+    norm_bias: ArrayLike | None = None,
 ) -> Normed:
     """`jax_ext.moe_all_reduce_norm` over a named axis."""
     x = combine_experts(expert_out, rows, gates, shared, axis_name)
-    return all_reduce_norm(x, weight, axis_name, **options)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+    return all_reduce_norm(x, axis_name=axis_name, **e._asdict())

@@ -30,7 +30,7 @@ X, WEIGHT = np.ones((2, 3, 48), BF16), np.ones(48, BF16)
         ({"scale": 0.0}, ValueError, "scale=0.0 must be positive"),
         ({"scale": 1.0, "group_size": 8}, ValueError, "pass only one"),
         ({"ws": "tp"}, TypeError, "ws is 'tp'"),
-        ({"epsilon": 1.0}, TypeError, "'epsilon' is not one of the options"),
+        ({"epsilon": 1.0}, TypeError, "unexpected keyword argument 'epsilon'"),
     ],
 )
 def test_a_bad_argument_is_named(options, error, message):
