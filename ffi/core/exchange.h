@@ -6,7 +6,7 @@
 //    takes everything that was posted to it.
 // 3. Every block calls `Agree` before it writes a result. That waits for each peer's greeting.
 //
-// By 3, a rank that finishes epoch e + 1 knows that all have finished epoch e, so two sides are
+// By 3, a rank that finishes epoch e + 1 knows that all have finished epoch e, so two banks are
 // enough. A failed rank stops posting, so it cannot overwrite what a late peer has yet to read.
 // docs/protocols.md has the memory-ordering argument.
 //
@@ -96,7 +96,7 @@ class Exchange {
   // may hold anything.
   template <int N, class Wanted>
   JX_DEVICE bool TakeAll(Vector (&values)[N], int sender, size_t slot, int stride, Wanted wanted) {
-    Vector* first = Block::Keep(At(peers_.own, slot));
+    Vector* first = Block::Opaque(At(peers_.own, slot));
     const bool taken = Wait(sender, [&] {
       uint32_t highest = 0;
       JX_UNROLL
@@ -149,7 +149,7 @@ class Exchange {
     }
     if (first && Block::Thread() == Block::Threads() - 1) {
       const uint64_t share = Block::Index() ? 1 : (1ull << 32) - (Block::Count() - 1);
-      Block::Add(&peers_.control->clock, share);
+      Block::AddRelaxed(&peers_.control->clock, share);
     }
     return true;
   }

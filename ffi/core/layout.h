@@ -1,8 +1,8 @@
 // Where everything lives in a group's memory.
 //
 // Each rank has a buffer that its peers can write:
-//   | Header | words, side 0 | words, side 1 | bulk, side 0 | bulk, side 1 |
-// A launch uses the side given by the parity of its epoch. Between launches every bit of the
+//   | Header | words, bank 0 | words, bank 1 | bulk, bank 0 | bulk, bank 1 |
+// A launch uses the bank given by the parity of its epoch. Between launches every bit of the
 // words regions is set, and the bulk regions hold anything.
 #pragma once
 
@@ -68,19 +68,19 @@ struct Layout {
   static constexpr size_t kHeaderBytes = 4096;
   static_assert(sizeof(Header) <= kHeaderBytes);
 
-  size_t words_bytes;  // Of one side.
-  size_t bulk_bytes;   // Of one side.
+  size_t words_bytes;  // Of one bank.
+  size_t bulk_bytes;   // Of one bank.
 
   static Layout Of(size_t nbytes) {
     size_t bulk = nbytes / 8;
     return {(nbytes - kHeaderBytes) / 2 - bulk, bulk};
   }
   JX_HOST_DEVICE size_t slots() const { return words_bytes / sizeof(Vector); }
-  JX_HOST_DEVICE size_t WordsOffset(uint32_t side) const {
-    return kHeaderBytes + (side ? words_bytes : 0);
+  JX_HOST_DEVICE size_t WordsOffset(uint32_t bank) const {
+    return kHeaderBytes + (bank ? words_bytes : 0);
   }
-  JX_HOST_DEVICE size_t BulkOffset(uint32_t side) const {
-    return kHeaderBytes + 2 * words_bytes + side * bulk_bytes;
+  JX_HOST_DEVICE size_t BulkOffset(uint32_t bank) const {
+    return kHeaderBytes + 2 * words_bytes + bank * bulk_bytes;
   }
 };
 

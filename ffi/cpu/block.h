@@ -55,14 +55,14 @@ struct Block {
     if (wanted) Store(to, value);
   }
   template <class T>
-  static T* Keep(T* address) {
+  static T* Opaque(T* address) {
     return address;
   }
   template <class T>
   static T LoadSinceLaunch(const T* from) {
     return Load(from);
   }
-  static void Add(uint64_t* to, uint64_t value) { std::atomic_ref(*to) += value; }
+  static void AddRelaxed(uint64_t* to, uint64_t value) { std::atomic_ref(*to) += value; }
   template <class T>
   static T LoadAcquire(const T* from) {
     return Load(from);

@@ -74,7 +74,7 @@ struct Block {
   }
   // Keeps the compiler from working the address out again at each use.
   template <class T>
-  static JX_DEVICE T* Keep(T* address) {
+  static JX_DEVICE T* Opaque(T* address) {
     return ptx::Opaque(address);
   }
   // A value from some time since the launch began. A multiprocessor's warps share one fetch.
@@ -82,7 +82,9 @@ struct Block {
   static JX_DEVICE T LoadSinceLaunch(const T* from) {
     return __ldca(from);
   }
-  static JX_DEVICE void Add(uint64_t* to, uint64_t value) { ptx::AddRelaxedDevice(to, value); }
+  static JX_DEVICE void AddRelaxed(uint64_t* to, uint64_t value) {
+    ptx::AddRelaxedDevice(to, value);
+  }
   template <class T>
   static JX_DEVICE T LoadAcquire(const T* from) {
     return ptx::LoadAcquireSystem(from);

@@ -6,24 +6,24 @@
  *
  * Only a release waits for a rank's stores, and the end of a launch for its local ones.
  *
- * Planted faults: SIDES=1, NO_GREETING, NO_CLEARING, FIRST_WORD_ONLY, RELAXED_SIGNAL,
+ * Planted faults: BANKS=1, NO_GREETING, NO_CLEARING, FIRST_WORD_ONLY, RELAXED_SIGNAL,
  * POSTS_AFTER_FAILURE. */
-#ifndef SIDES
-#define SIDES 2
+#ifndef BANKS
+#define BANKS 2
 #endif
 
 #define ONE_SHOT 1
 #define TWO_SHOT 2
 #define FLAG 4
 
-/* A side of a rank's buffer: a greeting and a slot for each rank, and one word of bulk. */
-#define SIDE_WORDS (RANKS + RANKS * WORDS + 1)
-#define BUFFER_WORDS (SIDES * SIDE_WORDS)
-#define SIDE(rank) ((rank) * BUFFER_WORDS + epoch % SIDES * SIDE_WORDS)
-#define GREETING(rank, from) (SIDE(rank) + (from))
+/* A bank of a rank's buffer: a greeting and a slot for each rank, and one word of bulk. */
+#define BANK_WORDS (RANKS + RANKS * WORDS + 1)
+#define BUFFER_WORDS (BANKS * BANK_WORDS)
+#define BANK(rank) ((rank) * BUFFER_WORDS + epoch % BANKS * BANK_WORDS)
+#define GREETING(rank, from) (BANK(rank) + (from))
 /* Ops lay slots out as they like, so a slot has another writer each time that it is used. */
-#define SLOT(rank, from) (SIDE(rank) + RANKS + ((from) + epoch / 2) % RANKS * WORDS)
-#define BULK(rank) (SIDE(rank) + SIDE_WORDS - 1)
+#define SLOT(rank, from) (BANK(rank) + RANKS + ((from) + epoch / 2) % RANKS * WORDS)
+#define BULK(rank) (BANK(rank) + BANK_WORDS - 1)
 
 #define DATA(from) (1 + epoch * RANKS + (from))
 

@@ -18,9 +18,9 @@ def test_every_mix_of_protocols_is_safe(size, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "protocol"),
     [
-        ({"SIDES": 1}, ONE_SHOT),
-        ({"SIDES": 1}, TWO_SHOT),
-        ({"SIDES": 1}, FLAG),
+        ({"BANKS": 1}, ONE_SHOT),
+        ({"BANKS": 1}, TWO_SHOT),
+        ({"BANKS": 1}, FLAG),
         ({"NO_GREETING": 1}, FLAG),
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, TWO_SHOT),
         ({"FIRST_WORD_ONLY": 1}, ONE_SHOT),

@@ -7,8 +7,8 @@
 namespace jx::all_reduce {
 
 // Unless the launch is `Known` to be aligned, a row's last vector may be short, and reads as zeros
-// past its end. `kPassing` rows, which are aligned, are the first to leave the GPU's cache.
-template <class T, class Known, bool kPassing = false>
+// past its end. `kOnce` rows, which are aligned, are the first to leave the GPU's cache.
+template <class T, class Known, bool kOnce = false>
 class Row {
  public:
   static constexpr int N = T::kPerVector;
@@ -35,7 +35,7 @@ class Row {
 
   JX_DEVICE Vector Load(const std::byte* array, int v) const {
 #ifdef __CUDA_ARCH__
-    if constexpr (kPassing)
+    if constexpr (kOnce)
       return BitCast<Vector>(__ldcs(reinterpret_cast<const uint4*>(Address(array, v))));
 #endif
     return Read<T>(Address(array, v), v * N);
@@ -44,7 +44,7 @@ class Row {
   JX_DEVICE void Store(std::byte* array, int v, const Vector& vector) const {
     auto* to = reinterpret_cast<Bits*>(Address(array, v));
 #ifdef __CUDA_ARCH__
-    if constexpr (kPassing) return __stcs(reinterpret_cast<uint4*>(to), BitCast<uint4>(vector));
+    if constexpr (kOnce) return __stcs(reinterpret_cast<uint4*>(to), BitCast<uint4>(vector));
 #endif
     if (Known::kAligned || a_.aligned) {
       *reinterpret_cast<Vector*>(to) = vector;

@@ -22,7 +22,7 @@ struct Shots {
     uint32_t turn = chunk;
     if (two_shot())
       turn = Known::kUsual ? chunk / size() : uint64_t(chunk) * slot_map.reciprocal >> 32;
-    return {turn * LanesOf(size()) * kChunk + index % kChunk, slot_map.sums + index,
+    return {turn * PartsPerChunk(size()) * kChunk + index % kChunk, slot_map.sums + index,
             int(chunk - turn * size())};
   }
 

@@ -12,9 +12,9 @@ namespace jx::all_reduce {
 
 inline constexpr int kChunk = 32;
 
-// A receiver keeps the senders' parts of a chunk side by side, in lanes. Its own lane stays
-// unused, which keeps the addresses simple, except between two ranks, who need only one.
-JX_HOST_DEVICE int LanesOf(int size) { return size == 2 ? 1 : size; }
+// A receiver has room for every rank's part of a chunk, in rank order. The room for its own stays
+// unused, which keeps the addresses simple, except between two ranks, who need room for only one.
+JX_HOST_DEVICE int PartsPerChunk(int size) { return size == 2 ? 1 : size; }
 
 struct SlotMap {
   bool two_shot;
@@ -31,12 +31,12 @@ struct SlotMap {
   // Two-shot needs twice the message, and less than a chunk a rank for rounding.
   static int64_t MostRows(const Peers& peers, bool two_shot, int vectors) {
     int64_t slots = Min<size_t>(peers.layout.slots(), 1u << 27) - kMaxRanks * kChunk;
-    return slots / ((two_shot ? 2 : LanesOf(peers.size)) * int64_t(RoundUp(vectors, kChunk)));
+    return slots / ((two_shot ? 2 : PartsPerChunk(peers.size)) * int64_t(RoundUp(vectors, kChunk)));
   }
 };
 
 struct Place {
-  uint32_t parts;  // The vector's slot in lane 0.
+  uint32_t parts;  // The vector's slot in rank 0's part.
   uint32_t sum;    // Two-shot: the slot of its sum,
   int owner;       // and who adds it up.
 };

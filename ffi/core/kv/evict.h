@@ -124,7 +124,8 @@ JX_DEVICE void EvictUpTo(const Transfer& t, Tier tier, uint64_t last) {
     directory.slots()[index].stamp = 0;
     slots++;
     if (!t.set.Insert<Block>(slot.request)) return;
-    victims[Block::Increment(&t.work->tally)] = BitCast<Piece>(Victim{slot.age(), slot.request});
+    victims[Block::AtomicIncrement(&t.work->tally)] =
+        BitCast<Piece>(Victim{slot.age(), slot.request});
   });
   slots = Sum<Block>(slots);
   const int32_t count = t.work->tally, remembered = Min(count, directory.capacity[kDevice]);

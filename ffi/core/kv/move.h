@@ -50,12 +50,13 @@ struct Step {
 
 template <class Element, class Word>
 JX_DEVICE Word Column(const Word* rows, int column) {
-  constexpr int kSide = sizeof(Word) / sizeof(Element);
+  constexpr int kElements = sizeof(Word) / sizeof(Element);
   struct Line {
-    Element at[kSide];
+    Element at[kElements];
   } line;
   JX_UNROLL
-  for (int row = 0; row < kSide; row++) line.at[row] = BitCast<Line>(rows[row]).at[column % kSide];
+  for (int row = 0; row < kElements; row++)
+    line.at[row] = BitCast<Line>(rows[row]).at[column % kElements];
   return BitCast<Word>(line);
 }
 
@@ -105,8 +106,8 @@ struct Move {
   // The types are those of `WithTypes`. `Memory` has the loads and stores.
   template <class Word, class Element, class Memory>
   JX_DEVICE void Copy(const Step& step) const {
-    constexpr int kSide = sizeof(Word) / sizeof(Element);
-    const int accesses = kSide > 1 ? kSide : step.accesses;
+    constexpr int kElements = sizeof(Word) / sizeof(Element);
+    const int accesses = kElements > 1 ? kElements : step.accesses;
     Word words[kBatch]{};
     JX_UNROLL
     for (int i = 0; i < kBatch; i++) {
@@ -116,7 +117,7 @@ struct Move {
     JX_UNROLL
     for (int i = 0; i < kBatch; i++) {
       std::byte* to = step.start[kTarget] + i * batch.stride[kTarget];
-      if (i < accesses) Memory::Write(to, kSide > 1 ? Column<Element>(words, i) : words[i]);
+      if (i < accesses) Memory::Write(to, kElements > 1 ? Column<Element>(words, i) : words[i]);
     }
   }
 };

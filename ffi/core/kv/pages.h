@@ -41,7 +41,7 @@ struct PageList {
 struct PageListSummary {
   uint32_t listed;
   uint32_t out_of_range;
-  uint32_t digest[2];  // Of the entries, in their order.
+  uint32_t checksum[2];  // Of the entries, in their order.
 };
 
 template <class Block>
@@ -49,7 +49,7 @@ JX_DEVICE PageListSummary Summarise(const PageList& pages) {
   auto combine = [](const PageListSummary& a, const PageListSummary& b) {
     return PageListSummary{a.listed + b.listed,
                            a.out_of_range | b.out_of_range,
-                           {a.digest[0] + b.digest[0], a.digest[1] + b.digest[1]}};
+                           {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]}};
   };
   PageListSummary own{};
   ForEach<Block>(0, pages.length, [&](int64_t i) {
@@ -77,7 +77,7 @@ struct PageSet {
   template <class Block>
   JX_DEVICE bool Insert(int32_t page) const {
     for (uint32_t at = Home(page);; at = Next(at)) {
-      int32_t held = Block::Claim(table + at, kSkipped, page);
+      int32_t held = Block::AtomicCas(table + at, kSkipped, page);
       if (held == kSkipped || held == page) return held == kSkipped;
     }
   }
@@ -132,7 +132,7 @@ JX_DEVICE void PairPages(const Pairing& pairing) {
   for_each_pair([&](int32_t source, int32_t target) {
     if (source == target) return;
     good &= !pairing.set.Contains(source);
-    work.pieces()[Block::Increment(&work.count)] = {{source, target}, {}};
+    work.pieces()[Block::AtomicIncrement(&work.count)] = {{source, target}, {}};
   });
   if (Block::Thread() != 0) return;
   if (!good) work = {kBadIndex};

@@ -16,7 +16,7 @@ JX_DEVICE bool FindSlots(const Transfer& t) {
     if (slot.request != request || slot.state() != State::kReady) return;
     absent = false;
     if (slot.position != kSkipped && int64_t(slot.position) * t.parts[kSource] < parts_listed) {
-      t.found[Block::Increment(&t.work->tally)] = index;
+      t.found[Block::AtomicIncrement(&t.work->tally)] = index;
     }
   });
   return !Block::All(absent);
@@ -38,7 +38,7 @@ JX_DEVICE int32_t CutPieces(const Transfer& t) {
     if (position >= uint64_t(t.pages.length) || t.pages.entries[position] == kSkipped) return;
     const int32_t page = t.pages.entries[position];
     pages += t.set.Insert<Block>(page);
-    work.pieces()[Block::Increment(&work.count)] = {
+    work.pieces()[Block::AtomicIncrement(&work.count)] = {
         {index - t.directory.First(tier), page}, {part, int32_t(at - position * t.parts[kTarget])}};
   });
   return Sum<Block>(pages);

@@ -12,7 +12,7 @@ JX_DEVICE void ListPages(const Transfer& t) {
   ForEach<Block>(0, t.pages.length, [&](int32_t position) {
     const int32_t page = t.pages.entries[position];
     if (page == kSkipped) return;
-    t.work->pieces()[Block::Increment(&t.work->count)] = {{page, position}, {}};
+    t.work->pieces()[Block::AtomicIncrement(&t.work->count)] = {{page, position}, {}};
   });
   Block::Sync();
 }
@@ -29,7 +29,7 @@ JX_DEVICE void TakeSlots(const Transfer& t, Tier tier, int32_t size, int32_t top
   const int32_t first = directory.First(tier), end = first + header.used[tier] + size;
   directory.ForEachSlot<Block>(first, end, [&](int32_t index, const Slot& slot) {
     if (slot.state() != State::kFree) return;
-    const int32_t taken = Block::Increment(&work.tally);
+    const int32_t taken = Block::AtomicIncrement(&work.tally);
     if (taken >= size) return;
     int32_t position = kSkipped;
     if (taken < work.count) {

@@ -17,10 +17,9 @@ class SideRanks {
   JX_DEVICE explicit SideRanks(const Transfer& transfer)
       : t_(transfer), exchange_(transfer.peers) {}
 
-  // 1. Every rank tells rank 0 its request and a digest of its pages. They must be equal.
+  // 1. Every rank tells rank 0 its request and a checksum of its pages. They must be equal.
   // 2. Rank 0 runs `decide(in_range, listed, sides)`. That gives a status, and with kOk fills in
-  // the
-  //    work. `sides` is from before the lock is taken, and true in thread 0 alone.
+  //    the work. `sides` is from before the lock is taken, and true in thread 0 alone.
   // 3. Rank 0 hands the work to the others.
   template <class Decide>
   JX_DEVICE void Open(Decide decide) {
@@ -31,7 +30,7 @@ class SideRanks {
       if (leads() && exchange_.ok()) sides = t_.board->Look<Block>();
     }
     const PageListSummary summary = Summarise<Block>(t_.pages);
-    bool ok = Concur(summary);
+    bool ok = RanksMatch(summary);
     if (ok && leads()) {
       const bool in_range = *t_.request >= 0 && !summary.out_of_range;
       const Status status =
@@ -88,9 +87,10 @@ class SideRanks {
     ForEach<Block>(1, exchange_.size(), body);
   }
 
-  JX_DEVICE bool Concur(const PageListSummary& summary) {
+  JX_DEVICE bool RanksMatch(const PageListSummary& summary) {
     const uint32_t request = *t_.request;
-    const Vector own = Postable({request >> 1, request & 1, summary.digest[0], summary.digest[1]});
+    const Vector own =
+        Postable({request >> 1, request & 1, summary.checksum[0], summary.checksum[1]});
     if (!leads() && Block::Thread() == 0) exchange_.Post(0, exchange_.rank(), own);
     if (!exchange_.Agree()) return false;
     if (!leads()) return true;

@@ -54,18 +54,18 @@ template <class Block, bool kOnce = false>
 JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index) {
   const Row row{digest.shard, row_index};
   const float temperature = digest.temperature.values ? digest.temperature[row_index] : 0;
-  // A lane makes the ceilings of one group, so one warp in a few makes them for its neighbours.
-  constexpr uint32_t kSpan = Max(1, Block::kLanes / kGroupsPerTile);
+  // A lane makes the ceilings of one strip, so one warp in a few makes them for its neighbours.
+  constexpr uint32_t kSpan = Max(1, Block::kLanes / kStripsPerTile);
   const uint32_t span = tile_index / kSpan;
   const bool noisy = tile_index == Min<int>(span * kSpan + span % kSpan, row.shard.tiles - 1);
   const Noise noise = noisy ? digest.keys[row_index] : Noise{};
   Tile<Block, kOnce> tile(row, tile_index);
   if (noisy && temperature > 0) {
     JX_UNROLL
-    for (int i = 0; i < int(kSpan) * kGroupsPerTile; i += Block::kLanes) {
-      const int group = span * kSpan * kGroupsPerTile + i + Block::Lane();
-      const uint32_t ceilings = noise.Ceilings(row.shard.origin + group * kGroup);
-      if (group < row.groups()) row.ceilings()[group] = ceilings;
+    for (int i = 0; i < int(kSpan) * kStripsPerTile; i += Block::kLanes) {
+      const int strip = span * kSpan * kStripsPerTile + i + Block::Lane();
+      const uint32_t ceilings = noise.Ceilings(row.shard.origin + strip * kStrip);
+      if (strip < row.strips()) row.ceilings()[strip] = ceilings;
     }
   }
 

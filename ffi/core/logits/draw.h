@@ -60,8 +60,8 @@ inline constexpr int kRunners = 8;
 template <class Block>
 JX_DEVICE int ListRunners(const RowBlock<Block>& block, const Distribution& from, Key floor,
                           float least) {
-  const int listed = ListChunks<Block, true>(block, floor, [&](const ChunkQuad& group, int c) {
-    return Noise::MayReach(group.ceilings, c, group.maxima.of[c] - from.whole.shift(),
+  const int listed = ListChunks<Block, true>(block, floor, [&](const Strip& strip, int c) {
+    return Noise::MayReach(strip.ceilings, c, strip.maxima.of[c] - from.whole.shift(),
                            from.exponent_scale, least);
   });
   auto scores = [&](int id, const float (&logits)[4], Key(&keys)[4]) {

@@ -58,17 +58,17 @@ JX_DEVICE int MergeLists(const RowBlock<Block>& block, int count, int k) {
   return count;
 }
 
-// Lists the chunks with a token at or above `floor` for which `wanted(group, c)`, as far as there
+// Lists the chunks with a token at or above `floor` for which `wanted(strip, c)`, as far as there
 // is room. Returns their number.
 template <class Block, bool kNoisy, class Wanted>
 JX_DEVICE int ListChunks(const RowBlock<Block>& block, Key floor, Wanted wanted) {
   const Threshold bar = Threshold::Of(floor);
   return Append<Block>(block.scratch, 0, [&](auto next) {
-    auto choose = [&](const ChunkQuad& group) {
+    auto choose = [&](const Strip& strip) {
       uint32_t chosen = 0;
       JX_UNROLL
       for (int c = 0; c < 4; c++) {
-        if ((group.maxima.of[c] >= bar.Least(group.id)) & wanted(group, c)) chosen |= 1 << c;
+        if ((strip.maxima.of[c] >= bar.Least(strip.id)) & wanted(strip, c)) chosen |= 1 << c;
       }
       return chosen;
     };

@@ -8,7 +8,7 @@
 namespace jx::logits {
 
 inline constexpr int kChunk = 16;
-inline constexpr int kGroup = 4 * kChunk;  // The ids whose chunks share one Philox call.
+inline constexpr int kStrip = 4 * kChunk;  // The ids whose chunks share one Philox call.
 
 // Entry `index % 4`, by selects: a run-time subscript would move the array to local memory.
 template <class T>
@@ -20,7 +20,7 @@ JX_HOST_DEVICE T Pick(const T (&four)[4], int index) {
 struct Noise {
   uint32_t key[4];
 
-  // A byte for each of the four chunks from `id`, a multiple of kGroup, which bounds its noise. It
+  // A byte for each of the four chunks from `id`, a multiple of kStrip, which bounds its noise. It
   // is the exponent and three more bits of the chunk's uniform, which is under its exponential.
   JX_HOST_DEVICE uint32_t Ceilings(int id) const {
     const Vector chunks = ChunkWords(id);
@@ -57,7 +57,7 @@ struct Noise {
   }
 
  private:
-  JX_HOST_DEVICE Vector ChunkWords(uint32_t id) const { return Philox(id / kGroup, 0); }
+  JX_HOST_DEVICE Vector ChunkWords(uint32_t id) const { return Philox(id / kStrip, 0); }
   JX_HOST_DEVICE Vector OwnWords(uint32_t id) const { return Philox(id / 4, 1); }
 
   // Philox4x32-10.

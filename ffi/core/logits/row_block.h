@@ -60,12 +60,12 @@ struct RowBlock {
 
   // The report on the whole row, with the same bits on every rank. Its summary has a NaN after a
   // failure, or if the ranks' checksums differ. Nothing may read the digest before this. `scans`
-  // says that the groups are read next.
+  // says that the strips are read next.
   JX_DEVICE RowReport Summarise(float scale, bool scans, uint32_t checksum = 0,
                                 float logit = 0) const {
     const int tiles = row.shard.tiles, each = Max(32u, CeilDiv(uint32_t(tiles), kParts));
     const int parts = CeilDiv(tiles, each), warps = Block::Threads() / Block::kLanes;
-    const LogitsSummary* summaries = Block::Keep(row.summaries());
+    const LogitsSummary* summaries = Block::Opaque(row.summaries());
     RowReport report{{}, Min(checksum, kEmptyWord - 1), logit};
     Block::AwaitDigest();
     JX_NO_UNROLL
@@ -75,8 +75,8 @@ struct RowBlock {
       if (Block::Lane() == 0) scratch.parts[part] = sum;
     }
     if (scans) {
-      Block::Prefetch(row.maxima(), row.groups() * sizeof(ChunkMaxima));
-      if (row.shard.ceilings) Block::Prefetch(row.ceilings(), row.groups() * sizeof(uint32_t));
+      Block::Prefetch(row.maxima(), row.strips() * sizeof(ChunkMaxima));
+      if (row.shard.ceilings) Block::Prefetch(row.ceilings(), row.strips() * sizeof(uint32_t));
     }
     Block::Sync();
     if (Block::Thread() < Block::kLanes) {

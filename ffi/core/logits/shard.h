@@ -1,7 +1,8 @@
 // A rank's slice of the logits, addressed by global id, and the digest that the first launch makes.
 //
-// Ids fall into chunks of 16 and tiles of 512, counted from `origin`. Chunks start at multiples of
-// 16 in the whole vocabulary, because the noise does. Ids outside the slice read as -inf.
+// Ids fall into chunks of 16, strips of 64 and tiles of 512, counted from `origin`. Strips start at
+// multiples of 64 in the whole vocabulary, because the noise does. Ids outside the slice read as
+// -inf.
 #pragma once
 
 #include "core/call.h"
@@ -12,7 +13,7 @@
 namespace jx::logits {
 
 inline constexpr int kTile = 512;
-inline constexpr int kChunksPerTile = kTile / kChunk, kGroupsPerTile = kTile / kGroup;
+inline constexpr int kChunksPerTile = kTile / kChunk, kStripsPerTile = kTile / kStrip;
 
 // Of a tile, a rank's slice or a whole row. The masses are sums of exp(logit - ShiftFor(top)), at
 // temperature 1 and at the row's own. A NaN among the logits makes `mass` NaN.
@@ -34,7 +35,7 @@ struct Shard {
   const std::byte* logits;   // [rows, width]
   LogitsSummary* summaries;  // [rows, tiles]
   float* maxima;             // [rows, tiles * kChunksPerTile]
-  uint32_t* ceilings;        // [rows, tiles * kGroupsPerTile], of the noise
+  uint32_t* ceilings;        // [rows, tiles * kStripsPerTile], of the noise
   DType dtype;
   int rows, width, tiles;
   int origin, first, end;  // The ids that count are first to end - 1.
@@ -53,7 +54,7 @@ struct Shard {
             int(logits.count() / width),
             width,
             int(summaries.dims.end()[-2]),
-            first / kGroup * kGroup,
+            first / kStrip * kStrip,
             first,
             Max(first, Min<int>(first + width, call.settings.Int("vocab"))),
             width % 4 == 0 && IsAligned(logits.data),
@@ -72,8 +73,8 @@ struct Row {
   JX_HOST_DEVICE float* maxima() const {
     return shard.maxima + size_t(index) * shard.tiles * kChunksPerTile;
   }
-  JX_HOST_DEVICE int groups() const { return shard.tiles * kGroupsPerTile; }
-  JX_HOST_DEVICE uint32_t* ceilings() const { return shard.ceilings + size_t(index) * groups(); }
+  JX_HOST_DEVICE int strips() const { return shard.tiles * kStripsPerTile; }
+  JX_HOST_DEVICE uint32_t* ceilings() const { return shard.ceilings + size_t(index) * strips(); }
   JX_HOST_DEVICE bool Holds(int id) const { return id >= shard.first && id < shard.end; }
 
   // Quad q of `logits` gets the four ids from `id + q * stride`, after softcap. Both are multiples
@@ -147,50 +148,50 @@ JX_DEVICE void ForEachTile(const Row& row, Key floor, int part, int parts, Body 
 }
 
 struct alignas(16) ChunkMaxima {
-  float of[kGroup / kChunk];
+  float of[kStrip / kChunk];
 };
 
 // What the digest says of four chunks.
-struct ChunkQuad {
+struct Strip {
   ChunkMaxima maxima;
   uint32_t ceilings;
   int index, id;
 };
 
-// Calls `choose(group)` on one thread for each group, then `visit(id)` for each chunk whose bit it
+// Calls `choose(strip)` on one thread for each strip, then `visit(id)` for each chunk whose bit it
 // set. `ceilings` is read only with `kNoisy`.
 template <class Block, bool kNoisy, class Choose, class Visit>
 JX_DEVICE void ForChosenChunks(const Row& row, Choose choose, Visit visit) {
   constexpr int kBatch = 4;
-  const auto* maxima = Block::Keep(reinterpret_cast<const ChunkMaxima*>(row.maxima()));
-  const uint32_t* ceilings = kNoisy ? Block::Keep(row.ceilings()) : nullptr;
+  const auto* maxima = Block::Opaque(reinterpret_cast<const ChunkMaxima*>(row.maxima()));
+  const uint32_t* ceilings = kNoisy ? Block::Opaque(row.ceilings()) : nullptr;
   JX_NO_UNROLL
-  for (int first = Block::Thread(); first < row.groups(); first += kBatch * Block::Threads()) {
-    ChunkQuad batch[kBatch];
+  for (int first = Block::Thread(); first < row.strips(); first += kBatch * Block::Threads()) {
+    Strip batch[kBatch];
     JX_UNROLL
     for (int i = 0; i < kBatch; i++) {
-      const int index = Min(first + i * Block::Threads(), row.groups() - 1);
+      const int index = Min(first + i * Block::Threads(), row.strips() - 1);
       batch[i] = {maxima[index], kNoisy ? ceilings[index] : 0, index,
-                  row.shard.origin + index * kGroup};
+                  row.shard.origin + index * kStrip};
     }
     uint32_t chosen = 0;
     JX_UNROLL
     for (int i = 0; i < kBatch; i++) {
-      if (first + i * Block::Threads() < row.groups()) chosen |= choose(batch[i]) << 4 * i;
+      if (first + i * Block::Threads() < row.strips()) chosen |= choose(batch[i]) << 4 * i;
     }
     JX_NO_UNROLL
     while (chosen) {
       const uint32_t bit = Block::BitWidth(chosen) - 1;
-      visit(batch[0].id + bit / 4 * Block::Threads() * kGroup + bit % 4 * kChunk);
+      visit(batch[0].id + bit / 4 * Block::Threads() * kStrip + bit % 4 * kChunk);
       chosen ^= 1 << bit;
     }
   }
 }
 
 template <class Block, class Body>
-JX_DEVICE void ForEachGroup(const Row& row, Body body) {
+JX_DEVICE void ForEachStrip(const Row& row, Body body) {
   ForChosenChunks<Block, false>(
-      row, [&](const ChunkQuad& group) { return body(group), 0u; }, [](int) {});
+      row, [&](const Strip& strip) { return body(strip), 0u; }, [](int) {});
 }
 
 }  // namespace jx::logits

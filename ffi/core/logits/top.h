@@ -5,24 +5,24 @@
 
 namespace jx::logits {
 
-// A floor that k tokens reach, or the lowest of all, in one pass. The groups are dealt into about
+// A floor that k tokens reach, or the lowest of all, in one pass. The strips are dealt into about
 // 2k buckets, and each bucket vouches for its best token.
 template <class Block>
 JX_DEVICE Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
-  // A key in one word, rounded down: the value's high bits, then the group, earliest first.
-  constexpr uint32_t kFarGroup = (1 << 13) - 1;
+  // A key in one word, rounded down: the value's high bits, then the strip, earliest first.
+  constexpr uint32_t kFarStrip = (1 << 13) - 1;
   const int count = Max(32, 1 << Block::BitWidth(2 * k - 1u));
   uint32_t *buckets = block.scratch.bins, &chosen = buckets[kBins - 1];
   JX_NO_UNROLL
   for (int i = Block::Thread(); i < count; i += Block::Threads()) buckets[i] = 0;
   if (Block::Thread() == 0) chosen = 0;
   Block::Sync();
-  ForEachGroup<Block>(block.row, [&](const ChunkQuad& group) {
-    const float* four = group.maxima.of;
+  ForEachStrip<Block>(block.row, [&](const Strip& strip) {
+    const float* four = strip.maxima.of;
     const float top =
         Block::Larger(Block::Larger(four[0], four[1]), Block::Larger(four[2], four[3]));
-    const uint32_t word = (Ordered(top) | kFarGroup) - Min<uint32_t>(group.index, kFarGroup);
-    Block::AtomicMax(&buckets[group.index & (count - 1)], word);
+    const uint32_t word = (Ordered(top) | kFarStrip) - Min<uint32_t>(strip.index, kFarStrip);
+    Block::AtomicMax(&buckets[strip.index & (count - 1)], word);
   });
   Block::Sync();
   ForEachPlace<Block>(
@@ -31,12 +31,12 @@ JX_DEVICE Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
         if (place == k - 1) Block::AtomicMax(&chosen, buckets[i]);
       });
   Block::Sync();
-  const uint32_t value = chosen & ~kFarGroup, group = ~chosen & kFarGroup;
+  const uint32_t value = chosen & ~kFarStrip, strip = ~chosen & kFarStrip;
   Block::Sync();
   // What lies outside the slice reads as -inf, and vouches for nothing.
   if (value <= Ordered(-INFINITY)) return FloorAt(-INFINITY);
   const int last_id =
-      group == kFarGroup ? kLastId : block.row.shard.origin + (group + 1) * kGroup - 1;
+      strip == kFarStrip ? kLastId : block.row.shard.origin + (strip + 1) * kStrip - 1;
   return KeyOf(FromOrdered(value), last_id);
 }
 
@@ -46,12 +46,12 @@ template <class Block>
 JX_DEVICE Key FloorOfChunks(const RowBlock<Block>& block, int k, Key floor, Key top) {
   const Shard& shard = block.row.shard;
   return Select(block, k, 32 + k / 4, floor, top, false, [&](Key low, auto count) {
-    ForEachGroup<Block>(block.row, [&](const ChunkQuad& group) {
+    ForEachStrip<Block>(block.row, [&](const Strip& strip) {
       JX_UNROLL
       for (int c = 0; c < 4; c++) {
-        const int id = group.id + c * kChunk;
-        if (group.maxima.of[c] >= ValueOf(low) && id + kChunk > shard.first && id < shard.end) {
-          count(KeyOf(group.maxima.of[c], id + kChunk - 1));
+        const int id = strip.id + c * kChunk;
+        if (strip.maxima.of[c] >= ValueOf(low) && id + kChunk > shard.first && id < shard.end) {
+          count(KeyOf(strip.maxima.of[c], id + kChunk - 1));
         }
       }
     });
@@ -67,7 +67,7 @@ JX_DEVICE int ListTop(const RowBlock<Block>& block, int k, Key top) {
   JX_NO_UNROLL
   for (;; rough = false) {
     if (!rough) floor = FloorOfChunks(block, k, floor, top);
-    listed = ListChunks<Block, false>(block, floor, [](const ChunkQuad&, int) { return true; });
+    listed = ListChunks<Block, false>(block, floor, [](const Strip&, int) { return true; });
     if (!rough || listed <= kMostPlaced) break;
   }
   return ListBest(block, k, floor, listed, [](int id, const float (&logits)[4], Key(&keys)[4]) {

@@ -5,9 +5,9 @@
 namespace jx::cpu {
 namespace {
 
-struct ListBlock : Block {
-  static int32_t Increment(int32_t* counter) { return (*counter)++; }
-  static int32_t Claim(int32_t* at, int32_t empty, int32_t value) {
+struct KvBlock : Block {
+  static int32_t AtomicIncrement(int32_t* counter) { return (*counter)++; }
+  static int32_t AtomicCas(int32_t* at, int32_t empty, int32_t value) {
     const int32_t held = *at;
     if (held == empty) *at = value;
     return held;
@@ -41,12 +41,10 @@ struct Kernels {
 
   template <class Phase>
   static void Run(const Context&, const kv::Transfer& transfer) {
-    Phase::template Run<ListBlock>(transfer);
+    Phase::template Run<KvBlock>(transfer);
   }
 
-  static void Pair(const Context&, const kv::Pairing& pairing) {
-    kv::PairPages<ListBlock>(pairing);
-  }
+  static void Pair(const Context&, const kv::Pairing& pairing) { kv::PairPages<KvBlock>(pairing); }
 
   static void Copy(const Context&, const kv::Move& move, int64_t) {
     if (move.width >= kLongRun) {

@@ -46,7 +46,7 @@ class RowTeam {
   // Once and early.
   JX_DEVICE void Open() {
     if constexpr (kCluster) {
-      if (IsKeeper()) {
+      if (OwnsBarriers()) {
         for (uint64_t& barrier : shared_.barriers) ptx::MakeBarrierReleaseCluster(&barrier);
       }
       ptx::ArriveRelaxedCluster();
@@ -98,7 +98,7 @@ class RowTeam {
         *to = own[k];
       }
     }
-    if (kCluster && IsKeeper())
+    if (kCluster && OwnsBarriers())
       ptx::ExpectBytes(&shared_.barriers[turn_], sizeof(SumAndMax) * plan_.chunks);
   }
 
@@ -124,7 +124,7 @@ class RowTeam {
 
  private:
   static JX_DEVICE int Lane() { return uint32_t(Block::Thread()) % kLanes; }
-  static JX_DEVICE bool IsKeeper() { return Block::Thread() == Block::Threads() - kLanes; }
+  static JX_DEVICE bool OwnsBarriers() { return Block::Thread() == Block::Threads() - kLanes; }
   JX_DEVICE int blocks() const { return kCluster ? 1 << plan_.shift : 1; }
 
   static JX_DEVICE SumAndMax AcrossWarp(const SumAndMax& own) {

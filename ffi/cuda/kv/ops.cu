@@ -7,9 +7,9 @@ namespace {
 
 constexpr unsigned kThreads = 512;
 
-struct ListBlock : Block {
-  static JX_DEVICE int32_t Increment(int32_t* counter) { return atomicAdd(counter, 1); }
-  static JX_DEVICE int32_t Claim(int32_t* at, int32_t empty, int32_t value) {
+struct KvBlock : Block {
+  static JX_DEVICE int32_t AtomicIncrement(int32_t* counter) { return atomicAdd(counter, 1); }
+  static JX_DEVICE int32_t AtomicCas(int32_t* at, int32_t empty, int32_t value) {
     return atomicCAS(at, empty, value);
   }
 };
@@ -19,12 +19,12 @@ struct ListBlock : Block {
 template <class Phase>
 __global__ void __launch_bounds__(kThreads, 1)
     KvCall(const __grid_constant__ kv::Transfer transfer) {
-  Phase::template Run<ListBlock>(transfer);
+  Phase::template Run<KvBlock>(transfer);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     KvPairPages(const __grid_constant__ kv::Pairing pairing) {
-  kv::PairPages<ListBlock>(pairing);
+  kv::PairPages<KvBlock>(pairing);
 }
 
 __global__ void KvSetStatus(int32_t* to, kv::Status status) { *to = status; }
