@@ -116,6 +116,7 @@ void BindMembers(nb::module_& m) {
       .def(
           "reset", [](Member& member) { member.Reset(); }, Unlocked())
       .def("release", &Member::Release, Unlocked())
+      .def("awaited_epoch", &Member::AwaitedEpoch, Unlocked())
       .def("announce", &Member::Announce, Unlocked())
       .def("stop", &Member::Stop)
       .def_prop_ro("waited_at", &Member::waited_at)

@@ -120,6 +120,21 @@ uint64_t Member::waited_at() const { return std::atomic_ref(view_->peers.mailbox
 
 void Member::Stop(int peer) { std::atomic_ref(view_->peers.mailbox->stop) = peer + 1; }
 
+std::optional<uint32_t> Member::AwaitedEpoch() const {
+  const Peers& peers = view_->peers;
+  uint64_t clock;
+  Header header;
+  device_.Copy(&clock, &peers.control->clock, sizeof clock);
+  device_.Copy(&header, peers.header(), sizeof header);
+  const uint32_t epoch = EpochOf(clock);
+  for (int peer = 0; peer < peers.size; peer++) {
+    for (uint64_t greeting : {header.greetings[epoch % 2][peer], header.stuck[peer]}) {
+      if (IsFrom(epoch, greeting) && CallOf(greeting)) return epoch;
+    }
+  }
+  return {};
+}
+
 void Member::Announce(uint64_t call) {
   if (failure()) return;  // A failed rank never posts.
   const Peers& peers = view_->peers;

@@ -75,6 +75,8 @@ class Member {
   // rank, that is an interruption.
   void Stop(int peer);
 
+  // This rank's epoch, if a peer has begun a call in it.
+  std::optional<uint32_t> AwaitedEpoch() const;
   // Tells the ranks in other processes that this one's next step is `call`, which is none of
   // theirs, so that they do not wait for it. No call may be running here.
   void Announce(uint64_t call);

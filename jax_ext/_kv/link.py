@@ -16,9 +16,11 @@ from jax_ext._kv.status import Status
 from jax_ext._kv.terms import Terms
 from jax_ext._kv.wiring import wire
 from jax_ext._setup.group import require_outside_trace
-from jax_ext._setup.members import close_together
+from jax_ext._setup.markers import has_run
+from jax_ext._setup.members import close_together, others_than
 from jax_ext._setup.memory import Unreachable
 from jax_ext._setup.processes import OtherJob
+from jax_ext._setup.waits import keeps_waiting
 from jax_ext._spec.errors import CollectiveError
 from jax_ext._spec.results import Stats
 
@@ -94,12 +96,14 @@ class KVLink:
         side = self._side("KVLink.recv", TARGET)
         wait = checked_wait("KVLink.recv", wait)
         # The caller may donate any array that it has given us, or gets.
-        own_request = request.copy() if isinstance(request, jax.Array) else request
+        if on_device := isinstance(request, jax.Array):
+            shard = request.addressable_data(0)
+            own = jax.device_put(shard, shard.sharding, may_alias=False)
         cache, status, receipt = side.receive(cache, pages, request, wait)
         with self._listing:
-            while self._receipts and self._receipts[0][1].is_ready():
+            while self._receipts and has_run(self._receipts[0][1]):
                 self._receipts.popleft()
-            self._receipts.append((own_request, receipt))
+            self._receipts.append((own if on_device else int(request), receipt))
         return cache, status
 
     def release(self, request: Any) -> None:
@@ -116,7 +120,9 @@ class KVLink:
         if (side := self._sides.get(self._releaser)) is None:
             return
         if SOURCE in self._sides:
-            self._sides[SOURCE].group.members.drain()
+            source = self._sides[SOURCE].group.members
+            # Other threads' queues on such a device may hold a waiting receive too.
+            source.drain(keeps_waiting(others_than([source], on=source.lone)))
         with self._listing:
             receipts = list(self._receipts)
         for each, receipt in receipts:
@@ -190,4 +196,6 @@ class KVLink:
     def _side(self, op: str, side: int) -> Endpoint:
         if side not in self._sides:
             raise ValueError(f"{op}: this process does not hold the link's {SIDE_NAMES[side]}.")
+        if (members := self._sides[side].group.members).closed:
+            members.finish_closing()  # Or the call could come before the side's last marker.
         return self._sides[side]

@@ -1,10 +1,10 @@
 """Sets up a link: its shared memory, and a group for each side that is in this process."""
 
 import functools
-import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jax_ext._kv.closing import plan_closing
 from jax_ext._kv.description import pool_size
 from jax_ext._kv.directory import BOARD_BYTES, SOURCE, TARGET, Directory, Presence, directory_bytes
 from jax_ext._kv.layout import KVLayout
@@ -13,16 +13,13 @@ from jax_ext._kv.terms import Terms
 from jax_ext._runtime import JaxDevice, Segment
 from jax_ext._setup import memory
 from jax_ext._setup.group import Group
-from jax_ext._setup.members import Members, close_together
+from jax_ext._setup.members import close_together
 from jax_ext._setup.processes import OtherJob, Process, ProcessTeam, is_local, meet, process_of
 from jax_ext._setup.room import Need, least_nbytes, require_memory
-from jax_ext._setup.tasks import Task
-from jax_ext._setup.topology import gpu_of, warn_unless_promised
+from jax_ext._setup.topology import warn_unless_promised
 
 # A side's ranks wait for their first, which may itself wait a whole timeout for a request.
 _GRACE_SECONDS = 0.5
-# How long `close` lets sends run where it cannot tell whether a waiting receive holds them up.
-_SENDS_SECONDS = 2.0
 _PIECE_BYTES = 16
 
 Devices = Mapping[int, Sequence[JaxDevice]]  # By side.
@@ -52,42 +49,9 @@ def wire(terms: Terms, plan: Plan, layouts: dict[int, KVLayout], other: OtherJob
         close_together(*(group.members for group in groups.values()))
         raise
     team.on_death(functools.partial(_report_death, directory, devices))
-    _plan_closing(directory, {side: group.members for side, group in groups.items()}, team)
+    plan_closing(directory, {side: group.members for side, group in groups.items()}, team)
     sources, targets = (set(map(process_of, devices[side])) for side in (SOURCE, TARGET))
     return Wiring(directory, groups, SOURCE if sources & targets else held[0])
-
-
-def _plan_closing(directory: Directory, sides: dict[int, Members], team: ProcessTeam) -> None:
-    """Either side's mark ends a waiting receive. The target's also refuses sends, so it is last."""
-    for side, members in sides.items():
-        members.after_close += [functools.partial(directory.close, side), team.close]
-    if TARGET not in sides:
-        return
-    source, target = sides.get(SOURCE), sides[TARGET]
-
-    def before_target_closes() -> None:
-        if source and source.closed and SOURCE in directory.led:
-            source.finish_closing()
-        else:
-            directory.close(TARGET)
-
-    target.before_close.append(before_target_closes)
-    if source and (grace := _grace_of_sends(source.by_device, target.by_device)) is not None:
-        closed = threading.Event()
-        source.after_close.append(closed.set)
-        source.before_close.append(
-            lambda: Task(lambda: closed.wait(grace) or directory.close(SOURCE))
-        )
-
-
-def _grace_of_sends(sources: Collection[JaxDevice], targets: Collection[JaxDevice]) -> float | None:
-    """None unless a send can be queued behind a waiting receive, which then has to end first."""
-    gpus = [set(filter(None, map(gpu_of, devices))) for devices in (sources, targets)]
-    # XLA:CPU has one queue for all programs of several devices.
-    if set(sources) & set(targets) or (not gpus[0] and min(len(sources), len(targets)) > 1):
-        return 0.0
-    # Parts of one GPU may share a connection.
-    return _SENDS_SECONDS if gpus[0] & gpus[1] else None
 
 
 def _meet(terms: Terms, devices: Devices) -> ProcessTeam:

@@ -8,7 +8,7 @@ it, and what it does to a group falls between the same two calls on every rank.
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,11 @@ def enqueue(step: MarkerStep, devices: Sequence[JaxDevice], key: int = 0) -> jax
     mesh = Mesh(devices, ("device",))
     with jax.set_mesh(mesh):
         return (_pass(mesh) if step == "pass" else _compile(step, mesh, key))()
+
+
+def has_run(result: Any) -> bool:
+    """For an array of our own. A user may still delete all of `jax.live_arrays()`."""
+    return bool(result.is_deleted() or result.is_ready())
 
 
 def await_lone_programs(device: JaxDevice) -> None:

@@ -7,12 +7,13 @@ timeout, and may be waiting for this very caller.
 """
 
 import atexit
-import itertools
+import contextlib
+import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jax_ext import _runtime
@@ -21,14 +22,15 @@ from jax_ext._setup import markers
 from jax_ext._setup.failures import CLOSE, RESET
 from jax_ext._setup.processes import ProcessTeam
 from jax_ext._setup.tasks import Task
+from jax_ext._setup.waits import Selection, is_waiting, keeps_waiting
 from jax_ext._spec.errors import CollectiveError
 
 # A reset often follows a stall longer than the timeout, and a death is seen at once anyway.
 _RESET_SECONDS = 60.0
 # The collector may run on any thread, with any lock held.
 _COLLECTOR_SECONDS = 1.0
-# A kernel that waits shows it more often than this.
-_PULSE_SECONDS = 0.05
+# A peer's call that has waited this long for a process in `reset` is not another thread's.
+_UNJOINED_SECONDS = 1.0
 
 _living: set["Members"] = set()  # Until their memory is freed.
 
@@ -39,6 +41,7 @@ class Members:
     Attributes:
       lone: the CPU devices that can be a program's only local one.
       before_close, after_close: callbacks, each run once however the group ends.
+      at_exit: callbacks that end its waits, which could hold up another group's closing.
     """
 
     def __init__(self, team: ProcessTeam) -> None:
@@ -48,49 +51,80 @@ class Members:
         self.lone: list[JaxDevice] = []
         self.before_close: list[Callable[[], object]] = []
         self.after_close: list[Callable[[], object]] = []
+        self.at_exit: list[Callable[[], object]] = []
         self._changing = threading.RLock()  # Held by a reset or a close, and by nothing else.
         self._reset: Any = None  # The result of the last reset's marker.
         _living.add(self)
 
     def failures(self) -> dict[JaxDevice, Failure]:
         """None that a queued reset is about to clear."""
-        if (reset := self._reset) is not None and not reset.is_ready():
+        if (reset := self._reset) is not None and not markers.has_run(reset):
             return {}
         return {d: failure for d, each in self.by_device.items() if (failure := each.failure())}
 
-    def drain(self) -> None:
-        """Waits for the calls that are queued."""
-        if self.by_device and _runtime.has_sites(self.key):
-            Task(self._await_queued).wait(_another_waits([self]))
+    def drain(self, gives_up: Callable[[], bool]) -> bool:
+        """Waits for the calls that are queued. False if it gave up."""
+        return not _runtime.has_sites(self.key) or Task(self._await_queued).wait(gives_up)
 
     def reset(self) -> None:
+        """Calls that are well are left alone, since other threads may be making more."""
         if not self.team.alone:
             return self._reset_with_team()
-        if not self.failures():
-            self.drain()
+        theirs, ours = keeps_waiting(others_than([self])), self.by_device.values
+        is_needed = bool(self.failures())
+        if not is_needed and not self.drain(theirs):
+            # A queued call may yet fail. But on a GPU the marker joins the devices' queues, and
+            # so could hold back the very call that the other group waits for.
+            is_needed = is_waiting(ours) or all(d.platform == "cpu" for d in self.by_device)
         with self._changing:
             self.require_open()
-            if not self.failures():
+            if not is_needed and not self.failures():
                 return None
             self._reset = reset = markers.enqueue("reset", list(self.by_device), self.key)
-        return Task(reset.block_until_ready).wait(_another_waits([self]))
+        Task(reset.block_until_ready).wait(keeps_waiting(others_than([self])))
+        return None
 
     def _reset_with_team(self) -> None:
         """No buffer is cleared while a peer may write to it, nor written before it is clear."""
-        patience = max(self.team.timeout, _RESET_SECONDS)
+        gather = functools.partial(self.team.gather, timeout=max(self.team.timeout, _RESET_SECONDS))
         with self._changing:
             self.require_open()
             self._await_queued()
             try:
-                self._announce(RESET)
-                self.team.gather(timeout=patience)
-                for member in self.by_device.values():
-                    member.reset()
-                self.team.gather(timeout=patience)
+                with self._refusing_calls() as refused:
+                    gather()
+                if any(gather(bool(refused or self.failures())).values()):
+                    for member in self.by_device.values():
+                        member.reset()
+                    gather()
             except BaseException as error:
                 # Some buffers may be clear and others not, so no call may run again.
                 self.finish_closing(str(error) or type(error).__name__)
                 raise
+
+    @contextlib.contextmanager
+    def _refusing_calls(self) -> Iterator[list[Member]]:
+        """Meanwhile, a peer's call that no thread here joins fails before its timeout.
+
+        Gives the members that have refused one.
+        """
+        members, refused, over = list(self.by_device.values()), [], threading.Event()
+
+        def watch() -> None:
+            awaited: dict[Member, int | None] = {}
+            while not over.wait(_UNJOINED_SECONDS):
+                before, awaited = awaited, {each: each.awaited_epoch() for each in members}
+                for member, epoch in awaited.items():
+                    if epoch is not None and epoch == before.get(member):
+                        member.announce(RESET)
+                        refused.append(member)
+
+        watcher = Task(watch, if_exiting=lambda: None)
+        try:
+            yield refused
+        finally:
+            over.set()
+            watcher.wait(lambda: False)
 
     def interrupt(self) -> None:
         """Fails every call that waits for long, from now on."""
@@ -102,10 +136,16 @@ class Members:
             raise CollectiveError("the workspace is closed")
 
     def abandon(self) -> None:
-        """For the collector."""
+        """For the collector. A queued receive may still get its request, unlike after `close`."""
+
+        def finish() -> None:
+            if self.before_close and _runtime.has_sites(self.key):
+                self._await_queued()
+            self.finish_closing()
+
         if not self.closed:
             self.closed, deadline = True, time.monotonic() + _COLLECTOR_SECONDS
-            Task(self.finish_closing).wait(lambda: time.monotonic() > deadline)
+            Task(finish).wait(lambda: time.monotonic() > deadline)
 
     def finish_closing(self, error: str | None = None) -> None:
         """Waits for no other process: a peer's own mapping keeps a buffer alive for it."""
@@ -118,20 +158,19 @@ class Members:
             try:
                 self._end_calls()
                 if not error:
-                    self._announce(CLOSE)
+                    for member in self.by_device.values():
+                        member.announce(CLOSE)
             finally:
                 self.team.close(error)
             while self.after_close:
                 self.after_close.pop(0)()
-            members, self.by_device = self.by_device, {}
+            members, self.by_device, self.at_exit = self.by_device, {}, []
             for member in members.values():
                 member.release()
             _living.discard(self)
 
     def _end_calls(self) -> None:
-        if self._reset is not None:
-            self._reset.block_until_ready()
-        if self.by_device and not _runtime.hide_if_unused(self.key):
+        if self._reset is not None or not _runtime.hide_if_unused(self.key):
             self._await_queued("close")
 
     def _await_queued(self, step: markers.MarkerStep = "pass") -> None:
@@ -142,10 +181,6 @@ class Members:
             members[device].drain()
         if members:
             markers.enqueue(step, list(members), self.key).block_until_ready()
-
-    def _announce(self, step: int) -> None:
-        for member in self.by_device.values():
-            member.announce(step)
 
 
 def close_together(*together: Members, error: str | None = None) -> None:
@@ -158,35 +193,25 @@ def close_together(*together: Members, error: str | None = None) -> None:
     for members in together:
         members.closed = True
     if _living.intersection(together):
-        Task(finish).wait(_another_waits(together))
+        Task(finish).wait(keeps_waiting(others_than(together)))
     free_pinned_memory()
 
 
 def free_pinned_memory() -> None:
     """Of closed links. That would wait for every kernel, so it is put off while one is waiting."""
-    if not _runtime.has_set_aside():
-        return
-    if before := _pulses(()):
-        time.sleep(_PULSE_SECONDS)
-    if _pulses(()) == before:
-        Task(_runtime.free_set_aside).wait(_another_waits(()))
+    if _runtime.has_set_aside() and not is_waiting(others_than(())):
+        Task(_runtime.free_set_aside).wait(keeps_waiting(others_than(())))
 
 
-def _pulses(ours: Collection[Members]) -> list[int]:
-    """They change for as long as a kernel of another group is waiting."""
-    others = (members for members in list(_living) if members not in ours)
-    return [member.waited_at for members in others for member in members.by_device.values()]
-
-
-def _another_waits(ours: Collection[Members]) -> Callable[[], bool]:
-    """For `Task.wait`: whether another group has been waiting at each of the last few polls."""
-    seen = [set(_pulses(ours))]
-
-    def has_lasted() -> bool:
-        seen[:] = *seen[-4:], set(_pulses(ours))
-        return len(seen) == 5 and all(now - then for then, now in itertools.pairwise(seen))
-
-    return has_lasted
+def others_than(ours: Collection[Members], on: Collection[JaxDevice] | None = None) -> Selection:
+    """The members of every other group, or those `on` some devices."""
+    return lambda: [
+        member
+        for members in list(_living)
+        if members not in ours
+        for device, member in members.by_device.items()
+        if on is None or device in on
+    ]
 
 
 @atexit.register
@@ -196,9 +221,11 @@ def _close_all() -> None:
         members.closed = True
         if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             members.interrupt()
-    # A receive that waits would hold up the others, until its link's closing ends it.
-    for members in sorted(everything, key=lambda members: not members.before_close):
-        members.finish_closing()
+        for end_waits in members.at_exit:
+            end_waits()
+    with contextlib.ExitStack() as stack:  # An error in one does not spare the others.
+        for members in everything:
+            stack.callback(members.finish_closing)
 
 
 def _disown() -> None:

@@ -7,18 +7,22 @@ import threading
 from collections.abc import Callable
 from concurrent import futures
 
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
+
+Work = Callable[[], object]
 
 
 class Task:
-    def __init__(self, work: Callable[[], object]) -> None:
+    """An exiting Python starts no thread. The caller then runs `if_exiting`, or the work."""
+
+    def __init__(self, work: Work, if_exiting: Work | None = None) -> None:
         self._outcome: futures.Future[None] = futures.Future()
         try:
             threading.Thread(target=self._run, args=[work], name="jax_ext", daemon=True).start()
-        except RuntimeError:  # Python is exiting.
-            self._run(work)
+        except RuntimeError:
+            self._run(if_exiting or work)
 
-    def _run(self, work: Callable[[], object]) -> None:
+    def _run(self, work: Work) -> None:
         try:
             work()
         except Exception as error:
@@ -26,9 +30,10 @@ class Task:
         else:
             self._outcome.set_result(None)
 
-    def wait(self, gives_up: Callable[[], bool]) -> None:
-        """Until the work is done, whose error it then raises, or until `gives_up()`."""
-        while not futures.wait([self._outcome], _POLL_SECONDS).done:
+    def wait(self, gives_up: Callable[[], bool]) -> bool:
+        """Until the work is done, whose error it then raises. False if `gives_up()` came first."""
+        while not futures.wait([self._outcome], POLL_SECONDS).done:
             if gives_up():
-                return
+                return False
         self._outcome.result()
+        return True

@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -48,6 +49,15 @@ def a_waiting_receive(rig):
         rig.link.send(rig.source.cache, [0], request=5)
         assert status_of(status) == Status.OK
     rig.target.cache = cache
+
+
+def two_ends(source, target):
+    """As two jobs would have them: the source's, and a list that holds the target's."""
+    address = uuid.uuid4().hex
+    listener = jx.KVListener(address, target=target.layout, capacity=2, timeout=20)
+    with listener, ThreadPoolExecutor(1) as pool:
+        accepted = pool.submit(listener.accept)
+        return jx.connect_kv(address, source=source.layout), [accepted.result()]
 
 
 def test_check_and_stats_pass_a_waiting_receive(rig):
@@ -97,6 +107,44 @@ def test_a_workspace_is_reset_and_closed_beside_a_waiting_receive(rig, has_faile
     ranks.ws.close()
 
 
+@pytest.mark.skipif(ONE_CONNECTION, reason="the workspace's kernels would queue behind the receive")
+def test_reset_beside_a_waiting_receive_forgets_a_call_that_has_yet_to_fail():
+    def body(x, skips):
+        return lax.cond(skips, lambda x: x, lambda x: jx.all_reduce(x, ranks.ws), x)
+
+    devices_of(4)
+    ranks, x = Ranks(2, timeout=3), np.ones((2, 8), F32)
+    program = ranks.program(body, check_vma=False)
+    program(x, np.array([False, False])).block_until_ready()
+    with checked(Side(1, 2), Side(1, 3), capacity=2) as rig:
+        assert rig.send([0], 1) == rig.recv([0], 1, wait=True) == Status.OK
+        with a_waiting_receive(rig):
+            program(x, np.array([False, True]))
+            ranks.ws.reset()
+    assert (np.asarray(program(2 * x, np.array([False, False]))) == 4).all()
+
+
+@pytest.mark.skipif(ONE_CONNECTION, reason="the second receive would queue behind the first")
+def test_links_each_way_close_while_both_receive(rig):
+    with checked(Side(1, 1), Side(1, 2), capacity=2) as back:
+        assert back.send([0], 1) == back.recv([0], 1, wait=True) == Status.OK
+        statuses = [each.link.recv(each.target.cache, [0], request=5)[1] for each in (rig, back)]
+        rig.link.close()
+    assert [status_of(status) for status in statuses] == [Status.BROKEN] * 2
+
+
+def test_a_receive_outlives_a_link_that_is_dropped():
+    source, target = Side(1), Side(1, 1)
+    link, links = two_ends(source, target)
+    if ONE_CONNECTION or source.mesh == target.mesh:
+        pytest.skip("the send would queue behind the receive")
+    with link:
+        assert status_of(link.send(source.cache, [0], request=1)) == Status.OK
+        _, status = links.pop().recv(target.cache, [0], request=2)
+        gc.collect()
+        assert status_of(link.send(source.cache, [0], request=2)) == status_of(status) == Status.OK
+
+
 @pytest.mark.skipif(ONE_CONNECTION, reason="filling a new buffer queues behind the receive")
 def test_a_workspace_is_made_beside_a_waiting_receive(rig):
     dropped = Ranks(2, nbytes=MIB)
@@ -113,12 +161,7 @@ def test_close_waits_for_a_send_whose_results_were_dropped(ranks, threaded):
     if ranks > 1 and ONE_CONNECTION:
         pytest.skip("the ranks of the split GPU would share it")
     source, target = Side(ranks), Side(1, ranks, seed=1)
-    address, links = f"closing-{os.getpid()}", []
-    with jx.KVListener(address, target=target.layout, capacity=2, timeout=20) as listener:
-        accepting = threading.Thread(target=lambda: links.append(listener.accept()))
-        accepting.start()
-        link = jx.connect_kv(address, source=source.layout)
-        accepting.join()
+    link, links = two_ends(source, target)
 
     def prefill(cache, request):
         return jx.send_kv(cache, [1], link, request=slowly(request))
@@ -156,6 +199,13 @@ def test_the_caller_may_donate_all_that_it_gives_and_gets(rig):
         cache, status, _ = step(cache, status, request)
         rig.link.release(turn)
         assert status_of(status) == Status.OK
+
+
+def test_a_request_on_the_device_under_another_mesh(rig):
+    request = jax.device_put(np.int32(1), rig.target.mesh.devices[0])
+    assert rig.send([0], 1) == Status.OK
+    with jax.set_mesh(rig.source.mesh):
+        assert status_of(rig.link.recv(rig.target.cache, [0], request=request)[1]) == Status.OK
 
 
 def test_release_follows_a_queued_receive_of_its_request(rig):

@@ -214,8 +214,10 @@ def test_exit_with_a_waiting_receive():
         import jax_ext as jx
         from kv.rig import Side
         source, target = Side(1), Side(2)
-        link = jx.KVLink(source.layout, target.layout, capacity=1)
-        link.recv(target.cache, [0], request=1)
+        links = [jx.KVLink(source.layout, target.layout, capacity=1) for _ in range(6)]
+        for link in links:
+            target.cache, status = link.recv(target.cache, [0], request=1, wait=False)
+        links[3].recv(target.cache, [0], request=1)
         """,
         deadline=60,
     )

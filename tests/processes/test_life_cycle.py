@@ -7,7 +7,9 @@ import threading
 import time
 import uuid
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 from helpers import slowly
@@ -39,6 +41,29 @@ def test_reset_waits_for_a_step_whose_result_was_dropped(job):
     job.run(steps.make)
     assert set(job.run(prepare)) == {4}
     assert job.run(go_on) == [[4, 8, 12]] * len(job.processes)
+    job.run(steps.check)
+    job.run(steps.close)
+
+
+def test_reset_of_a_healthy_workspace_beside_callers(job):
+    def step_while_resetting():
+        step = steps.mapped(lambda x: jx.all_reduce(x, state.ws), P(), check_vma=False)
+
+        def call(i):
+            return float(
+                step(put(np.full(8, i, np.float32), state.mesh, P())).addressable_data(0)[0]
+            )
+
+        call(0)
+        with ThreadPoolExecutor(1) as pool:
+            sums = pool.map(call, range(100))
+            for _ in range(10):
+                time.sleep(0.01 * jax.process_index())
+                state.ws.reset()
+            return list(sums)
+
+    job.run(steps.make)
+    assert job.run(step_while_resetting) == [list(range(0, 400, 4))] * len(job.processes)
     job.run(steps.check)
     job.run(steps.close)
 
