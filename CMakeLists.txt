@@ -38,7 +38,7 @@ elseif(JAX_EXT_CUDA STREQUAL PIP)
   set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L${toolkit}/lib")  # nvcc looks in lib64.
 endif()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/core/*.cc ffi/cpu/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/core/*.cc ffi/cpu/*.cc ffi/python/*.cc)
 if(JAX_EXT_CUDA)
   set(architectures ${CMAKE_CUDA_ARCHITECTURES} $ENV{CUDAARCHS})
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
@@ -61,7 +61,7 @@ else()
   message(STATUS "Building jax_ext without its CUDA back end")
 endif()
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE ffi/module.cc ${sources} ${cuda_sources})
+nanobind_add_module(_native STABLE_ABI NOMINSIZE ${sources} ${cuda_sources})
 target_include_directories(_native PRIVATE ffi)
 target_include_directories(_native SYSTEM PRIVATE ${jaxlib_dir}/include)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,9 +1,11 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 MAX_RANKS: int
 GRANULARITY: int
+STATUSES: dict[str, int]
 backends: dict[str, Backend]
+signatures: dict[str, Signature]
 machine: Machine  # Only with the CUDA back end.
 
 def region_bytes(nbytes: int, /) -> tuple[int, int]: ...
@@ -75,6 +77,8 @@ class Backend:
     marker: object
     site_id: object
     site_info: object
+    @property
+    def ops(self) -> list[str]: ...
     def device(self, ordinal: int, /) -> Device: ...
     def join(
         self,
@@ -88,3 +92,94 @@ class Backend:
         multiprocessors: int,
         /,
     ) -> Member: ...
+
+class Form:
+    @property
+    def dtypes(self) -> list[str]: ...
+    @property
+    def like(self) -> str | None: ...
+    @property
+    def in_place(self) -> bool: ...
+
+_Array = tuple[str, str, int, Sequence[int]]  # Its name, its dtype's name and size, and its shape.
+
+class Signature:
+    @property
+    def name(self) -> str: ...
+    @property
+    def operands(self) -> dict[str, Form]: ...
+    @property
+    def results(self) -> dict[str, Form]: ...
+    @property
+    def settings(self) -> dict[str, list[str]]: ...  # The words of each that is a choice.
+    def check(
+        self,
+        in_group: bool,
+        settings: Mapping[str, str],
+        operands: Sequence[_Array],
+        results: Sequence[_Array] | None,
+        /,
+    ) -> None: ...
+
+class AllReduce:
+    @staticmethod
+    def bytes_for_row(ranks: int, two_shot: bool, row_bytes: int, /) -> int: ...
+
+class Logits:
+    LONGEST_LIST: int
+    MOST_PARTS: int
+    @staticmethod
+    def digest_shapes(width: int, /) -> dict[str, tuple[int, ...]]: ...
+
+class Presence(enum.Enum):
+    HERE = 0
+    CLOSED = 1
+    LOST = 2
+
+class Counts:
+    requests: int
+    device_pages: int
+    host_pages: int
+    pages_sent: int
+    parts_received: int
+    overflows: int
+    evictions: int
+    refusals: int
+
+_Pair = tuple[int, int]
+
+class Kv:
+    SOURCE: int
+    TARGET: int
+    BOARD_BYTES: int
+    MAX_LOOPS: int
+    MAX_WIDTH: int
+    MAX_BATCH: int
+    @staticmethod
+    def directory_bytes(capacity: int, host_capacity: int, /) -> int: ...
+    @staticmethod
+    def work_bytes(pieces: int, /) -> int: ...
+    @staticmethod
+    def work_shape(pieces: int, /) -> tuple[int, int]: ...
+    @staticmethod
+    def set_size(listed: int, /) -> int: ...
+    @staticmethod
+    def mark(device: Device, board: Segment, side: int, presence: Presence, /) -> None: ...
+    @staticmethod
+    def presence(device: Device, board: Segment, side: int, /) -> Presence: ...
+    @staticmethod
+    def counts(device: Device, board: Segment, /) -> Counts: ...
+    @staticmethod
+    def encode_move(
+        *,
+        width: int,
+        offset: int,
+        bundle: _Pair,
+        leaf: _Pair,
+        page: _Pair,
+        part: _Pair,
+        loops: Sequence[tuple[int, _Pair]],
+        tile: tuple[int, _Pair],
+        leaves: Sequence[int],
+        routes: Sequence[tuple[int, int, _Pair]],
+    ) -> list[int]: ...

@@ -1,4 +1,4 @@
-"""The only importer of the native module: back ends, devices and FFI targets."""
+"""The only importer of the native module: back ends, signatures, layouts and FFI targets."""
 
 import functools
 import os
@@ -13,11 +13,16 @@ try:
     from jax_ext._native import (
         GRANULARITY,
         MAX_RANKS,
+        STATUSES,
+        AllReduce,
         Backend,
         Device,
         Failure,
+        Kv,
+        Logits,
         Member,
         OutOfMemory,
+        Presence,
         Segment,
         Sharing,
         backends,
@@ -26,6 +31,7 @@ try:
         has_sites,
         hide_if_unused,
         region_bytes,
+        signatures,
         thread_hash,
     )
 except ModuleNotFoundError as error:
@@ -38,9 +44,14 @@ except ModuleNotFoundError as error:
 __all__ = [
     "GRANULARITY",
     "MAX_RANKS",
+    "STATUSES",
+    "AllReduce",
     "Failure",
+    "Kv",
+    "Logits",
     "Member",
     "OutOfMemory",
+    "Presence",
     "Segment",
     "Sharing",
     "backends",
@@ -49,6 +60,7 @@ __all__ = [
     "has_sites",
     "hide_if_unused",
     "region_bytes",
+    "signatures",
     "thread_hash",
 ]
 

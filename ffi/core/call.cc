@@ -1,80 +1,116 @@
 #include "core/call.h"
 
 #include <algorithm>
-#include <charconv>
 
 namespace jx {
 namespace {
 
-std::vector<std::string_view> Split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  while (!text.empty()) {
-    size_t end = std::min(text.find(separator), text.size());
-    parts.push_back(text.substr(0, end));
-    text.remove_prefix(std::min(end + 1, text.size()));
-  }
-  return parts;
+template <class Name>
+[[noreturn]] void Refuse(const Name& name, const std::string& what) {
+  throw std::invalid_argument(name.Title() + " " + what);
 }
 
-template <class T>
-T Parse(std::string_view text) {
-  T value;
-  auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) {
-    throw std::invalid_argument("the setting '" + std::string(text) + "' is not a number");
-  }
-  return value;
+[[noreturn]] void RefuseUnknown(const std::string& kind, std::string_view name) {
+  throw std::invalid_argument("the " + kind + " " + std::string(name) + " is unknown");
+}
+
+[[noreturn]] void RefuseType(const BufferName& name, Types types, DType given) {
+  std::vector<std::string> allowed = types.Names();
+  if (types.like) allowed.push_back("that of " + types.like->name);
+  const std::string actual(kDTypeNames[int(given)]);
+  Refuse(name, "has the wrong dtype: it must be " + Either(allowed) +
+                   (actual.empty() ? "" : ", not " + actual));
+}
+
+[[noreturn]] void RefuseAxes(const BufferName& name, Axes axes, int given) {
+  const std::string rest = axes.most == axes.least ? ""
+                           : axes.most == INT_MAX  ? " or more"
+                                                   : " to " + std::to_string(axes.most);
+  Refuse(name, "has the wrong number of axes: it must have " + std::to_string(axes.least) + rest +
+                   ", not " + std::to_string(given));
 }
 
 }  // namespace
 
-size_t Buffer::count() const {
-  size_t product = 1;
-  for (int64_t dim : dims) product *= dim;
-  return product;
-}
-
-Settings::Settings(std::string_view text) {
-  for (std::string_view entry : Split(text, ';')) {
-    size_t equals = entry.find('=');
-    values_.emplace(entry.substr(0, equals), entry.substr(equals + 1));
+Binding::Binding(const Signature& op, Scope scope, Settings settings)
+    : op_(op), values_(SettingName::All().size()), ranges_(BufferName::All().size()) {
+  if (scope != op.scope) {
+    throw std::invalid_argument(scope == kLocal ? "the op needs a group" : "the op takes no group");
+  }
+  for (const auto& [name, text] : settings) {
+    const auto found = std::ranges::find_if(SettingName::All(), [&](const SettingName* setting) {
+      return setting->ops.Has(op) && setting->name == name;
+    });
+    if (found == SettingName::All().end()) RefuseUnknown("setting", name);
+    values_[(*found)->index] = (*found)->Parse(text);
+  }
+  for (const SettingName* setting : SettingName::All()) {
+    const bool required = setting->ops.Has(op) && !(setting->traits & kOptional);
+    if (required && !settings.contains(setting->name)) Refuse(*setting, "is missing");
   }
 }
 
-const std::string& Settings::Text(std::string_view name) const {
-  auto found = values_.find(name);
-  if (found == values_.end()) {
-    throw std::invalid_argument("the call has no setting '" + std::string(name) + "'");
+void Binding::Add(Role role, const std::vector<std::string_view>& names) {
+  std::vector<const BufferName*> declared;
+  for (const BufferName* each : BufferName::All()) {
+    if (each->role == role && each->In(op_)) declared.push_back(each);
   }
-  return found->second;
-}
-
-int64_t Settings::Int(std::string_view name) const { return Parse<int64_t>(Text(name)); }
-
-double Settings::Float(std::string_view name) const { return Parse<double>(Text(name)); }
-
-std::vector<int64_t> Settings::Ints(std::string_view name) const {
-  std::vector<int64_t> values;
-  for (std::string_view part : Split(Text(name), ',')) values.push_back(Parse<int64_t>(part));
-  return values;
-}
-
-std::vector<std::string> Settings::Texts(std::string_view name) const {
-  auto parts = Split(Text(name), ',');
-  return {parts.begin(), parts.end()};
-}
-
-Buffer Buffers::operator[](std::string_view name) const {
-  auto found = std::find(names.begin(), names.end(), name);
-  return found == names.end() ? Buffer{} : buffers[found - names.begin()];
-}
-
-std::vector<Buffer> Buffers::List(std::string_view name) const {
-  std::vector<Buffer> list;
-  for (size_t i = 0; i < names.size(); i++) {
-    if (names[i] == name) list.push_back(buffers[i]);
+  uint32_t position = size();
+  for (std::string_view name : names) {
+    const auto found = std::ranges::find(declared, name, &BufferName::name);
+    if (found == declared.end()) RefuseUnknown(role == Role::kOperand ? "operand" : "result", name);
+    Range& range = ranges_[(*found)->index];
+    if (range.count == 0) {
+      range.first = position;
+    } else if (!((*found)->In(op_)->traits & kList) || range.first + range.count != position) {
+      Refuse(**found, "is given twice");
+    }
+    range.count++, position++;
   }
-  return list;
+  for (const BufferName* each : declared) AddRules(*each, *each->In(op_));
+}
+
+void Binding::AddRules(const BufferName& name, const Form& form) {
+  const Range own = ranges_[name.index];
+  const Range like = form.types.like ? ranges_[form.types.like->index] : Range{};
+  const bool in_place = form.traits & kInPlace;
+  if (own.count == 0 && !(form.traits & kOptional)) Refuse(name, "is missing");
+  if (in_place && own.count != like.count) Refuse(name, "must have as many arrays as its operand");
+  for (uint32_t i = 0; i < own.count; i++) {
+    rules_.push_back(
+        {&name, &form, own.first + i, like.count ? int(like.first + (in_place ? i : 0)) : -1});
+  }
+}
+
+void Binding::Check(std::span<const Buffer> buffers) const {
+  for (const auto& [name, form, position, like] : rules_) {
+    const Buffer& buffer = buffers[position];
+    const bool alike = like >= 0 && buffer.dtype == buffers[like].dtype &&
+                       buffer.itemsize == buffers[like].itemsize;
+    if (!alike && !form->types.Lists(buffer.dtype)) RefuseType(*name, form->types, buffer.dtype);
+    const int axes = buffer.dims.size();
+    if (axes < form->axes.least || axes > form->axes.most) RefuseAxes(*name, form->axes, axes);
+    if (form->traits & kInPlace && buffer.data != buffers[like].data && buffer.count()) {
+      Refuse(*name, "must be aliased to its operand");
+    }
+  }
+}
+
+std::span<const Buffer> Call::List(const BufferName& name) const {
+  const Binding::Range range = binding.ranges_[name.index];
+  if (range.count == 0) Refuse(name, "is missing");
+  return std::span(buffers).subspan(range.first, range.count);
+}
+
+const Buffer& Call::Typed(const BufferName& name, DType dtype) const {
+  const Buffer& buffer = (*this)[name];
+  if (buffer.dtype != dtype) RefuseType(name, Only(dtype), buffer.dtype);
+  return buffer;
+}
+
+const SettingValue& Call::ValueOf(const SettingName& name) const {
+  if (!Has(name)) Refuse(name, "is missing");
+  return binding.values_[name.index];
 }
 
 }  // namespace jx

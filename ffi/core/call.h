@@ -1,73 +1,71 @@
-// What an op sees of one custom call: named buffers and named settings, with no XLA types.
+// What an op sees of one custom call: buffers and settings that fit its signature.
 #pragma once
 
-#include <map>
-#include <span>
-#include <stdexcept>
-#include <string>
-#include <string_view>
-#include <vector>
-
-#include "core/number.h"
+#include "core/settings.h"
+#include "core/signature.h"
 
 namespace jx {
 
-enum class DType { kOther, kFloat32, kBFloat16, kFloat16 };
-
-// Returns `body(T{})` for the float type that `dtype` names.
-template <class Body>
-auto WithFloatType(DType dtype, Body body) {
-  if (dtype == DType::kFloat32) return body(Float32{});
-  if (dtype == DType::kBFloat16) return body(BFloat16{});
-  if (dtype == DType::kFloat16) return body(Float16{});
-  throw std::invalid_argument("expected float32, bfloat16 or float16");
-}
-
-// A dense row-major array. One that the call does not have is false, and its `data` is null.
-struct Buffer {
-  std::byte* data = nullptr;
-  DType dtype = DType::kOther;
-  size_t itemsize = 0;
-  std::span<const int64_t> dims;
-
-  explicit operator bool() const { return itemsize != 0; }
-  size_t count() const;
-  size_t nbytes() const { return count() * itemsize; }
-  template <class T>
-  T* as() const {
-    return reinterpret_cast<T*>(data);
-  }
-};
-
-// The static half of a call, written by `jax_ext._primitive.op` as "name=value;name=value".
-// Asking for a setting that is missing or malformed throws.
-class Settings {
+// A call site's names, resolved once against its op's signature. All of it throws
+// std::invalid_argument with the name of what does not fit. The caller adds the op's.
+class Binding {
  public:
-  explicit Settings(std::string_view text);
+  Binding(const Signature& op, Scope scope, Settings settings);
 
-  bool Has(std::string_view name) const { return values_.contains(name); }
-  const std::string& Text(std::string_view name) const;
-  int64_t Int(std::string_view name) const;
-  double Float(std::string_view name) const;
-  std::vector<int64_t> Ints(std::string_view name) const;
-  std::vector<std::string> Texts(std::string_view name) const;
+  // Names the next buffers: the operands, and then the results. A list repeats its name.
+  void Add(Role role, const std::vector<std::string_view>& names);
+
+  // Of each buffer that has been named: its dtype, its axes, and its address if it is in place.
+  void Check(std::span<const Buffer> buffers) const;
+
+  size_t size() const { return rules_.size(); }
 
  private:
-  std::map<std::string, std::string, std::less<>> values_;
+  friend struct Call;
+
+  struct Range {
+    uint32_t first = 0, count = 0;
+  };
+  struct Rule {
+    const BufferName* name;
+    const Form* form;
+    uint32_t position;
+    int like;  // The position of the operand whose dtype it may have, or -1.
+  };
+
+  void AddRules(const BufferName& name, const Form& form);
+
+  const Signature& op_;
+  std::vector<SettingValue> values_;  // By the declaration's index.
+  std::vector<Range> ranges_;         // Likewise.
+  std::vector<Rule> rules_;           // As declared, so a wrong operand is blamed before its like.
 };
 
-// A call's buffers on one side, in order. A list of arrays repeats its name.
-struct Buffers {
-  std::span<const std::string> names;
-  std::vector<Buffer> buffers;
-
-  Buffer operator[](std::string_view name) const;
-  std::vector<Buffer> List(std::string_view name) const;
-};
-
+// `[]` throws for what the call lacks. What may be absent is read with `Find`, or after `Has`.
 struct Call {
-  const Settings& settings;
-  Buffers in, out;
+  const Binding& binding;
+  std::vector<Buffer> buffers;  // The operands, and then the results.
+
+  bool Has(const BufferName& name) const { return binding.ranges_[name.index].count; }
+  Buffer Find(const BufferName& name) const { return Has(name) ? (*this)[name] : Buffer{}; }
+  const Buffer& operator[](const BufferName& name) const { return List(name)[0]; }
+  std::span<const Buffer> List(const BufferName& name) const;
+
+  bool Has(const SettingName& name) const { return binding.values_[name.index].index(); }
+  template <class T>
+  const T& operator[](const Setting<T>& name) const {
+    return std::get<T>(ValueOf(name));
+  }
+  template <class T>
+  T operator[](const Choice<T>& name) const {
+    return T(std::get<int64_t>(ValueOf(name)));
+  }
+
+  // For a buffer whose dtype a setting decides.
+  const Buffer& Typed(const BufferName& name, DType dtype) const;
+
+ private:
+  const SettingValue& ValueOf(const SettingName& name) const;
 };
 
 }  // namespace jx

@@ -1,6 +1,6 @@
-// How a back end's ops are found by name. Each registers itself from its own file:
+// How a back end's ops are found by their signatures. Each registers itself from its own file:
 //
-//   const Op<Context> registered("all_reduce", Run);
+//   const Op<Context> registered(op::kSum, Run);
 #pragma once
 
 #include "core/call.h"
@@ -24,21 +24,28 @@ struct Op {
   using Function = void (*)(const Call&, const Context&);
 
   // `closed` stands in for `run` once the group has closed. Without it, the call raises.
-  Op(const std::string& name, Function run, Function closed = nullptr) : run(run), closed(closed) {
-    Table()[name] = this;
+  Op(const Signature& signature, Function run, Function closed = nullptr)
+      : run(run), closed(closed) {
+    Table()[&signature] = this;
   }
 
-  static const Op& Named(const std::string& name) {
-    auto found = Table().find(name);
-    if (found == Table().end()) throw std::invalid_argument("this back end has no op " + name);
+  static const Op& Of(const Signature& signature) {
+    auto found = Table().find(&signature);
+    if (found == Table().end()) throw std::invalid_argument("this back end lacks the op");
     return *found->second;
+  }
+
+  static std::vector<std::string> Names() {
+    std::vector<std::string> names;
+    for (const auto& entry : Table()) names.push_back(entry.first->name);
+    return names;
   }
 
   const Function run, closed;
 
  private:
   static auto& Table() {
-    static auto& table = *new std::map<std::string, const Op*>;
+    static auto& table = *new std::map<const Signature*, const Op*>;
     return table;
   }
 };

@@ -26,21 +26,28 @@ ffi::Error Guard(std::string_view name, Body body) {
 
 class Site {
  public:
-  explicit Site(std::string_view text);
+  // Where a site comes from, for ranks that cannot share it: see cpu/site_number.cc.
+  struct Origin {
+    int64_t lowering, program;
+  };
+
+  Site(const Signature& signature, Settings settings);
   ~Site() {
     TakeFromXla(this);  // Its construction, in case it never ran.
     TakeFromXla(&key);
   }
 
+  // Throws unless the buffers fit the signature.
   Call Decode(ffi::RemainingArgs args, ffi::RemainingRets rets) const;
 
-  const Settings settings;
-  const std::string& name = settings.Text("op");
+  const std::string& name;
   const int64_t key;    // Of the group, or 0 for a local op.
   const uint64_t call;  // The fingerprint.
+  const std::optional<Origin> origin;
 
  private:
-  const std::vector<std::string> inputs_, outputs_;
+  size_t operands_;
+  const Binding binding_;
   const SiteCount counted_{key};
 };
 
@@ -50,17 +57,24 @@ class SiteOf : public Site {
  public:
   static inline ffi::TypeId id = {};
 
-  explicit SiteOf(std::string_view text) : Site(text), op(Op<Context>::Named(name)) {}
+  SiteOf(const Signature& signature, Settings settings)
+      : Site(signature, std::move(settings)), op(Op<Context>::Of(signature)) {}
 
   static ffi::ErrorOr<std::unique_ptr<Self>> Instantiate(std::string_view text) {
+    std::string who = "jax_ext";
     try {
-      auto site = std::make_unique<Self>(text);
+      Settings settings = ReadSettings(text);
+      const std::string name = Take(settings, "op");
+      who += "." + name;
+      auto site = std::make_unique<Self>(Signature::Named(name), std::move(settings));
       HandToXla(site.get());
       return site;
     } catch (const std::exception& error) {
-      return ffi::Unexpected(ffi::Error::InvalidArgument(std::string("jax_ext: ") + error.what()));
+      return ffi::Unexpected(ffi::Error::InvalidArgument(who + ": " + error.what()));
     }
   }
+
+  static std::vector<std::string> OpNames() { return Op<Context>::Names(); }
 
   // Runs a call that has no member: a local op, or one whose group is gone.
   void RunAlone(const Call& call, const Context& context) const {
@@ -80,6 +94,7 @@ struct Backend {
   XLA_FFI_Handler* marker;  // Of the calls that are no op: see jax_ext/_setup/markers.py.
   ffi::TypeId* site_id;
   const ffi::TypeInfo* site_info;
+  std::vector<std::string> (*ops)();
   Device& (*device)(int ordinal);
   std::shared_ptr<Member> (*join)(Device& device, Membership membership);
 
@@ -93,7 +108,7 @@ struct Backend {
       Member::Open(member);
       return member;
     };
-    return {instantiate, execute, marker, &S::id, &info, device, join};
+    return {instantiate, execute, marker, &S::id, &info, S::OpNames, device, join};
   }
 };
 

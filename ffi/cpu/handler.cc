@@ -16,10 +16,8 @@ struct Site : SiteOf<Site, Context> {
 // A call that runs after its handler has returned, and so keeps its own copy of the shapes.
 struct QueuedCall {
   explicit QueuedCall(Call decoded) : call(std::move(decoded)) {
-    for (Buffers* side : {&call.in, &call.out}) {
-      for (Buffer& buffer : side->buffers) {
-        buffer.dims = shapes.emplace_back(buffer.dims.begin(), buffer.dims.end());
-      }
+    for (Buffer& buffer : call.buffers) {
+      buffer.dims = shapes.emplace_back(buffer.dims.begin(), buffer.dims.end());
     }
   }
   Call call;

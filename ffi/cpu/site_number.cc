@@ -12,10 +12,10 @@ uint64_t NumberOf(const jx::Site& site) {
   static uint64_t count = 0;
   static auto& copies = *new std::map<std::pair<int64_t, uint64_t>, uint64_t>;
   std::lock_guard lock(mutex);
-  if (!site.settings.Has("lowering")) return ++count;
+  if (!site.origin) return ++count;
   constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
-  const uint64_t copy = copies[{site.settings.Int("lowering"), site.call}]++;
-  return ((site.settings.Int("program") * kOdd + site.call) * kOdd + copy) | 1ull << 63;
+  const uint64_t copy = copies[{site.origin->lowering, site.call}]++;
+  return ((site.origin->program * kOdd + site.call) * kOdd + copy) | 1ull << 63;
 }
 
 }  // namespace jx::cpu

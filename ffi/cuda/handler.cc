@@ -34,9 +34,10 @@ ffi::Error Execute(cudaStream_t stream, int32_t ordinal, Site* site, ffi::Remain
                    ffi::RemainingRets rets, std::string_view) {
   return Guard(site->name, [&] {
     Call call = site->Decode(args, rets);
+    const Device& device = DeviceAt<Device>(ordinal);
+    if (site->key == 0) return site->RunAlone(call, {{device, nullptr, {}}, stream});
     std::shared_ptr<Member> member = Member::Find(site->key, ordinal);
     std::shared_ptr<const GroupView> view = site->LastView(ordinal, member.get());
-    const Device& device = DeviceAt<Device>(ordinal);
     // If the update of a graph fails, XLA's next run replays it on the old addresses. So after
     // closing, capture the same launches as before. As in any replay, they find the group closed.
     if (!member && !(view && IsCapturing(stream))) {

@@ -1,6 +1,7 @@
 """The primitives of the fused all-reduces, and their rules."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from jax_ext._all_reduce.remat import saveable
 from jax_ext._all_reduce.sum import add_up
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.batching import register_batching
-from jax_ext._primitive.op import CallParams, Named, Op
+from jax_ext._primitive.call import CallParams, Named
+from jax_ext._primitive.op import Op
 from jax_ext._setup.group import Group
 from jax_ext._spec.all_reduce_arguments import FORMATS, Epilogue
 from jax_ext._spec.epilogue import accumulate, normalise
@@ -24,17 +26,21 @@ from jax_ext._spec.modes import default_modes
 _PARAMETERS = ("weight", "bias", "norm_bias", "scale")
 
 
+def _shape(operands: Named) -> tuple[int, ...]:
+    """Of the rows that are summed."""
+    x = operands["x"]
+    return (*(x if operands.get("rows") is None else operands["rows"]).shape[:-1], x.shape[-1])
+
+
 def _results(operands: Named, **settings: Any) -> Named:
-    x, hidden = operands["x"], operands["x"].shape[-1]
-    rows = (x if operands.get("rows") is None else operands["rows"]).shape[:-1]
-    like = jax.ShapeDtypeStruct((*rows, hidden), x.dtype)
+    *rows, hidden = shape = _shape(operands)
     if "format" not in settings:
-        return {"sum": like, "normed": like}
+        return {"sum": shape, "normed": shape}
     kind = FORMATS[settings["format"]]
     return {
-        "sum": like,
-        "normed": like if settings["keep_normed"] else None,
-        "values": jax.ShapeDtypeStruct(like.shape, kind.values),
+        "sum": shape,
+        "normed": shape if settings["keep_normed"] else None,
+        "values": jax.ShapeDtypeStruct(shape, kind.values),
         "scales": jax.ShapeDtypeStruct((*rows, hidden // settings["group_size"]), kind.scales),
     }
 
@@ -52,9 +58,9 @@ def call(op: Op, group: Group, e: Epilogue, operands: Named, **settings: Any) ->
 
 def _bind(op: Op, group: Group | None, operands: Named, settings: dict[str, Any]) -> Named:
     assert group is not None
-    total = _results(operands, **settings)["sum"]
-    shots = shots_for(group.size, total.size * total.dtype.itemsize)
-    require_row_fits(op.name, group, shots, total.shape[-1] * total.dtype.itemsize)
+    shape, itemsize = _shape(operands), operands["x"].dtype.itemsize
+    shots = shots_for(group.size, math.prod(shape) * itemsize)
+    require_row_fits(op.name, group, shots, shape[-1] * itemsize)
     return op(group, operands, **settings | {"shots": shots})
 
 

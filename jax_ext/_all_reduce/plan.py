@@ -1,12 +1,11 @@
 """The choice between one-shot and two-shot. Both give the same bits."""
 
 from jax_ext._primitive.workspace import require_room
-from jax_ext._runtime import MAX_RANKS
+from jax_ext._runtime import AllReduce
 from jax_ext._setup.group import Group
 
 # Two-shot waits for the link twice, so it must save at least these many bytes a rank.
 _SECOND_WAIT_BYTES = 256 << 10
-_CHUNK_BYTES = 512  # 32 vectors: see ffi/core/all_reduce/slot_map.h.
 
 
 def _bytes_sent(shots: int, ranks: int, nbytes: int) -> int:
@@ -24,6 +23,4 @@ def link_bytes(ranks: int, nbytes: int) -> int:
 
 
 def require_row_fits(op: str, group: Group, shots: int, row_bytes: int) -> None:
-    copies = 2 if shots == 2 else 1 if group.size == 2 else group.size
-    chunks = copies * -(-row_bytes // _CHUNK_BYTES) + MAX_RANKS
-    require_room(op, group, words=chunks * _CHUNK_BYTES)
+    require_room(op, group, words=AllReduce.bytes_for_row(group.size, shots == 2, row_bytes))

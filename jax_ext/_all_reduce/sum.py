@@ -13,7 +13,8 @@ from jax_ext._all_reduce.across_hosts import sum_across_hosts
 from jax_ext._all_reduce.plan import shots_for
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.batching import register_batching
-from jax_ext._primitive.op import CallParams, Op
+from jax_ext._primitive.call import CallParams, Named
+from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve
 from jax_ext._runtime import PLATFORMS
 from jax_ext._setup.group import Group
@@ -43,15 +44,20 @@ def all_reduce(x: Any, ws: Workspace) -> Any:
     return jax.tree.map(lambda leaf: summed(in_group, floats("x", leaf), axes), x)
 
 
-_op = Op("all_reduce", lambda operands, **_: {"sum": operands["x"]}, sharded={"x"})
-# It means the same to every transformation, and is taken apart only when it is lowered.
-_by_host = Op("all_reduce_by_host", lambda operands: {"sum": operands["x"]}, sharded={"x"})
+def _results(operands: Named, *, shots: int) -> Named:
+    return {"sum": operands["x"].shape}
+
+
+_op = Op("all_reduce", _results, sharded={"x"})
+# It means the same to every transformation, and is taken apart only when it is lowered, into calls
+# that choose their own shots.
+_by_host = Op("all_reduce_by_host", _results, signature="all_reduce", sharded={"x"})
 
 
 def add_up(x: Array, group: Group | None) -> Array:
     assert group is not None
     total: Array = (
-        _by_host(group, {"x": x})["sum"] if group.hosts else _kernel(group, group.size, x)
+        _by_host(group, {"x": x}, shots=1)["sum"] if group.hosts else _kernel(group, group.size, x)
     )
     return total
 

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 
 from jax_ext._kv.directory import SOURCE, TARGET
-from jax_ext._kv.endpoint import RECEIVE, SEND, Endpoint
+from jax_ext._kv.endpoint import Endpoint
 from jax_ext._kv.indices import checked_wait
 from jax_ext._kv.link import KVLink
+from jax_ext._kv.transfers import RECEIVE, SEND
 from jax_ext._spec.modes import default_modes
 
 

@@ -10,7 +10,8 @@ from jax_ext._kv.indices import never_empty, page_list, scratch
 from jax_ext._kv.moves import encode
 from jax_ext._kv.plan import plan_copy
 from jax_ext._primitive.axes import varying_axes
-from jax_ext._primitive.op import Named, Op
+from jax_ext._primitive.call import Named
+from jax_ext._primitive.op import Op
 from jax_ext._spec.modes import default_modes
 
 
@@ -67,4 +68,4 @@ def _pair_results(operands: Named, **settings: Any) -> Named:
 
 
 _pair = Op("pair_pages", _pair_results)
-_copy = Op("copy_pages", lambda operands, moves: {"cache": operands["cache"]}, in_place=["cache"])
+_copy = Op("copy_pages", lambda operands, moves: {})

@@ -9,8 +9,10 @@ from typing import Any, TypedDict
 import jax
 import numpy as np
 
+from jax_ext._runtime import Kv
+
 DEFAULT_DIMS = "page token head dim"
-MAX_AXES = 8
+MAX_AXES = Kv.MAX_LOOPS  # The page axis needs no loop, and a transposition may need one more.
 
 
 class Leaf(TypedDict):

@@ -1,31 +1,13 @@
 """The host's view of a link's directory, which ffi/core/kv/{directory,board}.h lay out."""
 
-import struct
-from enum import IntEnum
 from typing import NamedTuple
 
-from jax_ext._runtime import JaxDevice, Segment, native
+from jax_ext._runtime import JaxDevice, Kv, Segment, native
+from jax_ext._runtime import Presence as Presence
 from jax_ext._spec.results import Stats
 
-SOURCE, TARGET = 0, 1
+SOURCE, TARGET = Kv.SOURCE, Kv.TARGET
 SIDE_NAMES = "source", "target"
-
-_HEADER_BYTES, _SLOT_BYTES, _ID_BYTES = 128, 16, 4
-BOARD_BYTES = 4096
-_PRESENCE = struct.Struct("=I")
-_COUNTS = struct.Struct("=8x8Q")
-
-
-class Presence(IntEnum):
-    HERE = 0
-    CLOSED = 1
-    """The side starts no new call. What a closed source has sent can still be received."""
-    LOST = 2
-    """The side may have stopped anywhere, so nobody waits for it, even if it has the lock."""
-
-
-def directory_bytes(capacity: int, host_capacity: int) -> int:
-    return _HEADER_BYTES + _SLOT_BYTES * (capacity + host_capacity) + _ID_BYTES * capacity
 
 
 class Directory(NamedTuple):
@@ -43,16 +25,20 @@ class Directory(NamedTuple):
             self.mark(side, Presence.CLOSED)
 
     def mark(self, side: int, presence: Presence) -> None:
-        native(self.device).write(self.board, side * _PRESENCE.size, _PRESENCE.pack(presence))
+        Kv.mark(native(self.device), self.board, side, presence)
 
     def presence(self, side: int) -> Presence:
-        word = native(self.device).read(self.board, side * _PRESENCE.size, _PRESENCE.size)
-        return Presence(*_PRESENCE.unpack(word))
+        return Kv.presence(native(self.device), self.board, side)
 
     def stats(self, page_bytes: int, part_bytes: int) -> Stats:
-        counts = Stats(*_COUNTS.unpack(native(self.device).read(self.board, 0, _COUNTS.size)))
-        # The kernels count pages sent and parts received.
-        return counts._replace(
-            bytes_sent=counts.bytes_sent * page_bytes,
-            bytes_received=counts.bytes_received * part_bytes,
+        counts = Kv.counts(native(self.device), self.board)
+        return Stats(
+            requests=counts.requests,
+            pages_in_use=counts.device_pages,
+            host_pages_in_use=counts.host_pages,
+            bytes_sent=counts.pages_sent * page_bytes,
+            bytes_received=counts.parts_received * part_bytes,
+            overflows=counts.overflows,
+            evictions=counts.evictions,
+            refusals=counts.refusals,
         )

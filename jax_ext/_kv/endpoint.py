@@ -1,4 +1,4 @@
-"""One side of a link: its primitives, and programs of them for use outside jit."""
+"""One side of a link: the calls of its ranks, and programs of them for use outside jit."""
 
 import contextlib
 import functools
@@ -10,46 +10,21 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ext._kv.description import pool_size
-from jax_ext._kv.directory import SOURCE, TARGET
-from jax_ext._kv.indices import int32s, never_empty, page_list, request_id, scratch
+from jax_ext._kv.directory import SOURCE
+from jax_ext._kv.indices import never_empty, page_list, request_id
 from jax_ext._kv.layout import KVLayout, checked_leaves, require_placed, specs_of
-from jax_ext._kv.moves import Pair, encode
+from jax_ext._kv.moves import encode
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.status import Status
 from jax_ext._kv.terms import Terms
+from jax_ext._kv.transfers import RECEIVE, RELEASE, SEND_ONLY
 from jax_ext._primitive.axes import require_bound, varying_axes
-from jax_ext._primitive.op import Named, Op
+from jax_ext._primitive.op import Op
 from jax_ext._setup.failures import fingerprint
 from jax_ext._setup.group import Group
 
 _OTHER_CALL = fingerprint("the same with other pages or another request")
 _LEAST_PADDED = 256
-
-
-def _results(
-    operands: Named, *, side: int, capacity: Pair, parts: Pair, pool: int, **settings: Any
-) -> Named:
-    (length,) = operands["pages"].shape
-    if side == SOURCE:
-        most = min(length, max(capacity))  # Pages that are sent, and so requests that are evicted.
-        return scratch(listed=most, pieces=most)
-    listed_parts = min(length, pool) * parts[TARGET]
-    pieces = min(listed_parts, max(capacity) * parts[SOURCE])
-    found = min(-(-length * parts[TARGET] // parts[SOURCE]), max(capacity))
-    return scratch(listed=length, pieces=pieces) | {"found": int32s(found)}
-
-
-def _with_cache(operands: Named, **settings: Any) -> Named:
-    return _results(operands, **settings) | {"cache": operands["cache"]}
-
-
-# Neither the status nor another leaf takes on the axes of size 1 that a leaf varies over.
-_FOLLOWS = dict.fromkeys(["status", "cache"], ("pages", "request"))
-SEND = Op("send_kv", _with_cache, sharded=["cache"], in_place=["cache"], follows=_FOLLOWS)
-RECEIVE = Op("recv_kv", _with_cache, sharded=["cache"], in_place=["cache"], follows=_FOLLOWS)
-# For a program of its own, where returning a cache that is not donated would copy it.
-_SEND_ONLY = Op("send_kv_only", _results, sharded=["cache"], follows=_FOLLOWS)
-_RELEASE = Op("release_kv", _results)
 
 
 class Endpoint:
@@ -78,7 +53,7 @@ class Endpoint:
             "pages": never_empty(page_list(op.name, "pages", pages)),
             "request": request_id(op.name, request),
         }
-        if op is not _RELEASE:
+        if op is not RELEASE:
             arrays = checked_leaves(op.name, cache, self.layout, local=True)
             operands["cache"] = self._split_by_head(arrays) if op is RECEIVE else arrays
         results = op(self.group, operands, wait=wait, **self._settings)
@@ -96,7 +71,7 @@ class Endpoint:
         ]
 
     def send(self, cache: Any, pages: Any, request: Any) -> Any:
-        return self._run("KVLink.send", _SEND_ONLY, cache, pages, request, False)[1]
+        return self._run("KVLink.send", SEND_ONLY, cache, pages, request, False)[1]
 
     def receive(self, cache: Any, pages: Any, request: Any, wait: bool) -> Any:
         """The cache, the status, and a second status that the caller need not give away."""
@@ -104,16 +79,16 @@ class Endpoint:
 
     def release(self, request: Any) -> Status:
         """It waits for the call."""
-        status = self._run("KVLink.release", _RELEASE, None, [], request, False)[1]
+        status = self._run("KVLink.release", RELEASE, None, [], request, False)[1]
         return Status(int(jax.device_get(status)))
 
     def _run(self, name: str, op: Op, cache: Any, pages: Any, request: Any, wait: bool) -> Any:
         indices = self._indices(
             never_empty(page_list(name, "pages", pages)), request_id(name, request)
         )
-        key = op, wait, "" if op is _RELEASE else self._placed(name, cache)
+        key = op, wait, "" if op is RELEASE else self._placed(name, cache)
         if key not in self._programs:
-            specs = None if op is _RELEASE else specs_of(cache, self.layout)
+            specs = None if op is RELEASE else specs_of(cache, self.layout)
             self._programs[key] = self._program(op, wait, specs)
         ambient = not jax.sharding.get_abstract_mesh().empty
         try:
@@ -123,7 +98,7 @@ class Endpoint:
             ):
                 return self._programs[key](cache, indices)
         except (TypeError, ValueError):
-            if op is not _RELEASE:
+            if op is not RELEASE:
                 require_placed(name, cache, self.layout)
             raise
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ext._runtime import Kv
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.unreduced import require_summed
 
@@ -77,10 +78,6 @@ def _narrowed(array: Any) -> Any:
     return (jnp if isinstance(array, jax.Array) else np).where(fits, narrow, np.int32(_INVALID))
 
 
-def int32s(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-
-def scratch(*, listed: int, pieces: int) -> dict[str, jax.ShapeDtypeStruct]:
-    """The results that a kernel which reads lists of pages needs (ffi/core/kv/{work,pages}.h)."""
-    return {"status": int32s(), "work": int32s(1 + pieces, 4), "set": int32s(2 * listed + 1)}
+def scratch(*, listed: int, pieces: int) -> dict[str, tuple[int, ...]]:
+    """The shapes of the results that a kernel which reads lists of pages needs."""
+    return {"status": (), "work": Kv.work_shape(pieces), "set": (Kv.set_size(listed),)}

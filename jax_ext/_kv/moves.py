@@ -8,6 +8,8 @@ from itertools import chain
 from math import gcd
 from typing import NamedTuple
 
+from jax_ext._runtime import Kv
+
 Pair = tuple[int, int]
 
 
@@ -59,7 +61,7 @@ def make_move(
     run = rest.pop(0).length if rest and rest[0].strides == (1, 1) else 1
     if tiled := _tiled(leaves, run, rest, strides):
         return tiled
-    width = gcd(16, run, *chain(*strides), *chain(*(loop.strides for loop in rest)))
+    width = gcd(Kv.MAX_WIDTH, run, *chain(*strides), *chain(*(loop.strides for loop in rest)))
     line = [Loop(run // width, (width, width))] if run > width or not rest else []
     return Move(tuple(leaves), width, (*line, *rest), strides)
 
@@ -69,7 +71,7 @@ def _tiled(leaves: Sequence[int], element: int, loops: list[Loop], strides: Stri
     read, written = ([x for x in loops if x.strides[end] == element] for end in (0, 1))
     if element not in (1, 2, 4, 8) or not read or not written:
         return None
-    side = min(8, 16 // element)
+    side = min(Kv.MAX_BATCH, Kv.MAX_WIDTH // element)
     tile = Loop(side, (written[0].strides[0], read[0].strides[1]))
     others = [loop for loop in loops if loop not in read + written]
     jumps = chain(tile.strides, *strides, *(loop.strides for loop in others))
@@ -98,11 +100,10 @@ def _fused(loops: list[Loop]) -> list[Loop]:
 
 
 def encode(moves: Iterable[Move]) -> tuple[int, ...]:
-    """The list of integers that `Decode` in ffi/core/kv/schedule.cc takes apart."""
+    """The "moves" setting of a call."""
     words: list[int] = []
     for move in moves:
-        words += [move.width, move.offset, *chain(*move.strides), len(move.loops)]
-        words += [n for loop in (*move.loops, move.tile) for n in (loop.length, *loop.strides)]
-        words += [len(move.leaves), *move.leaves, len(move.routes)]
-        words += [n for route in move.routes for n in (route.rank, route.holder, *route.bundles)]
+        fields = move._asdict()
+        strides = fields.pop("strides")
+        words += Kv.encode_move(**fields, **strides._asdict())
     return tuple(words)

@@ -1,6 +1,8 @@
-"""What became of a call. ffi/core/kv/work.h has the same numbers."""
+"""What became of a call."""
 
 from enum import IntEnum
+
+from jax_ext._runtime import STATUSES
 
 
 class Status(IntEnum):
@@ -12,20 +14,20 @@ class Status(IntEnum):
 
     __module__ = "jax_ext"
 
-    OK = 0
-    NOT_READY = 1
+    OK = STATUSES["OK"]
+    NOT_READY = STATUSES["NOT_READY"]
     """The request has not been sent yet, or is already received or released."""
-    TIMEOUT = 2
+    TIMEOUT = STATUSES["TIMEOUT"]
     """The request did not come within the link's timeout."""
-    EVICTED = 3
+    EVICTED = STATUSES["EVICTED"]
     """A later send took the request's room. It has to be sent again."""
-    FULL = 4
+    FULL = STATUSES["FULL"]
     """There is no room for the request now."""
-    TOO_LARGE = 5
+    TOO_LARGE = STATUSES["TOO_LARGE"]
     """No tier could hold the request, even if it were empty."""
-    DUPLICATE = 6
+    DUPLICATE = STATUSES["DUPLICATE"]
     """A request with this id is still in the link."""
-    BAD_INDEX = 7
+    BAD_INDEX = STATUSES["BAD_INDEX"]
     """An index out of range, a target listed twice, or a page of which nothing was sent."""
-    BROKEN = 8
+    BROKEN = STATUSES["BROKEN"]
     """A rank is missing or disagrees, or the link is closed."""

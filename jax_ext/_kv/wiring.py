@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from jax_ext._kv.closing import plan_closing
 from jax_ext._kv.description import pool_size
-from jax_ext._kv.directory import BOARD_BYTES, SOURCE, TARGET, Directory, Presence, directory_bytes
+from jax_ext._kv.directory import SOURCE, TARGET, Directory, Presence
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.terms import Terms
-from jax_ext._runtime import JaxDevice, Segment
+from jax_ext._runtime import JaxDevice, Kv, Segment
 from jax_ext._setup import memory
 from jax_ext._setup.group import Group
 from jax_ext._setup.members import close_together
@@ -20,7 +20,6 @@ from jax_ext._setup.topology import warn_unless_promised
 
 # A side's ranks wait for their first, which may itself wait a whole timeout for a request.
 _GRACE_SECONDS = 0.5
-_PIECE_BYTES = 16
 
 Devices = Mapping[int, Sequence[JaxDevice]]  # By side.
 
@@ -88,7 +87,7 @@ def _build(
 
 
 def _require_memory(terms: Terms, plan: Plan, devices: Devices, team: ProcessTeam) -> None:
-    needs = [Need(devices[TARGET][0], directory_bytes(terms.capacity, terms.host_capacity))]
+    needs = [Need(devices[TARGET][0], Kv.directory_bytes(terms.capacity, terms.host_capacity))]
     for holder in devices[terms.holder]:
         needs.append(Need(holder, terms.capacity * plan.slot_bytes))
         needs.append(Need(holder, terms.host_capacity * plan.slot_bytes, host=True))
@@ -107,9 +106,11 @@ def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: ProcessTeam)
         return segments
 
     holders = devices[terms.holder]
-    segments = allocate(devices[TARGET][:1], directory_bytes(terms.capacity, terms.host_capacity))
+    segments = allocate(
+        devices[TARGET][:1], Kv.directory_bytes(terms.capacity, terms.host_capacity)
+    )
     one_host = set(map(process_of, users)) <= set(team.neighbours)
-    segments += allocate(devices[TARGET][:1], BOARD_BYTES, host=one_host)
+    segments += allocate(devices[TARGET][:1], Kv.BOARD_BYTES, host=one_host)
     segments += allocate(holders, terms.capacity * plan.slot_bytes)
     if terms.host_capacity:
         segments += allocate(holders, terms.host_capacity * plan.slot_bytes, host=True)
@@ -128,4 +129,4 @@ def _group_bytes(terms: Terms, plan: Plan, side: int) -> int:
     pieces = terms.largest_request
     if side == TARGET:
         pieces = min(pieces * plan.parts[SOURCE], pool_size(terms.target) * plan.parts[TARGET])
-    return least_nbytes(bulk=(1 + pieces) * _PIECE_BYTES)
+    return least_nbytes(bulk=Kv.work_bytes(pieces))

@@ -1,26 +1,15 @@
-"""The scratch memory of the ops that start from a digest. ffi/core/logits/shard.h lays it out."""
+"""The shapes of the logits ops' results, and of the scratch memory for their digest."""
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from jax_ext._primitive.op import Named
-
-_TILE, _CHUNK, _GROUP = 512, 16, 64
+from jax_ext._primitive.call import Named
+from jax_ext._runtime import Logits
 
 
-def per_row(logits: Any, dtype: Any, *tail: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*logits.shape[:-1], *tail), dtype)
+def per_row(logits: Any, *tail: int) -> tuple[int, ...]:
+    return (*logits.shape[:-1], *tail)
 
 
-def scratch(logits: Any, *, maxima: bool = True, ceilings: bool = False) -> Named:
-    """It is typed as words, so that `jax.debug_nans` does not read what is never written."""
-    width = logits.shape[-1]
-    # A rank's first tile starts at the last multiple of a group that is not past its first id.
-    tiles = -(-(width + (_GROUP - 1 if width % _GROUP else 0)) // _TILE)
-    return {
-        "summaries": per_row(logits, jnp.uint32, tiles, 4),
-        "maxima": per_row(logits, jnp.uint32, tiles * _TILE // _CHUNK) if maxima else None,
-        "ceilings": per_row(logits, jnp.uint32, tiles * _TILE // _GROUP) if ceilings else None,
-    }
+def scratch(logits: Any, *parts: str) -> Named:
+    shapes = Logits.digest_shapes(logits.shape[-1])
+    return {part: per_row(logits, *shapes[part]) for part in parts}

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._primitive.op import Named, Op
+from jax_ext._primitive.call import Named
+from jax_ext._primitive.op import Op
+from jax_ext._runtime import Logits
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.results import Merged
 from jax_ext._spec.values import as_int32
-
-# A kernel's arguments have room for this many addresses. A longer list is stacked first.
-_MOST_PARTS = 256
 
 
 @default_modes()
@@ -52,7 +50,7 @@ def merge_fragments(
     }
     if counts is not None:
         indices["counts"] = _index("counts", counts, (requests,), (requests, beams))
-    if len(parts) > _MOST_PARTS:
+    if len(parts) > Logits.MOST_PARTS:  # A kernel's arguments have room for no more addresses.
         parts = [jnp.stack(parts)]
     return Merged(**_op(None, {"history": history, "fragments": parts, **indices}))
 
@@ -88,12 +86,7 @@ def _index(name: str, value: ArrayLike, *shapes: tuple[int, ...]) -> Array:
 
 
 def _results(operands: Named) -> Named:
-    return {"history": operands["history"], "status": jax.ShapeDtypeStruct((), jnp.int32)}
+    return {"status": ()}
 
 
-_op = Op(
-    "merge_fragments",
-    _results,
-    in_place=["history"],
-    follows={"status": ["slots", "offsets", "counts"]},
-)
+_op = Op("merge_fragments", _results, follows={"status": ["slots", "offsets", "counts"]})

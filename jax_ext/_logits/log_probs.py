@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from jax_ext import reference
 from jax_ext._all_reduce import all_reduce
 from jax_ext._logits.digest import per_row, scratch
-from jax_ext._primitive.op import Named, Op
+from jax_ext._primitive.call import Named
+from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.logits_arguments import one_a_row, vocabulary
@@ -69,8 +70,8 @@ def _jvp(ws: Workspace, vocab: int, primals: Any, tangents: Any) -> Any:
 
 def _results(operands: Named, *, vocab: int) -> Named:
     logits = operands["logits"]
-    row = per_row(logits, jnp.float32)
-    return scratch(logits, maxima=False) | {"logprobs": row, "shift": row, "log_sum": row}
+    row = per_row(logits)
+    return scratch(logits, "summaries") | {"logprobs": row, "shift": row, "log_sum": row}
 
 
 _op = Op("log_probs", _results, sharded=["logits"], rows=["logits", "targets"])

@@ -5,7 +5,8 @@ from jax import Array
 
 from jax_ext import reference
 from jax_ext._logits.digest import per_row
-from jax_ext._primitive.op import Named, Op
+from jax_ext._primitive.call import Named
+from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.logits_arguments import vocabulary
@@ -29,7 +30,7 @@ def merge_logits(logits: Array, ws: Workspace, *, vocab_size: int | None = None)
 
 
 def _results(operands: Named, *, vocab: int) -> Named:
-    return {"merged": per_row(operands["logits"], operands["logits"].dtype, vocab)}
+    return {"merged": per_row(operands["logits"], vocab)}
 
 
 _op = Op("merge_logits", _results, sharded=["logits"], rows=["logits"])

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from jax_ext import reference
 from jax_ext._logits.digest import per_row, scratch
-from jax_ext._primitive.op import CallParams, Named, Op
+from jax_ext._primitive.call import CallParams, Named
+from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.logits_arguments import (
@@ -85,11 +86,11 @@ def sample(
 
 def _results(operands: Named, *, vocab: int, softcap: float | None, listed: int) -> Named:
     logits = operands["logits"]
-    return scratch(logits, ceilings=True) | {
-        "token": per_row(logits, jnp.int32),
-        "logprob": per_row(logits, jnp.float32),
-        "top_ids": per_row(logits, jnp.int32, listed) if listed else None,
-        "top_logprobs": per_row(logits, jnp.float32, listed) if listed else None,
+    return scratch(logits, "summaries", "maxima", "ceilings") | {
+        "token": per_row(logits),
+        "logprob": per_row(logits),
+        "top_ids": per_row(logits, listed) if listed else None,
+        "top_logprobs": per_row(logits, listed) if listed else None,
     }
 
 

@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 from jax_ext import reference
 from jax_ext._logits.digest import per_row, scratch
 from jax_ext._primitive.axes import varying_axes
-from jax_ext._primitive.op import Named, Op
+from jax_ext._primitive.call import Named
+from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.logits_arguments import beam_arguments, list_length, vocabulary
@@ -80,11 +81,11 @@ def beam_step(
 
 def _results(operands: Named, *, vocab: int, k: int) -> Named:
     logits = operands["logits"]
-    return scratch(logits) | {
-        "values": per_row(logits, jnp.float32, k),
-        "ids": per_row(logits, jnp.int32, k),
-        "logsumexp": per_row(logits, jnp.float32),
-        "log_sum": per_row(logits, jnp.float32),
+    return scratch(logits, "summaries", "maxima") | {
+        "values": per_row(logits, k),
+        "ids": per_row(logits, k),
+        "logsumexp": per_row(logits),
+        "log_sum": per_row(logits),
     }
 
 

@@ -13,7 +13,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from jax_ext import _runtime
-from jax_ext._primitive import op
+from jax_ext._primitive import lowering
 
 H100 = """
 gpu_device_info {
@@ -41,5 +41,5 @@ def cuda_mesh():
     jax.devices()  # Loads the plug-in.
     node = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x2")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(op, "_require_placement", lambda *_: None)
+        patch.setattr(lowering, "_require_placement", lambda *_: None)
         yield Mesh(node.devices, ("tp",))

@@ -18,8 +18,8 @@ from kv.rig import Side, checked, ints, status_of
 import jax_ext as jx
 from jax_ext import Status
 from jax_ext._kv import wiring
-from jax_ext._kv.directory import BOARD_BYTES, SOURCE, TARGET, Presence
-from jax_ext._runtime import native
+from jax_ext._kv.directory import SOURCE, TARGET, Presence
+from jax_ext._runtime import Kv, native
 from jax_ext._setup import memory
 from jax_ext._setup.group import Group
 
@@ -153,7 +153,7 @@ def test_memory_is_the_buffer_and_no_host_tier_unless_asked_for(monkeypatch, mod
     layouts, page = (Side(2, page=80).layout, Side(1, page=80).layout), 2 * 4 * 4 * 8 * 2
     jx.KVLink(*layouts, capacity=100, mode=mode).close()
     assert (holders, 100 * page // holders, False) in sizes
-    board = 1, BOARD_BYTES, True
+    board = 1, Kv.BOARD_BYTES, True
     assert [size for size in sizes if size[2]] == [board]
     sizes.clear()
     jx.KVLink(*layouts, capacity=100, mode=mode, host_capacity=7).close()

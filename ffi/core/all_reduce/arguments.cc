@@ -1,17 +1,19 @@
 #include "core/all_reduce/arguments.h"
 
+#include "core/all_reduce/signature.h"
+
 namespace jx::all_reduce {
 namespace {
 
 // The rows that a plain sum is cut into: short ones spread a small message over multiprocessors.
 int TileVectors(size_t nbytes) { return nbytes <= (256 << 10) ? 128 : 1024; }
 
-Format FormatNamed(const std::string& name) {
-  static const std::map<std::string, Format> formats = {{"fp8", Format::kFp8},
-                                                        {"int8", Format::kInt8},
-                                                        {"mxfp8", Format::kMxFp8},
-                                                        {"nvfp4", Format::kNvFp4}};
-  return formats.at(name);
+// Of a format's codes, and of its scales.
+std::pair<DType, DType> TypesOf(Format format) {
+  if (format == Format::kInt8) return {DType::kInt8, DType::kFloat32};
+  if (format == Format::kMxFp8) return {DType::kE4M3, DType::kE8M0};
+  if (format == Format::kNvFp4) return {DType::kE2M1, DType::kE4M3};
+  return {DType::kE4M3, DType::kFloat32};
 }
 
 Parameter ParameterOf(const Buffer& buffer) {
@@ -20,38 +22,39 @@ Parameter ParameterOf(const Buffer& buffer) {
 }
 
 void DecodeEpilogue(const Call& call, Arguments& a) {
-  a.residual = call.in["residual"].data;
-  a.weight = ParameterOf(call.in["weight"]);
-  a.bias = ParameterOf(call.in["bias"]);
-  a.norm_bias = ParameterOf(call.in["norm_bias"]);
-  a.normed = call.out["normed"].data;
-  a.eps = call.settings.Float("eps");
-  a.weight_offset = call.settings.Float("weight_offset");
+  a.residual = call.Find(in::residual).data;
+  a.weight = ParameterOf(call[in::weight]);
+  a.bias = ParameterOf(call.Find(in::bias));
+  a.norm_bias = ParameterOf(call.Find(in::norm_bias));
+  a.normed = call.Find(out::normed).data;
+  a.eps = call[setting::eps];
+  a.weight_offset = call[setting::weight_offset];
   a.inverse_hidden = 1.0f / a.hidden;
-  a.layer_norm = call.settings.Text("norm") == "layer";
-  if (Buffer rows = call.in["rows"]) {
+  a.layer_norm = call[setting::layer_norm];
+  if (Buffer rows = call.Find(in::rows)) {
     a.experts = {true,
                  rows.as<int32_t>(),
-                 ParameterOf(call.in["gates"]),
-                 call.in["shared"].data,
+                 ParameterOf(call[in::gates]),
+                 call.Find(in::shared).data,
                  int(rows.dims.back()),
-                 int64_t(call.in["x"].count() / a.hidden)};
+                 int64_t(call[in::x].count() / a.hidden)};
   }
-  if (call.settings.Has("format")) {
-    a.coding.format = FormatNamed(call.settings.Text("format"));
-    a.coding.group = call.settings.Int("group_size");
-    a.coding.scale = ParameterOf(call.in["scale"]);
-    a.coding.values = call.out["values"].data;
-    a.coding.scales = call.out["scales"].data;
+  if (call.Has(setting::format)) {
+    a.coding.format = call[setting::format];
+    const auto [codes, scales] = TypesOf(a.coding.format);
+    a.coding.group = call[setting::group_size];
+    a.coding.scale = ParameterOf(call.Find(in::scale));
+    a.coding.values = call.Typed(out::values, codes).data;
+    a.coding.scales = call.Typed(out::scales, scales).data;
   }
 }
 
 Arguments Decode(const Call& call) {
-  const Buffer sum = call.out["sum"];
+  const Buffer sum = call[out::sum];
   const int per_vector = sizeof(Vector) / sum.itemsize;
-  const bool normalises = bool(call.in["weight"]);
+  const bool normalises = call.Has(in::weight);
   Arguments a{};
-  a.x = call.in["x"].data;
+  a.x = call[in::x].data;
   a.sum = sum.data;
 
   a.hidden = normalises ? sum.dims.back() : TileVectors(sum.nbytes()) * per_vector;
@@ -59,9 +62,7 @@ Arguments Decode(const Call& call) {
   if (normalises) DecodeEpilogue(call, a);
 
   a.aligned = a.hidden % per_vector == 0 && sum.count() % per_vector == 0;
-  for (const Buffers* side : {&call.in, &call.out}) {
-    for (const Buffer& buffer : side->buffers) a.aligned &= IsAligned(buffer.data);
-  }
+  for (const Buffer& buffer : call.buffers) a.aligned &= IsAligned(buffer.data);
   return a;
 }
 
@@ -90,8 +91,8 @@ void Advance(Arguments& a, size_t itemsize) {
 void ForEachPiece(const Call& call, const Peers& peers,
                   const std::function<void(const Arguments&)>& launch) {
   Arguments a = Decode(call);
-  const bool two_shot = call.settings.Int("shots") == 2;
-  const Buffer sum = call.out["sum"];
+  const bool two_shot = call[setting::shots] == 2;
+  const Buffer sum = call[out::sum];
   const int64_t most = SlotMap::MostRows(peers, two_shot, a.vectors);
   if (most == 0) throw std::invalid_argument("a row does not fit the workspace");
   const int64_t rows = CeilDiv(sum.count(), a.hidden), even = CeilDiv(rows, CeilDiv(rows, most));

@@ -28,10 +28,22 @@ struct SlotMap {
             uint32_t(CeilDiv(1ull << 32, size))};
   }
 
-  // Two-shot needs twice the message, and less than a chunk a rank for rounding.
   static int64_t MostRows(const Peers& peers, bool two_shot, int vectors) {
-    int64_t slots = Min<size_t>(peers.layout.slots(), 1u << 27) - kMaxRanks * kChunk;
-    return slots / ((two_shot ? 2 : PartsPerChunk(peers.size)) * int64_t(RoundUp(vectors, kChunk)));
+    const int64_t slots = Min<size_t>(peers.layout.slots(), 1u << 27) - kSpareSlots;
+    return slots / SlotsPerRow(peers.size, two_shot, vectors);
+  }
+
+  // The least of the words region with which `MostRows` is not 0.
+  static int64_t BytesForRow(int size, bool two_shot, int64_t row_bytes) {
+    const int64_t vectors = CeilDiv(row_bytes, sizeof(Vector));
+    return (SlotsPerRow(size, two_shot, vectors) + kSpareSlots) * sizeof(Vector);
+  }
+
+ private:
+  // Two-shot needs twice the message, and less than a chunk a rank for rounding.
+  static constexpr int kSpareSlots = kMaxRanks * kChunk;
+  static int64_t SlotsPerRow(int size, bool two_shot, int64_t vectors) {
+    return (two_shot ? 2 : PartsPerChunk(size)) * RoundUp(vectors, kChunk);
   }
 };
 

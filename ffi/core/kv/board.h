@@ -1,12 +1,13 @@
 // What the hosts need of a link while a kernel waits. It lies in pinned host memory, where no copy
-// is needed to reach it, unless the link spans hosts. jax_ext/_kv/directory.py has the same layout.
+// is needed to reach it, unless the link spans hosts.
 #pragma once
 
 #include "core/portable.h"
 
 namespace jx::kv {
 
-// A side that is closed starts no new call. One that is lost may have stopped anywhere.
+// A side that is closed starts no new call, though what it has sent can still be received. One that
+// is lost may have stopped anywhere, so nobody waits for it, even if it has the lock.
 enum Presence : uint32_t { kHere, kClosed, kLost };
 
 struct Counts {
@@ -24,6 +25,10 @@ struct Presences {
 struct Board {
   uint32_t presence[2];
   Counts counts;  // The directory's, as of the last call that changed them.
+
+  static size_t OffsetOfPresence(int side) {
+    return offsetof(Board, presence) + side * sizeof(Presence);
+  }
 
   // A GPU takes over a microsecond for it, so a call looks once, and then only in a long wait.
   template <class Block>

@@ -1,5 +1,5 @@
 // What a link knows of its requests. It lies on the first target rank's device, starts as zeros and
-// holds no pointer, so that any process can map it. jax_ext/_kv/directory.py has the same layout:
+// holds no pointer, so that any process can map it:
 //
 //   | Header | a Slot for each page of the device tier, then of the host tier | evicted ids |
 //
@@ -36,6 +36,10 @@ struct Directory {
 
   Header* header;
   int32_t capacity[2];
+
+  static size_t Bytes(size_t capacity, size_t host_capacity) {
+    return sizeof(Header) + (capacity + host_capacity) * sizeof(Slot) + capacity * sizeof(uint32_t);
+  }
 
   JX_HOST_DEVICE int32_t First(Tier tier) const { return tier == kHost ? capacity[kDevice] : 0; }
   JX_HOST_DEVICE Tier TierOf(int32_t slot) const {

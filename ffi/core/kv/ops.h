@@ -10,6 +10,7 @@
 #include "core/kv/receive.h"
 #include "core/kv/schedule.h"
 #include "core/kv/send.h"
+#include "core/kv/signature.h"
 
 namespace jx::kv {
 
@@ -32,7 +33,7 @@ class Ops {
   }
 
   static void RunClosed(const Call& call, const Context& context) {
-    Kernels::SetStatus(context, call.out["status"].as<int32_t>(), kBroken);
+    Kernels::SetStatus(context, call[out::status].as<int32_t>(), kBroken);
   }
 
   static void RunPairPages(const Call& call, const Context& context) {
@@ -40,18 +41,19 @@ class Ops {
   }
 
   static void RunCopyPages(const Call& call, const Context& context) {
-    const Buffer work = call.in["work"];
+    const Buffer work = call[in::work];
     for (const Move& move : Schedule(call, context, work.as<Work>(), {}, Kernels::kLongRun)) {
-      Kernels::Copy(context, move, work.dims[0] - 1);
+      Kernels::Copy(context, move, Work::PiecesIn(work.nbytes()));
     }
   }
 
-  const Op<Context> send_{"send_kv", RunTransfer<OpenSend, CloseSend, kTarget>, RunClosed};
-  const Op<Context> send_only_{"send_kv_only", send_.run, RunClosed};
-  const Op<Context> receive_{"recv_kv", RunTransfer<OpenReceive, CloseReceive, kSource>, RunClosed};
-  const Op<Context> release_{"release_kv", RunRelease, RunClosed};
-  const Op<Context> pair_pages_{"pair_pages", RunPairPages};
-  const Op<Context> copy_pages_{"copy_pages", RunCopyPages};
+  const Op<Context> send_{op::kSend, RunTransfer<OpenSend, CloseSend, kTarget>, RunClosed};
+  const Op<Context> send_only_{op::kSendOnly, send_.run, RunClosed};
+  const Op<Context> receive_{op::kReceive, RunTransfer<OpenReceive, CloseReceive, kSource>,
+                             RunClosed};
+  const Op<Context> release_{op::kRelease, RunRelease, RunClosed};
+  const Op<Context> pair_pages_{op::kPair, RunPairPages};
+  const Op<Context> copy_pages_{op::kCopy, RunCopyPages};
 };
 
 }  // namespace jx::kv

@@ -61,11 +61,13 @@ JX_DEVICE PageListSummary Summarise(const PageList& pages) {
   return Block::Reduce(own, combine);
 }
 
-// A hash set in scratch memory, so that its cost follows the list and not the pool. It has at least
-// twice the room of the list.
+// A hash set in scratch memory, so that its cost follows the list and not the pool.
 struct PageSet {
   int32_t* table;
   uint32_t size;
+
+  // Over half of it stays empty.
+  static size_t SizeFor(size_t listed) { return 2 * listed + 1; }
 
   template <class Block>
   JX_DEVICE void Clear() const {

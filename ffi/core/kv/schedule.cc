@@ -1,59 +1,33 @@
 #include "core/kv/schedule.h"
 
 #include <algorithm>
-#include <array>
 
 #include "core/kv/arguments.h"
+#include "core/kv/plan.h"
+#include "core/kv/signature.h"
 
 namespace jx::kv {
 namespace {
 
-using Pair = std::array<int64_t, 2>;
+using Axis = PlannedMove::Axis;
 
-struct Axis {
-  int64_t length;
-  Pair stride;
-};
-
-// A `Move` of jax_ext/_kv/moves.py, with the routes of one rank.
-struct Planned {
-  int64_t width, offset;
-  Pair route_stride, leaf_stride, page_stride, part_stride;
-  std::vector<Axis> axes;
-  Axis tile;
-  std::vector<int64_t> leaves;
-  std::vector<Route> routes;
-};
-
-std::vector<Planned> Decode(const std::vector<int64_t>& words, int rank) {
-  size_t at = 0;
-  auto next = [&] { return words.at(at++); };
-  auto pair = [&] { return Pair{next(), next()}; };
-  std::vector<Planned> all;
-  while (at < words.size()) {
-    Planned plan{next(), next(), pair(), pair(), pair(), pair(), {}, {}, {}, {}};
-    for (int64_t n = next(); n > 0; n--) plan.axes.push_back({next(), pair()});
-    plan.tile = {next(), pair()};
-    for (int64_t n = next(); n > 0; n--) plan.leaves.push_back(next());
-    for (int64_t n = next(); n > 0; n--) {
-      bool own = next() == rank;
-      Route route{int32_t(next()), {int32_t(next()), int32_t(next())}};
-      if (own) plan.routes.push_back(route);
-    }
-    all.push_back(std::move(plan));
+std::vector<Route> RoutesOf(const PlannedMove& plan, int rank) {
+  std::vector<Route> own;
+  for (const auto& [user, holder, bundle] : plan.routes) {
+    if (user == rank) own.push_back({int32_t(holder), {int32_t(bundle[0]), int32_t(bundle[1])}});
   }
-  return all;
+  return own;
 }
 
 // The steps left on an axis that batches run along. Neighbouring threads still share whole cache
 // lines of the innermost.
-int64_t StepsAlong(const Planned& plan, size_t level) {
+int64_t StepsAlong(const PlannedMove& plan, size_t level) {
   int64_t length = plan.axes[level].length, steps = CeilDiv(length, kBatch);
   return level ? steps : Min(length, RoundUp(steps, Max<int64_t>(8, 32 / plan.width)));
 }
 
 // Along the axis that fills them best, and the innermost of those.
-void ChooseBatches(Planned& plan, Move& move) {
+void ChooseBatches(PlannedMove& plan, Move& move) {
   auto fill = [&](size_t i) { return double(plan.axes[i].length) / StepsAlong(plan, i); };
   size_t level = 0;
   for (size_t i = 1; i < plan.axes.size(); i++) {
@@ -69,7 +43,7 @@ void ChooseBatches(Planned& plan, Move& move) {
 }
 
 // All that does not depend on which leaves and routes a launch takes.
-Move Nest(Planned plan, int64_t long_run) {
+Move Nest(PlannedMove plan, int64_t long_run) {
   Move move{};
   Axis& line = plan.axes.at(0);
   if (const Axis& tile = plan.tile; tile.length) {
@@ -103,12 +77,17 @@ Move Nest(Planned plan, int64_t long_run) {
 
 std::vector<Move> Schedule(const Call& call, const Caller& caller, const Work* work,
                            std::optional<End> in_buffer, int64_t long_run) {
-  const std::vector<Buffer> cache = (call.out["cache"] ? call.out : call.in).List("cache");
+  // A cache that is written is in place.
+  const std::span<const Buffer> cache = call.List(in::cache);
   std::vector<Move> moves;
-  for (const Planned& plan : Decode(call.settings.Ints("moves"), caller.peers.rank)) {
+  for (const PlannedMove& plan : Decode(call[setting::moves])) {
+    if (std::ranges::any_of(plan.leaves, [&](size_t leaf) { return leaf >= cache.size(); })) {
+      throw std::invalid_argument("the operand cache has too few arrays");
+    }
+    const std::vector<Route> own = RoutesOf(plan, caller.peers.rank);
     const Move nest = Nest(plan, long_run);
-    for (size_t route = 0; route < plan.routes.size(); route += kMaxRoutes) {
-      const size_t routes = Min<size_t>(kMaxRoutes, plan.routes.size() - route);
+    for (size_t route = 0; route < own.size(); route += kMaxRoutes) {
+      const size_t routes = Min<size_t>(kMaxRoutes, own.size() - route);
       const size_t most = Min<size_t>(kMaxLeaves, INT32_MAX / (nest.steps * routes));
       for (size_t leaf = 0; leaf < plan.leaves.size(); leaf += most) {
         const size_t leaves = Min(most, plan.leaves.size() - leaf);
@@ -116,8 +95,8 @@ std::vector<Move> Schedule(const Call& call, const Caller& caller, const Work* w
         move.work = work;
         move.steps *= routes * leaves;
         move.over_routes.length = Divisor::Of(routes);
-        std::copy_n(&plan.routes[route], routes, move.routes);
-        for (size_t i = 0; i < leaves; i++) move.leaves[i] = cache.at(plan.leaves[leaf + i]).data;
+        std::copy_n(&own[route], routes, move.routes);
+        for (size_t i = 0; i < leaves; i++) move.leaves[i] = cache[plan.leaves[leaf + i]].data;
         if (!in_buffer) continue;
         move.in_buffer[*in_buffer] = true;
         FindBuffers(call, caller, plan.offset + leaf * plan.leaf_stride[*in_buffer], move.buffers);

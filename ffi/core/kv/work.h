@@ -2,21 +2,9 @@
 #pragma once
 
 #include "core/portable.h"
+#include "core/status.h"
 
 namespace jx::kv {
-
-// The numbers of jax_ext.Status.
-enum Status : int32_t {
-  kOk,
-  kNotReady,
-  kTimeout,
-  kEvicted,
-  kFull,
-  kTooLarge,
-  kDuplicate,
-  kBadIndex,
-  kBroken,
-};
 
 // The two ends of a copy, and of a link, index every pair in this folder.
 enum End { kSource, kTarget };
@@ -35,6 +23,9 @@ struct alignas(16) Work {
   int32_t count;  // Of pieces: 0 unless the status is kOk.
   Tier tier;
   int32_t tally;  // A counter for the kernel that fills this in.
+
+  static size_t Bytes(size_t pieces) { return sizeof(Work) + pieces * sizeof(Piece); }
+  static size_t PiecesIn(size_t nbytes) { return (nbytes - sizeof(Work)) / sizeof(Piece); }
 
   JX_HOST_DEVICE Piece* pieces() { return reinterpret_cast<Piece*>(this + 1); }
   JX_HOST_DEVICE const Piece* pieces() const { return reinterpret_cast<const Piece*>(this + 1); }

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/logits/signature.h"
 #include "core/logits/unit.h"
+#include "core/status.h"
 
 namespace jx::logits {
 
@@ -11,8 +13,6 @@ inline constexpr int kMostParts = 256;
 inline constexpr int kPieceUnits = 256;  // What a warp copies at a time.
 
 struct Fragments {
-  static constexpr int kOk = 0, kBadIndex = 7;  // As in jax_ext.Status.
-
   const std::byte* parts[kMostParts];  // One array of all steps, or an array a step.
   std::byte* history;
   const int *slots, *offsets, *counts;  // `counts` may be null.
@@ -25,16 +25,17 @@ struct Fragments {
   uintptr_t alignment;
 
   static Fragments Of(const Call& call) {
-    const Buffer history = call.out["history"], counts = call.in["counts"];
-    const std::vector<Buffer> parts = call.in.List("fragments");
-    const auto dims = parts.at(0).dims;
+    const Buffer history = call[out::history], counts = call.Find(in::counts);
+    const std::span<const Buffer> parts = call.List(in::fragments);
+    const auto dims = parts[0].dims;
     if (parts.size() > kMostParts) throw std::invalid_argument("too many arrays of fragments");
+    if (history.itemsize < 2) throw std::invalid_argument("history must have 16 bits or more");
     Fragments f{};
     f.history = history.data;
-    f.slots = call.in["slots"].as<int>();
-    f.offsets = call.in["offsets"].as<int>();
+    f.slots = call[in::slots].as<int>();
+    f.offsets = call[in::offsets].as<int>();
     f.counts = counts.as<int>();
-    f.status = call.out["status"].as<int>();
+    f.status = call[out::status].as<int>();
     f.history_slots = history.dims[0];
     f.history_beams = history.dims[1];
     f.history_steps = history.dims[2];
@@ -94,7 +95,7 @@ JX_DEVICE bool IndicesAreGood(const Fragments& f) {
 template <class Block, class Unit>
 JX_DEVICE void MergeFragments(const Fragments& f) {
   const bool good = IndicesAreGood<Block>(f);
-  if (Block::Index() == 0 && Block::Thread() == 0) *f.status = good ? f.kOk : f.kBadIndex;
+  if (Block::Index() == 0 && Block::Thread() == 0) *f.status = good ? kOk : kBadIndex;
   if (!good) return;
 
   constexpr int kEach = kPieceUnits / Block::kLanes;

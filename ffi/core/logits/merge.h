@@ -11,6 +11,7 @@
 
 #include "core/call.h"
 #include "core/exchange.h"
+#include "core/logits/signature.h"
 #include "core/logits/unit.h"
 
 namespace jx::logits {
@@ -26,20 +27,21 @@ struct Merge {
 
   // Pieces have from `least` to `most` bytes, and at most `resident` blocks work on them.
   static Merge Plan(const Call& call, const Peers& peers, int resident, size_t least, size_t most) {
-    const Buffer in = call.in["logits"], out = call.out["merged"];
-    const size_t row = in.dims.back() * in.itemsize, merged_row = out.dims.back() * in.itemsize;
+    const Buffer shard = call[in::logits], merged = call[out::merged];
+    const size_t row = shard.dims.back() * shard.itemsize,
+                 merged_row = merged.dims.back() * shard.itemsize;
     // Every rank must cut alike, so the addresses have no say. XLA aligns them.
-    if (!IsAligned(in.data) || !IsAligned(out.data)) {
+    if (!IsAligned(shard.data) || !IsAligned(merged.data)) {
       throw std::invalid_argument("the logits are not aligned to 16 bytes");
     }
     const size_t unit = WithUnit(row | merged_row, [](auto unit) { return sizeof unit; });
     const size_t room = peers.layout.bulk_bytes / (2 * Max(1, peers.size - 1));
     size_t piece = least;
-    while (2 * piece <= most && 2 * piece * resident <= Min(room, in.nbytes())) piece *= 2;
-    const size_t blocks = Min(CeilDiv(in.nbytes(), piece), Min<size_t>(resident, room / piece));
-    return {in.data,
-            out.data,
-            in.nbytes() / unit,
+    while (2 * piece <= most && 2 * piece * resident <= Min(room, shard.nbytes())) piece *= 2;
+    const size_t blocks = Min(CeilDiv(shard.nbytes(), piece), Min<size_t>(resident, room / piece));
+    return {shard.data,
+            merged.data,
+            shard.nbytes() / unit,
             uint32_t(row / unit),
             uint32_t(merged_row / unit),
             __builtin_ctzll(piece / unit),

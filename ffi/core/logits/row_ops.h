@@ -32,11 +32,11 @@ struct TopK {
   float *logsumexp, *log_sum;  // The first adds the shift, which can round the second away.
 
   static TopK Of(const Call& call, const Peers& peers) {
-    const Buffer ids = call.out["ids"];
+    const Buffer ids = call[out::ids];
     return {{Shard::Of(call, peers), {}, {}, true},
-            {ids.as<int>(), call.out["values"].as<float>(), int(ids.dims.back())},
-            call.out["logsumexp"].as<float>(),
-            call.out["log_sum"].as<float>()};
+            {ids.as<int>(), call[out::values].as<float>(), int(ids.dims.back())},
+            call[out::logsumexp].as<float>(),
+            call[out::log_sum].as<float>()};
   }
 
   int LongestMessage() const { return Max(kReportLength, lists.length); }
@@ -61,9 +61,12 @@ struct LogProbs {
   float *logprobs, *shift, *log_sum;
 
   static LogProbs Of(const Call& call, const Peers& peers) {
-    return {{Shard::Of(call, peers), {}, {}, false}, call.in["targets"].as<int>(),
-            int(call.settings.Int("vocab")),         call.out["logprobs"].as<float>(),
-            call.out["shift"].as<float>(),           call.out["log_sum"].as<float>()};
+    return {{Shard::Of(call, peers), {}, {}, false},
+            call[in::targets].as<int>(),
+            int(call[setting::vocab]),
+            call[out::logprobs].as<float>(),
+            call[out::shift].as<float>(),
+            call[out::log_sum].as<float>()};
   }
 
   int LongestMessage() const { return kReportLength; }
@@ -96,18 +99,21 @@ struct Sample {
   Lists lists;
 
   static Sample Of(const Call& call, const Peers& peers) {
-    const Buffer keys = call.in["keys"], ids = call.out["top_ids"];
+    const Buffer keys = call[in::keys], ids = call.Find(out::top_ids);
+    const Lists lists =
+        ids ? Lists{ids.as<int>(), call[out::top_logprobs].as<float>(), int(ids.dims.back())}
+            : Lists{};
     return {{Shard::Of(call, peers),
-             PerRow<float>::Of(call.in["temperature"]),
+             PerRow<float>::Of(call[in::temperature]),
              {keys.as<uint32_t>(), int(keys.dims.back())},
              bool(ids)},
-            PerRow<int>::Of(call.in["top_k"]),
-            PerRow<float>::Of(call.in["top_p"]),
-            PerRow<float>::Of(call.in["min_p"]),
-            int(call.settings.Int("vocab")),
-            call.out["token"].as<int>(),
-            call.out["logprob"].as<float>(),
-            {ids.as<int>(), call.out["top_logprobs"].as<float>(), ids ? int(ids.dims.back()) : 0}};
+            PerRow<int>::Of(call[in::top_k]),
+            PerRow<float>::Of(call[in::top_p]),
+            PerRow<float>::Of(call[in::min_p]),
+            int(call[setting::vocab]),
+            call[out::token].as<int>(),
+            call[out::logprob].as<float>(),
+            lists};
   }
 
   int LongestMessage() const { return kDraws ? kLongestList : kReportLength; }

@@ -9,6 +9,7 @@
 #include "core/layout.h"
 #include "core/logits/noise.h"
 #include "core/logits/order.h"
+#include "core/logits/signature.h"
 
 namespace jx::logits {
 
@@ -31,6 +32,19 @@ struct alignas(16) LogitsSummary {
   }
 };
 
+// The 32-bit words that the digest needs for one row.
+struct DigestShape {
+  static constexpr int kSummaryWords = sizeof(LogitsSummary) / sizeof(uint32_t);
+  int tiles;
+
+  // It suits every rank, whose `origin` may lie before its first id.
+  static DigestShape Of(int width) {
+    return {CeilDiv(width + (width % kStrip ? kStrip - 1 : 0), kTile)};
+  }
+  int maxima() const { return tiles * kChunksPerTile; }
+  int ceilings() const { return tiles * kStripsPerTile; }
+};
+
 struct Shard {
   const std::byte* logits;   // [rows, width]
   LogitsSummary* summaries;  // [rows, tiles]
@@ -43,23 +57,23 @@ struct Shard {
   float softcap, inverse_softcap;  // 0 for none.
 
   static Shard Of(const Call& call, const Peers& peers) {
-    const Buffer logits = call.in["logits"], summaries = call.out["summaries"];
+    const Buffer logits = call[in::logits], summaries = call[out::summaries];
     const int width = logits.dims.back(), first = peers.rank * width;
-    const float softcap = call.settings.Has("softcap") ? call.settings.Float("softcap") : 0;
+    const float softcap = call.Has(setting::softcap) ? call[setting::softcap] : 0;
     return {logits.data,
             summaries.as<LogitsSummary>(),
-            call.out["maxima"].as<float>(),
-            call.out["ceilings"].as<uint32_t>(),
+            call.Find(out::maxima).as<float>(),
+            call.Find(out::ceilings).as<uint32_t>(),
             logits.dtype,
             int(logits.count() / width),
             width,
             int(summaries.dims.end()[-2]),
             first / kStrip * kStrip,
             first,
-            Max(first, Min<int>(first + width, call.settings.Int("vocab"))),
+            Max(first, Min<int>(first + width, call[setting::vocab])),
             width % 4 == 0 && IsAligned(logits.data),
             softcap,
-            softcap ? float(1 / call.settings.Float("softcap")) : 0};
+            softcap ? float(1 / call[setting::softcap]) : 0};
   }
 };
 

@@ -1,3 +1,4 @@
+#include "core/all_reduce/signature.h"
 #include "core/all_reduce/streamed.h"
 #include "cpu/block.h"
 
@@ -15,15 +16,13 @@ template <class T>
 }
 
 void Run(const Call& call, const Context& context) {
-  WithFloatType(call.out["sum"].dtype, [&]<class T>(T) {
+  WithFloatType(call[out::sum].dtype, [&]<class T>(T) {
     ForEachPiece(call, context.peers, [&](const Arguments& a) { RunPiece<T>(context.peers, a); });
   });
 }
 
-const Op<Context> ops[] = {{"all_reduce", Run},
-                           {"all_reduce_norm", Run},
-                           {"all_reduce_norm_quant", Run},
-                           {"moe_all_reduce_norm", Run}};
+const Op<Context> registered[] = {
+    {op::kSum, Run}, {op::kNorm, Run}, {op::kQuant, Run}, {op::kExperts, Run}};
 
 }  // namespace
 }  // namespace jx::cpu

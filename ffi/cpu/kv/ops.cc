@@ -57,7 +57,7 @@ struct Kernels {
     });
   }
 
-  static void SetStatus(const Context&, int32_t* to, kv::Status status) { *to = status; }
+  static void SetStatus(const Context&, int32_t* to, Status status) { *to = status; }
 };
 
 const kv::Ops<Kernels> registered;

@@ -19,10 +19,10 @@ void Run(const Call& call, const Context& context) {
   logits::ForEachRow<LogitsBlock>(op, context.peers, teams, scratch);
 }
 
-const Op<Context> sample("sample", Run<logits::Sample<true>>);
-const Op<Context> greedy("sample_greedy", Run<logits::Sample<false>>);
-const Op<Context> top_k("top_k", Run<logits::TopK>);
-const Op<Context> log_probs("log_probs", Run<logits::LogProbs>);
+const Op<Context> sample(logits::op::kSample, Run<logits::Sample<true>>);
+const Op<Context> greedy(logits::op::kGreedy, Run<logits::Sample<false>>);
+const Op<Context> top_k(logits::op::kTopK, Run<logits::TopK>);
+const Op<Context> log_probs(logits::op::kLogProbs, Run<logits::LogProbs>);
 
 }  // namespace
 }  // namespace jx::cpu

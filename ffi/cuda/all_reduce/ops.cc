@@ -1,4 +1,4 @@
-#include "core/all_reduce/arguments.h"
+#include "core/all_reduce/signature.h"
 #include "cuda/launch.h"
 
 namespace jx::all_reduce {
@@ -9,15 +9,13 @@ void LaunchPiece(const cuda::Context& context, const Arguments& a);
 namespace {
 
 void Run(const Call& call, const cuda::Context& context) {
-  WithFloatType(call.out["sum"].dtype, [&]<class T>(T) {
+  WithFloatType(call[out::sum].dtype, [&]<class T>(T) {
     ForEachPiece(call, context.peers, [&](const Arguments& a) { LaunchPiece<T>(context, a); });
   });
 }
 
-const Op<cuda::Context> ops[] = {{"all_reduce", Run},
-                                 {"all_reduce_norm", Run},
-                                 {"all_reduce_norm_quant", Run},
-                                 {"moe_all_reduce_norm", Run}};
+const Op<cuda::Context> registered[] = {
+    {op::kSum, Run}, {op::kNorm, Run}, {op::kQuant, Run}, {op::kExperts, Run}};
 
 }  // namespace
 }  // namespace jx::all_reduce

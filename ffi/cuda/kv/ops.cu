@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   kv::PairPages<KvBlock>(pairing);
 }
 
-__global__ void KvSetStatus(int32_t* to, kv::Status status) { *to = status; }
+__global__ void KvSetStatus(int32_t* to, Status status) { *to = status; }
 
 namespace {
 
@@ -46,7 +46,7 @@ struct Kernels {
 
   static constexpr auto Copy = LaunchCopy;
 
-  static void SetStatus(const Context& context, int32_t* to, kv::Status status) {
+  static void SetStatus(const Context& context, int32_t* to, Status status) {
     Launch<KvSetStatus>(context, {1, 1}, to, status);
   }
 };

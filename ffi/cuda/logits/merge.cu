@@ -45,8 +45,8 @@ void RunFragments(const Call& call, const Context& context) {
   });
 }
 
-const Op<Context> merge_logits("merge_logits", RunLogits);
-const Op<Context> merge_fragments("merge_fragments", RunFragments);
+const Op<Context> merge_logits(logits::op::kMerge, RunLogits);
+const Op<Context> merge_fragments(logits::op::kFragments, RunFragments);
 
 }  // namespace
 }  // namespace jx::cuda

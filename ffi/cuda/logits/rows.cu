@@ -45,7 +45,7 @@ void Run(const Call& call, const Context& context) {
   const logits::Shard& shard = op.digest.shard;
   const unsigned blocks_per_row = CeilDiv(shard.tiles, kDigestWarps);
   const Grid tiles{shard.rows * blocks_per_row, kDigestThreads};
-  if (call.in["logits"].nbytes() > kMostCached) {
+  if (call[logits::in::logits].nbytes() > kMostCached) {
     Launch<DigestLogits<true>>(context, tiles, op.digest, blocks_per_row);
   } else if (shard.rows > 0) {
     Launch<DigestLogits<false>>(context, tiles, op.digest, blocks_per_row);
@@ -62,10 +62,10 @@ void Run(const Call& call, const Context& context) {
   Launch<FinishRows<RowOp>>(context, grid, op, context.peers, teams);
 }
 
-const Op<Context> sample("sample", Run<logits::Sample<true>>);
-const Op<Context> greedy("sample_greedy", Run<logits::Sample<false>>);
-const Op<Context> top_k("top_k", Run<logits::TopK>);
-const Op<Context> log_probs("log_probs", Run<logits::LogProbs>);
+const Op<Context> sample(logits::op::kSample, Run<logits::Sample<true>>);
+const Op<Context> greedy(logits::op::kGreedy, Run<logits::Sample<false>>);
+const Op<Context> top_k(logits::op::kTopK, Run<logits::TopK>);
+const Op<Context> log_probs(logits::op::kLogProbs, Run<logits::LogProbs>);
 
 }  // namespace
 }  // namespace jx::cuda

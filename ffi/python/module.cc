@@ -1,23 +1,13 @@
-// The Python face of the native code, for `jax_ext._runtime` alone.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
+// The module, with what set-up needs: memory, members of groups, and back ends.
 #include <bit>
 #include <thread>
 
 #include "core/site.h"
 #include "cuda/machine.h"
-
-namespace nb = nanobind;
+#include "python/bindings.h"
 
 namespace jx {
 namespace {
-
-// For whatever may wait on a device or on a worker thread.
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 std::byte* Within(const Segment& segment, size_t offset, size_t nbytes) {
   if (offset > segment.nbytes() || nbytes > segment.nbytes() - offset) {
@@ -26,7 +16,6 @@ std::byte* Within(const Segment& segment, size_t offset, size_t nbytes) {
   return segment.address() + offset;
 }
 
-// To or from `segment`. The host reaches its own memory without the device, and so never waits.
 void Copy(Device& device, const Segment& segment, void* to, const void* from, size_t nbytes) {
   segment.on_host() ? void(memcpy(to, from, nbytes)) : device.Copy(to, from, nbytes);
 }
@@ -89,7 +78,7 @@ void BindMemory(nb::module_& m) {
              const char* from = data.c_str();
              size_t nbytes = data.size();
              nb::gil_scoped_release unlocked;
-             Copy(device, segment, Within(segment, offset, nbytes), from, nbytes);
+             Write(device, segment, offset, from, nbytes);
            })
       .def("read", [](Device& device, Segment& segment, size_t offset, size_t nbytes) {
         const std::byte* from = Within(segment, offset, nbytes);
@@ -145,6 +134,7 @@ void BindBackends(nb::module_& m) {
       .def_prop_ro("execute", [=](Backend& b) { return capsule(b.execute); })
       .def_prop_ro("marker", [=](Backend& b) { return capsule(b.marker); })
       .def_prop_ro("site_id", [=](Backend& b) { return capsule(b.site_id); })
+      .def_prop_ro("ops", [](Backend& b) { return b.ops(); })
       .def_prop_ro("site_info", [=](Backend& b) { return capsule(b.site_info); })
       .def(
           "device", [](Backend& b, int ordinal) -> Device& { return b.device(ordinal); },
@@ -178,6 +168,15 @@ void BindBackends(nb::module_& m) {
 }
 
 }  // namespace
+
+void Read(Device& device, const Segment& segment, size_t offset, void* to, size_t nbytes) {
+  Copy(device, segment, to, Within(segment, offset, nbytes), nbytes);
+}
+
+void Write(Device& device, const Segment& segment, size_t offset, const void* from, size_t nbytes) {
+  Copy(device, segment, Within(segment, offset, nbytes), from, nbytes);
+}
+
 }  // namespace jx
 
 NB_MODULE(_native, m) {
@@ -186,4 +185,6 @@ NB_MODULE(_native, m) {
   jx::BindMemory(m);
   jx::BindMembers(m);
   jx::BindBackends(m);
+  jx::BindSignatures(m);
+  jx::BindLayouts(m);
 }

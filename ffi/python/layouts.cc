@@ -1,0 +1,127 @@
+// The numbers, sizes and layouts that Python shares with the kernels. Each family has a class of
+// them, and ffi/core owns them all.
+#include "core/all_reduce/slot_map.h"
+#include "core/kv/directory.h"
+#include "core/kv/move.h"
+#include "core/kv/plan.h"
+#include "core/logits/fragments.h"
+#include "core/logits/row_block.h"
+#include "python/bindings.h"
+
+namespace jx {
+namespace {
+
+using namespace nb::literals;
+
+struct AllReduce {};
+struct Logits {};
+struct Kv {};
+
+void BindLogits(nb::class_<Logits> c) {
+  c.attr("LONGEST_LIST") = logits::kLongestList;
+  c.attr("MOST_PARTS") = logits::kMostParts;
+  c.def_static("digest_shapes", [](int width) {
+    const auto shape = logits::DigestShape::Of(width);
+    nb::dict shapes;
+    shapes[logits::out::summaries.name.c_str()] = nb::make_tuple(shape.tiles, shape.kSummaryWords);
+    shapes[logits::out::maxima.name.c_str()] = nb::make_tuple(shape.maxima());
+    shapes[logits::out::ceilings.name.c_str()] = nb::make_tuple(shape.ceilings());
+    return shapes;
+  });
+}
+
+void BindBoard(nb::module_& m, nb::class_<Kv>& c) {
+  using kv::Board, kv::Counts, kv::Presence;
+  nb::enum_<Presence>(m, "Presence")
+      .value("HERE", kv::kHere)
+      .value("CLOSED", kv::kClosed)
+      .value("LOST", kv::kLost);
+
+  nb::class_<Counts>(m, "Counts")
+      .def_ro("requests", &Counts::requests)
+      .def_prop_ro("device_pages", [](Counts& counts) { return counts.used[kv::kDevice]; })
+      .def_prop_ro("host_pages", [](Counts& counts) { return counts.used[kv::kHost]; })
+      .def_ro("pages_sent", &Counts::pages_sent)
+      .def_ro("parts_received", &Counts::parts_received)
+      .def_ro("overflows", &Counts::overflows)
+      .def_ro("evictions", &Counts::evictions)
+      .def_ro("refusals", &Counts::refusals);
+
+  static_assert(sizeof(Board) <= Device::kPageBytes);
+  c.attr("BOARD_BYTES") = Device::kPageBytes;
+  auto mark = [](Device& device, Segment& board, int side, Presence presence) {
+    Write(device, board, Board::OffsetOfPresence(side), &presence, sizeof presence);
+  };
+  auto presence = [](Device& device, Segment& board, int side) {
+    Presence presence;
+    Read(device, board, Board::OffsetOfPresence(side), &presence, sizeof presence);
+    return presence;
+  };
+  auto counts = [](Device& device, Segment& board) {
+    Counts counts;
+    Read(device, board, offsetof(Board, counts), &counts, sizeof counts);
+    return counts;
+  };
+  c.def_static("mark", mark, Unlocked());
+  c.def_static("presence", presence, Unlocked());
+  c.def_static("counts", counts, Unlocked());
+}
+
+void BindMoves(nb::class_<Kv>& c) {
+  using kv::Pair;
+  using Axis = std::tuple<int64_t, Pair>;
+  using Route = std::tuple<int64_t, int64_t, Pair>;
+  c.attr("MAX_LOOPS") = kv::kMaxLoops;
+  c.attr("MAX_WIDTH") = sizeof(Vector);
+  c.attr("MAX_BATCH") = kv::kBatch;
+  auto encode = [](int64_t width, int64_t offset, Pair bundle, Pair leaf, Pair page, Pair part,
+                   std::vector<Axis> loops, Axis tile, std::vector<int64_t> leaves,
+                   std::vector<Route> routes) {
+    kv::PlannedMove move{width, offset, bundle, leaf, page, part};
+    for (const auto& [length, stride] : loops) move.axes.push_back({length, stride});
+    move.tile = {std::get<0>(tile), std::get<1>(tile)};
+    move.leaves = leaves;
+    for (const auto& [rank, holder, bundles] : routes)
+      move.routes.push_back({rank, holder, bundles});
+    return kv::Encode(move);
+  };
+  c.def_static("encode_move", encode, nb::kw_only(), "width"_a, "offset"_a, "bundle"_a, "leaf"_a,
+               "page"_a, "part"_a, "loops"_a, "tile"_a, "leaves"_a, "routes"_a);
+}
+
+void BindKv(nb::module_& m, nb::class_<Kv> c) {
+  c.attr("SOURCE") = int(kv::kSource);
+  c.attr("TARGET") = int(kv::kTarget);
+  c.def_static("directory_bytes", kv::Directory::Bytes);
+  c.def_static("work_bytes", kv::Work::Bytes);
+  c.def_static("work_shape", [](size_t pieces) {
+    return nb::make_tuple(kv::Work::Bytes(pieces) / sizeof(kv::Piece),
+                          sizeof(kv::Piece) / sizeof(int32_t));
+  });
+  c.def_static("set_size", kv::PageSet::SizeFor);
+  BindBoard(m, c);
+  BindMoves(c);
+}
+
+}  // namespace
+
+void BindLayouts(nb::module_& m) {
+  nb::dict statuses;
+  statuses["OK"] = int(kOk);
+  statuses["NOT_READY"] = int(kNotReady);
+  statuses["TIMEOUT"] = int(kTimeout);
+  statuses["EVICTED"] = int(kEvicted);
+  statuses["FULL"] = int(kFull);
+  statuses["TOO_LARGE"] = int(kTooLarge);
+  statuses["DUPLICATE"] = int(kDuplicate);
+  statuses["BAD_INDEX"] = int(kBadIndex);
+  statuses["BROKEN"] = int(kBroken);
+  m.attr("STATUSES") = statuses;
+
+  nb::class_<AllReduce>(m, "AllReduce")
+      .def_static("bytes_for_row", all_reduce::SlotMap::BytesForRow);
+  BindLogits(nb::class_<Logits>(m, "Logits"));
+  BindKv(m, nb::class_<Kv>(m, "Kv"));
+}
+
+}  // namespace jx
