@@ -11,7 +11,7 @@ import numpy as np
 from harness import load_peer, plain, psum_limit
 
 import jax_ext as jx
-from jax_ext._all_reduce.plan import link_bytes
+from jax_ext._primitive.shots import link_bytes
 
 MIB = 1 << 20
 # FlashInfer's one-shot keeps three copies of W messages. Well below this size its two-shot wins.

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_ext._all_reduce.plan import require_row_fits, shots_for
 from jax_ext._all_reduce.remat import saveable
-from jax_ext._all_reduce.sum import add_up
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.batching import register_batching
 from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.op import Op
+from jax_ext._primitive.shots import require_row_fits, shots_for
+from jax_ext._primitive.sum import add_up
 from jax_ext._setup.group import Group
 from jax_ext._spec.all_reduce_arguments import FORMATS, Epilogue
 from jax_ext._spec.epilogue import accumulate, normalise

@@ -5,7 +5,7 @@ from jax.typing import ArrayLike
 
 from jax_ext import reference
 from jax_ext._all_reduce import fused
-from jax_ext._all_reduce.sum import add_up
+from jax_ext._primitive.sum import add_up
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.group import Group
 from jax_ext._setup.mesh import Axes

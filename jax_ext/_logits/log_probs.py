@@ -9,10 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import reference
-from jax_ext._all_reduce import all_reduce
 from jax_ext._logits.digest import per_row, scratch
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.op import Op
+from jax_ext._primitive.sum import add_up
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.logits_arguments import one_a_row, vocabulary
@@ -56,14 +56,14 @@ def _with_normaliser(
 def _jvp(ws: Workspace, vocab: int, primals: Any, tangents: Any) -> Any:
     """It is local, but for one all-reduce of two numbers a row."""
     logits, targets = primals
-    _, axes = resolve("log_probs", ws)
+    group, axes = resolve("log_probs", ws)
     _, shift, log_sum = results = _with_normaliser(logits, targets, ws, vocab)
     shard, moving, is_target = jax.jvp(
         lambda x: counted_shard(x, targets, axes, vocab), (logits,), tangents[:1], has_aux=True
     )
     expected = jnp.exp(shard - shift[..., None] - log_sum[..., None]) * moving
     parts = jnp.stack([jnp.where(is_target, moving, 0).sum(axis=-1), expected.sum(axis=-1)])
-    picked, expected = all_reduce(parts, ws)
+    picked, expected = add_up(parts, group)
     tangent = unless_out_of_range(picked - expected, targets, vocab)
     return results, (tangent, jnp.zeros_like(shift), expected)
 
