@@ -10,7 +10,7 @@
 // enough. A failed rank stops posting, so it cannot overwrite what a late peer has yet to read.
 // docs/protocols.md has the memory-ordering argument.
 //
-// `Block` is `cuda::Block` or `cpu::Block`. A grid that waits must be resident all at once.
+// A grid that waits must be resident all at once.
 #pragma once
 
 #include "core/watchdog.h"
@@ -34,7 +34,7 @@ JX_HOST_DEVICE Vector Postable(Vector v) {
   return v;
 }
 
-template <class Block>
+template <BlockLike Block>
 class Exchange {
  public:
   // On CUDA, `peers` must be a __grid_constant__ argument.

@@ -1,15 +1,10 @@
-// The float types that ops compute on, and their conversions to and from float32.
+// The float formats that ops compute on, and vectors of them.
 #pragma once
 
 #include <cmath>
-#include <type_traits>
+#include <concepts>
 
 #include "core/portable.h"
-
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#endif
 
 namespace jx {
 
@@ -38,8 +33,7 @@ JX_HOST_DEVICE float WidenMagnitude(uint32_t fields) {
   return BitCast<float>((fields << (23 - kMantissa)) + ((127 - kBias) << 23));
 }
 
-// Each type gives its storage (`Bits`), `Widen` for one element, and `Narrow` for the elements
-// of one 32-bit word.
+// A format has the conversions that only move bits. A back end's `Number<Format>` adds the rest.
 struct Float32 {
   using Bits = uint32_t;
   static constexpr int kPerWord = 1, kPerVector = 4;
@@ -53,43 +47,18 @@ struct BFloat16 {
   using Bits = uint16_t;
   static constexpr int kPerWord = 2, kPerVector = 8;
   static JX_HOST_DEVICE float Widen(uint32_t bits) { return BitCast<float>(bits << 16); }
-  static JX_HOST_DEVICE uint32_t Narrow(const float* values) {
-#ifdef __CUDA_ARCH__
-    return BitCast<uint32_t>(__floats2bfloat162_rn(values[0], values[1]));
-#else
-    auto one = [](float value) {
-      uint32_t bits = BitCast<uint32_t>(value);
-      return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    };
-    return one(values[0]) | one(values[1]) << 16;
-#endif
-  }
 };
 
 struct Float16 {
   using Bits = uint16_t;
   static constexpr int kPerWord = 2, kPerVector = 8;
-  static JX_HOST_DEVICE float Widen(Bits bits) {
-#ifdef __CUDA_ARCH__
-    return __half2float(__ushort_as_half(bits));
-#else
-    uint32_t fields = bits & 0x7fff;
-    if (fields > 0x7c00) return NaN();
-    float magnitude = fields == 0x7c00 ? INFINITY : WidenMagnitude<10, 15>(fields);
-    return bits >> 15 ? -magnitude : magnitude;
-#endif
-  }
-  static JX_HOST_DEVICE uint32_t Narrow(const float* values) {
-#ifdef __CUDA_ARCH__
-    return BitCast<uint32_t>(__floats2half2_rn(values[0], values[1]));
-#else
-    auto one = [](float value) {
-      uint32_t sign = BitCast<uint32_t>(value) >> 31 << 15;
-      return value != value ? 0x7fff : sign | Min(NarrowMagnitude<10, 15>(fabsf(value)), 0x7c00u);
-    };
-    return one(values[0]) | one(values[1]) << 16;
-#endif
-  }
+};
+
+template <class T>
+concept NumberLike = requires(typename T::Bits bits, const float* values) {
+  requires T::kPerVector == 4 * T::kPerWord;
+  { T::Widen(bits) } -> std::same_as<float>;        // One element.
+  { T::Narrow(values) } -> std::same_as<uint32_t>;  // The elements of one word, to nearest even.
 };
 
 // One vector's elements as float32.
@@ -105,8 +74,8 @@ struct Floats {
   }
 };
 
-template <class T>
-JX_HOST_DEVICE Floats<T> Unpack(const Vector& vector) {
+template <NumberLike T>
+JX_DEVICE Floats<T> Unpack(const Vector& vector) {
   Floats<T> floats;
   JX_UNROLL
   for (int i = 0; i < T::kPerVector; i++) {
@@ -115,47 +84,36 @@ JX_HOST_DEVICE Floats<T> Unpack(const Vector& vector) {
   return floats;
 }
 
-template <class T>
-JX_HOST_DEVICE Vector Pack(const Floats<T>& floats) {
+template <NumberLike T>
+JX_DEVICE Vector Pack(const Floats<T>& floats) {
   Vector vector;
   JX_UNROLL
   for (int i = 0; i < 4; i++) vector.words[i] = T::Narrow(floats.values + i * T::kPerWord);
   return vector;
 }
 
-// Each sum in float32, rounded to T. Float32 has over twice the digits of the 16-bit types, so
-// adding in those types gives the same bits.
-template <class T>
-JX_HOST_DEVICE Vector Plus(Vector left, const Vector& right) {
-#ifdef __CUDA_ARCH__
-  if constexpr (T::kPerWord == 2) {
-    using Pair = std::conditional_t<std::is_same_v<T, Float16>, __half2, __nv_bfloat162>;
+// Each sum in float32, rounded to T. Float32 has over twice the digits of the 16-bit types, so a
+// back end that can add a word's pair in its own type gets the same bits.
+template <NumberLike T>
+JX_DEVICE Vector Plus(Vector left, const Vector& right) {
+  if constexpr (requires { T::AddPairs(0, 0); }) {
     JX_UNROLL
-    for (int i = 0; i < 4; i++) {
-      const Pair sum = __hadd2(BitCast<Pair>(left.words[i]), BitCast<Pair>(right.words[i]));
-      left.words[i] = BitCast<uint32_t>(sum);
-    }
+    for (int i = 0; i < 4; i++) left.words[i] = T::AddPairs(left.words[i], right.words[i]);
     return left;
+  } else {
+    return Pack(Unpack<T>(left) + Unpack<T>(right));
   }
-#endif
-  return Pack(Unpack<T>(left) + Unpack<T>(right));
 }
 
-template <class T>
-JX_HOST_DEVICE float Rounded(float value) {
+template <NumberLike T>
+JX_DEVICE float Rounded(float value) {
   const float word[2] = {value, 0};
   return T::Widen(T::Narrow(word));
 }
 
-template <class T>
-JX_HOST_DEVICE float LoadElement(const void* array, size_t index) {
+template <NumberLike T>
+JX_DEVICE float LoadElement(const void* array, size_t index) {
   return T::Widen(static_cast<const typename T::Bits*>(array)[index]);
-}
-
-template <class T>
-JX_HOST_DEVICE void StoreElement(void* array, size_t index, float value) {
-  float word[2] = {value, 0};
-  static_cast<typename T::Bits*>(array)[index] = T::Narrow(word);
 }
 
 }  // namespace jx

@@ -3,18 +3,19 @@
 // free.
 #pragma once
 
+#include "core/block.h"
 #include "core/layout.h"
 
 namespace jx {
 
 // Shows the host that this rank is in a long wait.
-template <class Block>
+template <BlockLike Block>
 JX_DEVICE void ShowWaiting(const Peers& peers) {
   Block::Store(&peers.mailbox->waited_at, Block::Now());
 }
 
 // That, and whether the host wants the wait ended.
-template <class Block>
+template <BlockLike Block>
 JX_DEVICE bool IsStopped(const Peers& peers) {
   ShowWaiting<Block>(peers);
   return Block::Load(&peers.mailbox->stop) != 0;
@@ -22,7 +23,7 @@ JX_DEVICE bool IsStopped(const Peers& peers) {
 
 // Whether there is a reason to stop waiting. `look` counts from 1, and `since` is when the wait
 // began. A look reads one peer's greeting, and only one in kMaxRanks goes as far as the host.
-template <class Block>
+template <BlockLike Block>
 JX_DEVICE bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uint64_t since) {
   if (Block::Load(&peers.control->state) != peers.generation) return true;
   if (Block::Load(&peers.header()->alarm) || Block::Now() > since + peers.timeout_ns) return true;
@@ -34,12 +35,12 @@ JX_DEVICE bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uin
 
 // Marks this rank failed, which ends its waits and keeps it from ever posting again. True for the
 // first caller only, who must then call `Report`.
-template <class Block>
+template <BlockLike Block>
 JX_DEVICE bool GiveUp(const Peers& peers) {
   return Block::CompareAndSwap(&peers.control->state, peers.generation, peers.generation + 1);
 }
 
-template <class Block>
+template <BlockLike Block>
 JX_DEVICE Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
   const Header* header = peers.header();
   if (uint32_t alarm = Block::LoadAcquire(&header->alarm)) return header->failures[alarm - 1];
@@ -69,7 +70,7 @@ JX_DEVICE Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
 }
 
 // Tells the host and every peer.
-template <class Block>
+template <BlockLike Block>
 JX_DEVICE void Publish(const Peers& peers, const Failure& failure) {
   Failure* report = &peers.mailbox->failure;
   report->rank = failure.rank;
@@ -84,7 +85,7 @@ JX_DEVICE void Publish(const Peers& peers, const Failure& failure) {
   }
 }
 
-template <class Block>
+template <BlockLike Block>
 JX_COLD void Report(const Peers& peers, uint32_t epoch, int awaited) {
   Publish<Block>(peers, Diagnose<Block>(peers, epoch, awaited));
 }

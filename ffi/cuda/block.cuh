@@ -1,13 +1,24 @@
-// How shared kernel code runs on a GPU. Blocks are one-dimensional, and whole warps.
+// A GPU's block: one-dimensional, and whole warps. core/block.h explains each member.
 #pragma once
 
+#include <cuda_fp8.h>
+
+#include <type_traits>
+
+#include "core/block.h"
+#include "cuda/number.cuh"
 #include "cuda/ptx.cuh"
 
 namespace jx::cuda {
 
+// A type of T's size that CUDA's cache hints take.
+template <class T>
+using Builtin = std::conditional_t<sizeof(T) == sizeof(uint4), uint4,
+                                   std::conditional_t<sizeof(T) == sizeof(uint2), uint2, T>>;
+
 struct Block {
   static constexpr int kLanes = 32;
-  static constexpr uint32_t kSpins = 1024;  // Between two looks at the clock.
+  static constexpr uint32_t kSpins = 1024;
 
   static JX_DEVICE int Thread() { return threadIdx.x; }
   static JX_DEVICE int Threads() { return blockDim.x; }
@@ -28,7 +39,6 @@ struct Block {
     return BitCast<T>(parts);
   }
 
-  // Every thread gets the result, with the same bits if `combine` is commutative.
   template <class T, class Combine>
   static JX_DEVICE T WarpReduce(T value, Combine combine) {
     JX_UNROLL
@@ -36,7 +46,6 @@ struct Block {
     return value;
   }
 
-  // The same over the block. It is a barrier, and may be called back to back.
   template <class T, class Combine>
   static JX_DEVICE T Reduce(T value, Combine combine) {
     __shared__ T partials[kLanes];
@@ -56,7 +65,6 @@ struct Block {
     return value;
   }
 
-  // Global memory that other ranks or the host may touch, at system scope.
   template <class T>
   static JX_DEVICE T Load(const T* from) {
     return ptx::LoadRelaxedSystem(from);
@@ -72,37 +80,50 @@ struct Block {
   static JX_DEVICE void StoreIf(bool wanted, Vector* to, const Vector& value) {
     ptx::StoreRelaxedSystemIf(wanted, to, value);
   }
-  // Keeps the compiler from working the address out again at each use.
-  template <class T>
-  static JX_DEVICE T* Opaque(T* address) {
-    return ptx::Opaque(address);
+  static JX_DEVICE uint32_t LoadAcquire(const uint32_t* from) {
+    return ptx::LoadAcquireSystem(from);
   }
-  // A value from some time since the launch began. A multiprocessor's warps share one fetch.
+  static JX_DEVICE void StoreRelease(uint32_t* to, uint32_t value) {
+    ptx::StoreReleaseSystem(to, value);
+  }
+  static JX_DEVICE bool CompareAndSwap(uint32_t* at, uint32_t expected, uint32_t desired) {
+    return ptx::CompareAndSwapAcqRelSystem(at, expected, desired) == expected;
+  }
+  static JX_DEVICE void Fence() { ptx::FenceSequentialSystem(); }
+  static JX_DEVICE void AddRelaxed(uint64_t* to, uint64_t value) {
+    ptx::AddRelaxedDevice(to, value);
+  }
+  // A multiprocessor's warps share one fetch.
   template <class T>
   static JX_DEVICE T LoadSinceLaunch(const T* from) {
     return __ldca(from);
   }
-  static JX_DEVICE void AddRelaxed(uint64_t* to, uint64_t value) {
-    ptx::AddRelaxedDevice(to, value);
+
+  template <class T>
+  static JX_DEVICE T LoadOnce(const T* from) {
+    return BitCast<T>(__ldcs(reinterpret_cast<const Builtin<T>*>(from)));
   }
   template <class T>
-  static JX_DEVICE T LoadAcquire(const T* from) {
-    return ptx::LoadAcquireSystem(from);
+  static JX_DEVICE void StoreOnce(T* to, const T& value) {
+    __stcs(reinterpret_cast<Builtin<T>*>(to), BitCast<Builtin<T>>(value));
   }
   template <class T>
-  static JX_DEVICE void StoreRelease(T* to, T value) {
-    ptx::StoreReleaseSystem(to, value);
+  static JX_DEVICE T* Opaque(T* address) {
+    return ptx::Opaque(address);
   }
-  template <class T>
-  static JX_DEVICE bool CompareAndSwap(T* at, T expected, T desired) {
-    return ptx::CompareAndSwapAcqRelSystem(at, expected, desired) == expected;
-  }
-  static JX_DEVICE void Fence() { ptx::FenceSequentialSystem(); }
 
   static JX_DEVICE uint64_t Now() { return ptx::Nanoseconds(); }
-
-  // One turn of a wait. False when it is time to look at the clock.
   static JX_DEVICE bool Spin(uint32_t spins) { return spins % kSpins != 0; }
+
+  template <class Format>
+  using Number = cuda::Number<Format>;
+  static JX_DEVICE uint32_t ToE4m3(float first, float second) {
+    return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
+  }
+  static JX_DEVICE float MultiplyAdd(float a, float b, float c) { return fmaf(a, b, c); }
+  static JX_DEVICE float InverseSqrt(float x) { return rsqrtf(x); }
 };
+
+static_assert(BlockLike<Block>);
 
 }  // namespace jx::cuda

@@ -1,7 +1,5 @@
 #include "cuda/memory.h"
 
-#include <stdexcept>
-
 namespace jx::cuda {
 namespace {
 

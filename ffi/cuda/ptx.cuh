@@ -1,10 +1,17 @@
-// All inline PTX. Memory operations are named by their ordering and scope.
+// All PTX: from CCCL where that gives the same machine code, and otherwise inline, with the reason.
+// Memory operations are named by their ordering and scope.
 #pragma once
+
+#include <cuda/ptx>
 
 #include "core/portable.h"
 
 namespace jx::cuda::ptx {
 
+namespace cccl = ::cuda::ptx;
+
+// These accesses are inline because `cuda::atomic_ref` cannot name the global space. It makes
+// generic ones (LD for LDG), and for an add a test of the space. Nor has it vectors or predicates.
 JX_DEVICE uint32_t LoadRelaxedSystem(const uint32_t* from) {
   uint32_t value;
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
@@ -49,18 +56,8 @@ JX_DEVICE uint32_t LoadAcquireSystem(const uint32_t* from) {
   return value;
 }
 
-JX_DEVICE uint64_t LoadAcquireSystem(const uint64_t* from) {
-  uint64_t value;
-  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
-  return value;
-}
-
 JX_DEVICE void StoreReleaseSystem(uint32_t* to, uint32_t value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
-}
-
-JX_DEVICE void StoreReleaseSystem(uint64_t* to, uint64_t value) {
-  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
 JX_DEVICE uint32_t CompareAndSwapAcqRelSystem(uint32_t* at, uint32_t expected, uint32_t desired) {
@@ -72,21 +69,13 @@ JX_DEVICE uint32_t CompareAndSwapAcqRelSystem(uint32_t* at, uint32_t expected, u
   return old;
 }
 
-JX_DEVICE uint64_t CompareAndSwapAcqRelSystem(uint64_t* at, uint64_t expected, uint64_t desired) {
-  uint64_t old;
-  asm volatile("atom.acq_rel.sys.global.cas.b64 %0, [%1], %2, %3;"
-               : "=l"(old)
-               : "l"(at), "l"(expected), "l"(desired)
-               : "memory");
-  return old;
-}
-
 JX_DEVICE void AddRelaxedDevice(uint64_t* to, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
-JX_DEVICE void FenceSequentialSystem() { asm volatile("fence.sc.sys;" ::: "memory"); }
+JX_DEVICE void FenceSequentialSystem() { cccl::fence(cccl::sem_sc, cccl::scope_sys); }
 
+// No instruction: they hide from the compiler where a value came from.
 template <class T>
 JX_DEVICE T* Opaque(T* address) {
   asm volatile("" : "+l"(address));
@@ -98,17 +87,13 @@ JX_DEVICE int Opaque(int value) {
   return value;
 }
 
-JX_DEVICE uint64_t Nanoseconds() {
-  uint64_t now;
-  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
-  return now;
-}
+JX_DEVICE uint64_t Nanoseconds() { return cccl::get_sreg_globaltimer(); }
 
 // Clusters. Below capability 90 these are never reached.
 #if __CUDA_ARCH__ >= 900
-#define JX_CLUSTER_ASM(...) asm volatile(__VA_ARGS__)
+#define JX_WITH_CLUSTERS(...) __VA_ARGS__
 #else
-#define JX_CLUSTER_ASM(...) __trap()
+#define JX_WITH_CLUSTERS(...) __trap()
 #endif
 
 JX_DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -116,43 +101,48 @@ JX_DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to
 // A barrier in shared memory opens, once, when it has been told how many bytes to expect and they
 // have been sent to it, in either order.
 JX_DEVICE void MakeBarrierReleaseCluster(uint64_t* barrier) {
-  JX_CLUSTER_ASM(
-      "mbarrier.init.shared::cta.b64 [%0], 1;"
-      "fence.mbarrier_init.release.cluster;" ::"r"(SharedAddress(barrier)) : "memory");
+  JX_WITH_CLUSTERS(cccl::mbarrier_init(barrier, 1));
+  JX_WITH_CLUSTERS(cccl::fence_mbarrier_init(cccl::sem_release, cccl::scope_cluster));
 }
 
+// Inline, because CUDA 12.8's CCCL has only the form that releases.
 JX_DEVICE void ExpectBytes(uint64_t* barrier, uint32_t bytes) {
-  JX_CLUSTER_ASM("mbarrier.arrive.expect_tx.relaxed.cluster.shared::cta.b64 _, [%0], %1;" ::"r"(
-                     SharedAddress(barrier)),
-                 "r"(bytes) : "memory");
+  JX_WITH_CLUSTERS(
+      asm volatile("mbarrier.arrive.expect_tx.relaxed.cluster.shared::cta.b64 _, [%0], %1;" ::"r"(
+                       SharedAddress(barrier)),
+                   "r"(bytes) : "memory"));
 }
 
 JX_DEVICE void ArriveRelaxedCluster() {
-  JX_CLUSTER_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
+  JX_WITH_CLUSTERS(cccl::barrier_cluster_arrive(cccl::sem_relaxed));
 }
 
-JX_DEVICE void WaitAcquireCluster() { JX_CLUSTER_ASM("barrier.cluster.wait;" :: : "memory"); }
+JX_DEVICE void WaitAcquireCluster() { JX_WITH_CLUSTERS(cccl::barrier_cluster_wait()); }
 
 // Stores to the shared memory of another block of the cluster, and counts it on that block's
-// barrier.
+// barrier. Inline, because CCCL has no `mapa`.
 JX_DEVICE void SendCluster(uint32_t block, void* to, uint64_t value, uint64_t* barrier) {
-  JX_CLUSTER_ASM(
+  JX_WITH_CLUSTERS(asm volatile(
       "{ .reg .u32 to, barrier;"
       "mapa.shared::cluster.u32 to, %0, %2;"
       "mapa.shared::cluster.u32 barrier, %1, %2;"
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u64 [to], %3, [barrier]; }" ::"r"(
           SharedAddress(to)),
-      "r"(SharedAddress(barrier)), "r"(block), "l"(value) : "memory");
+      "r"(SharedAddress(barrier)), "r"(block), "l"(value) : "memory"));
 }
 
+// Inline, because with CCCL's the compiler lays out the loop that waits, and what follows it,
+// differently.
 JX_DEVICE bool HasOpenedAcquireCluster(uint64_t* barrier) {
   uint32_t open = 0;
-  JX_CLUSTER_ASM(
+  JX_WITH_CLUSTERS(asm volatile(
       "{ .reg .pred open;"
       "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 open, [%1], 0;"
-      "selp.u32 %0, 1, 0, open; }" : "=r"(open) : "r"(SharedAddress(barrier)) : "memory");
+      "selp.u32 %0, 1, 0, open; }" : "=r"(open) : "r"(SharedAddress(barrier)) : "memory"));
   return open;
 }
+
+// The rest is inline because CCCL has none of these instructions.
 
 // One instruction each. Subnormals count as zero.
 JX_DEVICE float Exp2Approximate(float x) {

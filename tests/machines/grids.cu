@@ -66,7 +66,8 @@ int main(int, char** given) {
   arguments.rows = 24 * kMultiprocessors;  // Every grid that is expected divides it.
   for (int hidden : {2048, 4096, 8192, 16384, 2048}) {
     const int chunks = hidden / jx::BFloat16::kPerVector / kChunk;
-    LaunchStriding<jx::BFloat16, Usual<2, false>, Codes::kNone>({{gpu}}, arguments, chunks);
+    LaunchStriding<jx::cuda::Number<jx::BFloat16>, Usual<2, false>, Codes::kNone>(
+        {{gpu}}, arguments, chunks);
     printf("%d ", blocks / kMultiprocessors);
   }
   printf("%d\n", queries);

@@ -4,10 +4,7 @@
 #include <cfloat>
 
 #include "core/all_reduce/arguments.h"
-
-#ifdef __CUDACC__
-#include <cuda_fp8.h>
-#endif
+#include "core/block.h"
 
 namespace jx::all_reduce {
 
@@ -22,19 +19,8 @@ JX_DEVICE uint32_t LargestMagnitude(const Floats<T>& values) {
   return largest;
 }
 
-// The codes of two values, the first in the low bits. All round to nearest even and saturate.
-JX_DEVICE uint32_t ToE4m3(float first, float second) {
-#ifdef __CUDA_ARCH__
-  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
-#else
-  auto one = [](float value) {
-    uint32_t sign = BitCast<uint32_t>(value) >> 31 << 7;
-    return value != value ? 0x7f : sign | NarrowMagnitude<3, 7>(Min(fabsf(value), 448.0f));
-  };
-  return one(first) | one(second) << 8;
-#endif
-}
-
+// As `Block::ToE4m3`: the codes of two values, the first in the low bits. Both round to nearest
+// even and saturate.
 JX_DEVICE uint32_t ToInt8(float first, float second) {
   auto one = [](float value) {
     // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
@@ -65,12 +51,13 @@ struct Scale {
 };
 
 // `largest` is the group's largest magnitude. A given scale needs only to know if that is NaN.
+template <BlockLike Block>
 JX_DEVICE Scale ScaleOf(const Coding& coding, int64_t row, float largest) {
   float given =
       coding.scale.data ? LoadElement<Float32>(coding.scale.data, row * coding.scale.stride) : 1;
   if (!(given >= FLT_MIN && given <= FLT_MAX) || largest != largest) given = NaN();
   if (coding.format == Format::kNvFp4) {
-    uint32_t code = Max(ToE4m3(largest / 6 / given, 0) & 0x7f, 1u);
+    uint32_t code = Max(Block::ToE4m3(largest / 6 / given, 0) & 0x7f, 1u);
     return {WidenMagnitude<3, 7>(code) * given, code};
   }
   float scale = given;
@@ -93,7 +80,7 @@ JX_DEVICE void StoreScale(const Coding& coding, int64_t group, const Scale& scal
 }
 
 // A vector's codes, packed from the low bits up.
-template <class T>
+template <BlockLike Block, NumberLike T>
 JX_DEVICE uint64_t Encode(const Coding& coding, Floats<T> values, const Scale& scale) {
   const float reciprocal = 1 / scale.divisor, divisor = fminf(scale.divisor, FLT_MAX);
   // Under a computed fp8 scale no quotient overflows. Any other may, and then saturates.
@@ -114,7 +101,7 @@ JX_DEVICE uint64_t Encode(const Coding& coding, Floats<T> values, const Scale& s
   if (coding.format == Format::kInt8) return pack(8, [](float x, float y) { return ToInt8(x, y); });
   if (coding.format == Format::kNvFp4)
     return pack(4, [](float x, float y) { return ToE2m1(x, y); });
-  return pack(8, [](float x, float y) { return ToE4m3(x, y); });
+  return pack(8, [](float x, float y) { return Block::ToE4m3(x, y); });
 }
 
 }  // namespace jx::all_reduce

@@ -8,7 +8,7 @@ namespace jx::all_reduce {
 
 // Unless the launch is `Known` to be aligned, a row's last vector may be short, and reads as zeros
 // past its end. `kOnce` rows, which are aligned, are the first to leave the GPU's cache.
-template <class T, class Known, bool kOnce = false>
+template <NumberLike T, BlockLike Block, class Known, bool kOnce = false>
 class Row {
  public:
   static constexpr int N = T::kPerVector;
@@ -34,18 +34,13 @@ class Row {
   }
 
   JX_DEVICE Vector Load(const std::byte* array, int v) const {
-#ifdef __CUDA_ARCH__
-    if constexpr (kOnce)
-      return BitCast<Vector>(__ldcs(reinterpret_cast<const uint4*>(Address(array, v))));
-#endif
+    if constexpr (kOnce) return Block::LoadOnce(reinterpret_cast<const Vector*>(Address(array, v)));
     return Read<T>(Address(array, v), v * N);
   }
 
   JX_DEVICE void Store(std::byte* array, int v, const Vector& vector) const {
     auto* to = reinterpret_cast<Bits*>(Address(array, v));
-#ifdef __CUDA_ARCH__
-    if constexpr (kOnce) return __stcs(reinterpret_cast<uint4*>(to), BitCast<uint4>(vector));
-#endif
+    if constexpr (kOnce) return Block::StoreOnce(reinterpret_cast<Vector*>(to), vector);
     if (Known::kAligned || a_.aligned) {
       *reinterpret_cast<Vector*>(to) = vector;
     } else {
@@ -83,22 +78,13 @@ class Row {
     float total = 0;
     JX_UNROLL
     for (int i = 0; i < N; i++) {
-#ifdef __CUDA_ARCH__
-      if (Has(v, i)) total = fmaf(values[i], values[i], total);
-#else
-      if (Has(v, i)) total += values[i] * values[i];  // Here fmaf is a library call.
-#endif
+      if (Has(v, i)) total = Block::MultiplyAdd(values[i], values[i], total);
     }
     return total;
   }
 
   JX_DEVICE float InverseDeviation(float squares) const {
-    const float variance = fmaf(squares, a_.inverse_hidden, a_.eps);
-#ifdef __CUDA_ARCH__
-    return rsqrtf(variance);
-#else
-    return 1 / sqrtf(variance);
-#endif
+    return Block::InverseSqrt(fmaf(squares, a_.inverse_hidden, a_.eps));
   }
 
   JX_DEVICE Loaded Weight(int v) const { return Fetch(a_.weight, v); }

@@ -9,7 +9,7 @@
 namespace jx::all_reduce {
 
 // `Known` is a `Usual` or an `Any`.
-template <class T, class Block, class Known>
+template <NumberLike T, BlockLike Block, class Known>
 struct Shots {
   Exchange<Block>& exchange;
   const SlotMap& slot_map;

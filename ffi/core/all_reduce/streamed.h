@@ -10,7 +10,7 @@
 
 namespace jx::all_reduce {
 
-template <class T, class Block>
+template <NumberLike T, BlockLike Block>
 class Streamed {
  public:
   JX_DEVICE Streamed(const Peers& peers, const Arguments& a) : a_(a), exchange_(peers) {}
@@ -30,7 +30,7 @@ class Streamed {
   }
 
  private:
-  using Row = all_reduce::Row<T, Any<false>>;
+  using Row = all_reduce::Row<T, Block, Any<false>>;
   static constexpr int N = T::kPerVector;
 
   template <class Body>
@@ -113,11 +113,11 @@ class Streamed {
       }
       auto larger = [](uint32_t left, uint32_t right) { return Max(left, right); };
       largest = groups == 1 ? Block::Reduce(largest, larger) : Block::WarpReduce(largest, larger);
-      const Scale scale = ScaleOf(a_.coding, row.index(), BitCast<float>(largest));
+      const Scale scale = ScaleOf<Block>(a_.coding, row.index(), BitCast<float>(largest));
       if (member == 0) StoreScale(a_.coding, row.index() * groups + g, scale);
 
       for (int v = begin / N + member; v * N < end; v += team) {
-        const uint64_t codes = Encode(a_.coding, Unpack<T>(normed(v)), scale);
+        const uint64_t codes = Encode<Block>(a_.coding, Unpack<T>(normed(v)), scale);
         std::byte* to = a_.coding.values + size_t(row.index() * a_.hidden + v * N) * bits / 8;
         for (int byte = 0; byte < N * bits / 8; byte++) {
           if (inside(v, byte * 8 / bits)) to[byte] = std::byte(codes >> 8 * byte);

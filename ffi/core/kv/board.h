@@ -2,7 +2,7 @@
 // is needed to reach it, unless the link spans hosts.
 #pragma once
 
-#include "core/portable.h"
+#include "core/kv/block.h"
 
 namespace jx::kv {
 
@@ -31,18 +31,18 @@ struct Board {
   }
 
   // A GPU takes over a microsecond for it, so a call looks once, and then only in a long wait.
-  template <class Block>
+  template <KvBlockLike Block>
   JX_DEVICE Presences Look() const {
     return {Block::Load(reinterpret_cast<const uint64_t*>(presence))};
   }
 
-  template <class Block>
+  template <KvBlockLike Block>
   JX_DEVICE void MarkLost(int side) {
     Block::Store(&presence[side], uint32_t(kLost));
   }
 
   // For one thread, under the lock.
-  template <class Block>
+  template <KvBlockLike Block>
   JX_DEVICE void Show(const Counts& current) {
     struct Words {
       uint64_t words[sizeof(Counts) / sizeof(uint64_t)];

@@ -59,7 +59,7 @@ struct Directory {
 
   // Gives `body` the index and a copy of each slot. Several loads are in flight at once, since the
   // source reads them from another device.
-  template <class Block, class Body>
+  template <KvBlockLike Block, class Body>
   JX_DEVICE void ForEachSlot(int32_t begin, int32_t end, Body body) const {
     constexpr int kInFlight = 6;
     const int32_t stride = Block::Threads();
@@ -76,26 +76,26 @@ struct Directory {
     }
   }
 
-  template <class Block, class Body>
+  template <KvBlockLike Block, class Body>
   JX_DEVICE void ForEachUsed(Body body) const {
     ForEachSlot<Block>(0, header->top, [&](int32_t index, const Slot& slot) {
       if (slot.state() != State::kFree) body(index, slot);
     });
   }
 
-  template <class Block, class Body>
+  template <KvBlockLike Block, class Body>
   JX_DEVICE void ForEachEvicted(int32_t request, Body body) const {
     ForEach<Block>(0, Min<uint64_t>(header->evictions, capacity[kDevice]), [&](int32_t index) {
       if (evicted()[index] == uint32_t(request) + 1) body(evicted()[index]);
     });
   }
 
-  template <class Block>
+  template <KvBlockLike Block>
   JX_DEVICE void ForgetEviction(int32_t request) const {
     ForEachEvicted<Block>(request, [](uint32_t& entry) { entry = 0; });
   }
 
-  template <class Block>
+  template <KvBlockLike Block>
   JX_DEVICE void Advance(int32_t request, State from, State to) const {
     ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
       if (slot.request != request || slot.state() != from) return;
@@ -104,7 +104,7 @@ struct Directory {
   }
 
   // Frees the request if it is in this state. A barrier.
-  template <class Block>
+  template <KvBlockLike Block>
   JX_DEVICE void Free(int32_t request, State state) const {
     struct Freed {
       int32_t slots[2];

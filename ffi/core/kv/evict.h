@@ -28,7 +28,7 @@ struct Candidate {
 };
 
 // It has no slots if there is none.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE Candidate Oldest(const Directory& directory) {
   auto older = [](Candidate a, const Candidate& b) {
     if (a.age == b.age) a.slots = a.slots + b.slots;
@@ -44,7 +44,7 @@ JX_DEVICE Candidate Oldest(const Directory& directory) {
 
 // A radix search for the least age such that a tier would hold `size` without the ready requests
 // from age `first` up to it. `room` grows by their slots. It gives 0 if there is no such age.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE uint64_t LastAgeToEvict(const Directory& directory, uint64_t first, int32_t size,
                                   Room& room) {
   constexpr int kBits = 3, kDigits = 1 << kBits;
@@ -91,7 +91,7 @@ struct alignas(16) Victim {
 };
 
 // A bitonic network in which every comparison ascends, so that it takes any count. A barrier.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE void SortByAge(Piece* victims, uint32_t count) {
   for (uint32_t sorted = 1; sorted < count; sorted *= 2) {
     for (uint32_t gap = sorted; gap > 0; gap /= 2) {
@@ -110,7 +110,7 @@ JX_DEVICE void SortByAge(Piece* victims, uint32_t count) {
 
 // Evicts the ready requests of `tier` up to age `last`. Each was needed for at least one slot, so
 // they are no more than the send's pages, and fit in its set and its list of pieces. A barrier.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE void EvictUpTo(const Transfer& t, Tier tier, uint64_t last) {
   const Directory& directory = t.directory;
   Directory::Header& header = *directory.header;
@@ -145,7 +145,7 @@ JX_DEVICE void EvictUpTo(const Transfer& t, Tier tier, uint64_t last) {
 
 // Frees `size` slots in one tier, or changes nothing and gives false. Requests are passed over from
 // the oldest on until a tier would have room, and only those in that tier are evicted.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE bool MakeRoom(const Transfer& t, int32_t size, Tier& tier) {
   const Directory& directory = t.directory;
   Directory::Header& header = *directory.header;

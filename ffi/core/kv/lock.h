@@ -14,7 +14,7 @@ namespace jx::kv {
 inline constexpr uint64_t kLockGraceNs = 250'000'000;
 
 // A wait for the other side. It is false at the deadline, or once `is_futile(presences)`.
-template <class Block, class Ready, class Futile>
+template <KvBlockLike Block, class Ready, class Futile>
 JX_DEVICE bool WaitUntil(const Transfer& t, uint64_t deadline, Ready ready, Futile is_futile) {
   JX_NO_UNROLL
   for (uint32_t spins = 1; !ready(); spins++) {
@@ -26,7 +26,7 @@ JX_DEVICE bool WaitUntil(const Transfer& t, uint64_t deadline, Ready ready, Futi
 }
 
 // For one thread. A side that keeps the lock past the deadline is lost, and the lock with it.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE bool TakeLock(const Transfer& t) {
   uint32_t* wants_lock = t.directory.header->wants_lock;
   const End other = End(1 - t.side);
@@ -48,7 +48,7 @@ JX_DEVICE bool TakeLock(const Transfer& t) {
 
 // Runs `body`, which gives every thread the same status, with the whole block under the lock. The
 // hosts are then shown the counts if `shows(status)`.
-template <class Block, class Body, class Shows>
+template <KvBlockLike Block, class Body, class Shows>
 JX_DEVICE Status Locked(const Transfer& t, Body body, Shows shows) {
   const bool first = Block::Thread() == 0;
   if (!Block::All(!first || TakeLock<Block>(t))) return kBroken;
@@ -60,7 +60,7 @@ JX_DEVICE Status Locked(const Transfer& t, Body body, Shows shows) {
   return status;
 }
 
-template <class Block, class Body>
+template <KvBlockLike Block, class Body>
 JX_DEVICE Status Locked(const Transfer& t, Body body) {
   return Locked<Block>(t, body, [](Status) { return true; });
 }

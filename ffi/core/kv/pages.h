@@ -1,25 +1,24 @@
 // Checking lists of pages, with one block.
-//
-// In this folder, `Block` also has `Increment` and `Claim`, which are atomic within the block.
 #pragma once
 
+#include "core/kv/block.h"
 #include "core/kv/work.h"
 
 namespace jx::kv {
 
 inline constexpr int32_t kSkipped = -1;
 
-template <class Block, class Body>
+template <KvBlockLike Block, class Body>
 JX_DEVICE void ForEach(int64_t begin, int64_t end, Body body) {
   for (int64_t i = begin + Block::Thread(); i < end; i += Block::Threads()) body(i);
 }
 
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE int32_t Sum(int32_t value) {
   return Block::Reduce(value, [](int32_t a, int32_t b) { return a + b; });
 }
 
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE int32_t Largest(int32_t value) {
   return Block::Reduce(value, [](int32_t a, int32_t b) { return Max(a, b); });
 }
@@ -44,7 +43,7 @@ struct PageListSummary {
   uint32_t checksum[2];  // Of the entries, in their order.
 };
 
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE PageListSummary Summarise(const PageList& pages) {
   auto combine = [](const PageListSummary& a, const PageListSummary& b) {
     return PageListSummary{a.listed + b.listed,
@@ -69,14 +68,14 @@ struct PageSet {
   // Over half of it stays empty.
   static size_t SizeFor(size_t listed) { return 2 * listed + 1; }
 
-  template <class Block>
+  template <KvBlockLike Block>
   JX_DEVICE void Clear() const {
     ForEach<Block>(0, size, [&](int64_t i) { table[i] = kSkipped; });
     Block::Sync();
   }
 
   // False if it was there already.
-  template <class Block>
+  template <KvBlockLike Block>
   JX_DEVICE bool Insert(int32_t page) const {
     for (uint32_t at = Home(page);; at = Next(at)) {
       int32_t held = Block::AtomicCas(table + at, kSkipped, page);
@@ -95,7 +94,7 @@ struct PageSet {
   JX_DEVICE uint32_t Next(uint32_t at) const { return at + 1 == size ? 0 : at + 1; }
 };
 
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE bool AllDiffer(const PageList& pages, const PageSet& set) {
   set.Clear<Block>();
   bool differ = true;
@@ -114,7 +113,7 @@ struct Pairing {
 };
 
 // The pieces of copy_pages. They may run in any order, because no page is both read and written.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE void PairPages(const Pairing& pairing) {
   const PageList &sources = pairing.pages[kSource], &targets = pairing.pages[kTarget];
   Work& work = *pairing.work;

@@ -7,7 +7,7 @@ namespace jx::kv {
 
 // Lists in `t.found` the slots that the target's pages could take from, and counts them in the
 // work's tally. False if the request is not ready.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE bool FindSlots(const Transfer& t) {
   const int32_t request = *t.request;
   const int64_t parts_listed = int64_t(t.pages.length) * t.parts[kTarget];
@@ -23,7 +23,7 @@ JX_DEVICE bool FindSlots(const Transfer& t) {
 }
 
 // Makes a piece of each part of those slots that has a target. Returns how many pages get any.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE int32_t CutPieces(const Transfer& t) {
   Work& work = *t.work;
   const int32_t slots = work.tally;
@@ -45,7 +45,7 @@ JX_DEVICE int32_t CutPieces(const Transfer& t) {
 }
 
 // A source is marked closed after its last send, so a request that is absent then never comes.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE Status Claim(const Transfer& t, int32_t listed, Presences sides) {
   const Directory& directory = t.directory;
   if (FindSlots<Block>(t)) {
@@ -60,7 +60,7 @@ JX_DEVICE Status Claim(const Transfer& t, int32_t listed, Presences sides) {
 }
 
 // Looks for the request again after each send. It polls its own device, without the lock.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE Status AwaitRequest(const Transfer& t, int32_t listed, Presences sides) {
   const Directory::Header& header = *t.directory.header;
   const uint64_t deadline = Block::Now() + t.timeout_ns;
@@ -83,7 +83,7 @@ JX_DEVICE Status AwaitRequest(const Transfer& t, int32_t listed, Presences sides
 }
 
 struct OpenReceive {
-  template <class Block>
+  template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     SideRanks<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
       return in_range && AllDiffer<Block>(t.pages, t.set) ? AwaitRequest<Block>(t, listed, sides)
@@ -93,7 +93,7 @@ struct OpenReceive {
 };
 
 struct CloseReceive {
-  template <class Block>
+  template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     if (t.work->status != kOk) return;
     SideRanks<Block>(t).Close([&] {
@@ -105,7 +105,7 @@ struct CloseReceive {
 
 // Either side may drop a request that is ready. It is a call with nothing to move or close.
 struct Release {
-  template <class Block>
+  template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     SideRanks<Block>(t).Open([&](bool in_range, int32_t, Presences) {
       if (!in_range) return kBadIndex;

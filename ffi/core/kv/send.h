@@ -7,7 +7,7 @@
 namespace jx::kv {
 
 // Lists the pages as pieces. Until `TakeSlots`, a piece's target is its position in the list.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE void ListPages(const Transfer& t) {
   ForEach<Block>(0, t.pages.length, [&](int32_t position) {
     const int32_t page = t.pages.entries[position];
@@ -19,7 +19,7 @@ JX_DEVICE void ListPages(const Transfer& t) {
 
 // Takes low slots first, which keeps `top`, and so every search, small. `top` is that of the slots
 // that were in use before.
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE void TakeSlots(const Transfer& t, Tier tier, int32_t size, int32_t top) {
   const Directory& directory = t.directory;
   Directory::Header& header = *directory.header;
@@ -48,7 +48,7 @@ JX_DEVICE void TakeSlots(const Transfer& t, Tier tier, int32_t size, int32_t top
   header.overflows += tier == kHost;
 }
 
-template <class Block>
+template <KvBlockLike Block>
 JX_DEVICE Status Reserve(const Transfer& t, bool in_range, int32_t listed, Presences sides) {
   const Directory& directory = t.directory;
   const int32_t request = *t.request, size = Max(listed, 1);
@@ -74,7 +74,7 @@ JX_DEVICE Status Reserve(const Transfer& t, bool in_range, int32_t listed, Prese
 }
 
 struct OpenSend {
-  template <class Block>
+  template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     SideRanks<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
       auto reserve = [&] {
@@ -88,7 +88,7 @@ struct OpenSend {
 };
 
 struct CloseSend {
-  template <class Block>
+  template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     if (t.work->status != kOk) return;
     SideRanks<Block>(t).Close([&] {

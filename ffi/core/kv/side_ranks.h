@@ -10,7 +10,7 @@
 
 namespace jx::kv {
 
-template <class Block>
+template <KvBlockLike Block>
 class SideRanks {
  public:
   // On CUDA, `transfer` must be a __grid_constant__ argument.

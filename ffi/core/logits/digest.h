@@ -35,7 +35,7 @@ struct Digest {
   JX_HOST_DEVICE bool KeepsMaxima(float temperature) const { return lists || temperature > 0; }
 };
 
-template <class Block, bool kOnce>
+template <LogitsBlockLike Block, bool kOnce>
 JX_DEVICE float TileMass(const Tile<Block, kOnce>& tile, float shift, float scale) {
   float weights[tile.kSize];
   JX_UNROLL
@@ -50,7 +50,7 @@ JX_DEVICE float TileMass(const Tile<Block, kOnce>& tile, float shift, float scal
 }
 
 // Run by one warp. `kOnce` is for logits that would push the digest out of the cache.
-template <class Block, bool kOnce = false>
+template <LogitsBlockLike Block, bool kOnce = false>
 JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index) {
   const Row row{digest.shard, row_index};
   const float temperature = digest.temperature.values ? digest.temperature[row_index] : 0;

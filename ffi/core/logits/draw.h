@@ -17,7 +17,7 @@ struct Distribution {
   JX_HOST_DEVICE float Scaled(float logit) const {
     return (fminf(logit, kLargest) - whole.shift()) * inverse_temperature;
   }
-  template <class Block>
+  template <LogitsBlockLike Block>
   JX_DEVICE float Weight(float logit) const {
     return Block::Exp2((fminf(logit, kLargest) - whole.shift()) * exponent_scale);
   }
@@ -32,7 +32,7 @@ struct Distribution {
 };
 
 // Draws from the first `count` tokens of the list.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE Key DrawFromList(const RowBlock<Block>& block, const Distribution& from, int count) {
   const Item* items = block.scratch.items;
   const ThreadRange<Block> mine(count);
@@ -57,7 +57,7 @@ JX_DEVICE Key DrawFromList(const RowBlock<Block>& block, const Distribution& fro
 inline constexpr int kRunners = 8;
 
 // Lists the best scores of at least `least`, in powers of 2, among the tokens at or above `floor`.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE int ListRunners(const RowBlock<Block>& block, const Distribution& from, Key floor,
                           float least) {
   const int listed = ListChunks<Block, true>(block, floor, [&](const Strip& strip, int c) {
@@ -98,7 +98,7 @@ JX_DEVICE Floors Leaders(const Item* runners, int count) {
 // The nucleus is a prefix of the sorted order, so its best score beats that of every token ahead
 // of it: it is the first leader to have little enough mass ahead. If none of these has, the
 // nucleus lies wholly ahead of the last, and the race is run again there.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE Key DrawByRace(const RowBlock<Block>& block, const Distribution& from) {
   const Key top = from.whole.key();
   auto mass_from = [&](const Floors& floors) {

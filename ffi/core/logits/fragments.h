@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/logits/block.h"
 #include "core/logits/signature.h"
-#include "core/logits/unit.h"
 #include "core/status.h"
 
 namespace jx::logits {
@@ -63,7 +63,7 @@ struct Fragments {
 };
 
 // Whether every index is in range, and no two requests write the same row.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE bool IndicesAreGood(const Fragments& f) {
   bool good = true;
   JX_NO_UNROLL
@@ -92,7 +92,7 @@ JX_DEVICE bool IndicesAreGood(const Fragments& f) {
   return Block::All(good);
 }
 
-template <class Block, class Unit>
+template <LogitsBlockLike Block, class Unit>
 JX_DEVICE void MergeFragments(const Fragments& f) {
   const bool good = IndicesAreGood<Block>(f);
   if (Block::Index() == 0 && Block::Thread() == 0) *f.status = good ? kOk : kBadIndex;

@@ -10,7 +10,7 @@
 namespace jx::logits {
 
 // Runs `fill(next)`, where `next()` hands out places from `start` on. Returns the first place left.
-template <class Block, class Fill>
+template <LogitsBlockLike Block, class Fill>
 JX_DEVICE int Append(Scratch& scratch, int start, Fill fill) {
   if (Block::Thread() == 0) scratch.count = start;
   Block::Sync();
@@ -22,7 +22,7 @@ JX_DEVICE int Append(Scratch& scratch, int start, Fill fill) {
 }
 
 // Replaces this rank's sorted list with the best k of all ranks' lists. Returns their number.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE int MergeLists(const RowBlock<Block>& block, int count, int k) {
   Team<Block>& team = block.team;
   Item* items = block.scratch.items;
@@ -60,7 +60,7 @@ JX_DEVICE int MergeLists(const RowBlock<Block>& block, int count, int k) {
 
 // Lists the chunks with a token at or above `floor` for which `wanted(strip, c)`, as far as there
 // is room. Returns their number.
-template <class Block, bool kNoisy, class Wanted>
+template <LogitsBlockLike Block, bool kNoisy, class Wanted>
 JX_DEVICE int ListChunks(const RowBlock<Block>& block, Key floor, Wanted wanted) {
   const Threshold bar = Threshold::Of(floor);
   return Append<Block>(block.scratch, 0, [&](auto next) {
@@ -81,7 +81,7 @@ JX_DEVICE int ListChunks(const RowBlock<Block>& block, Key floor, Wanted wanted)
 // Lists the best k tokens of the row whose keys are at or above `floor`, and returns their number.
 // They lie in the `listed` chunks. `keys(id, logits, keys)` makes the keys of the four tokens from
 // `id`, or 0 for one that is out.
-template <class Block, class Keys>
+template <LogitsBlockLike Block, class Keys>
 JX_DEVICE int ListBest(const RowBlock<Block>& block, int k, Key floor, int listed, Keys keys) {
   const Row& row = block.row;
   Scratch& scratch = block.scratch;

@@ -11,6 +11,7 @@
 
 #include "core/call.h"
 #include "core/exchange.h"
+#include "core/logits/block.h"
 #include "core/logits/signature.h"
 #include "core/logits/unit.h"
 
@@ -50,7 +51,7 @@ struct Merge {
   }
 };
 
-template <class Block, class Unit>
+template <LogitsBlockLike Block, class Unit>
 JX_DEVICE void MergeLogits(const Merge& merge, const Peers& peers) {
   constexpr int kBatch = 4;
   Exchange<Block> exchange(peers);

@@ -3,7 +3,7 @@
 // of a chunk of 16 ids, and so a bound on the noise of all 16.
 #pragma once
 
-#include "core/logits/order.h"
+#include "core/logits/block.h"
 
 namespace jx::logits {
 
@@ -42,7 +42,7 @@ struct Noise {
   }
 
   // The noise of the four tokens from `id`, a multiple of 4.
-  template <class Block>
+  template <LogitsBlockLike Block>
   JX_DEVICE void OfQuad(int id, float (&noise)[4]) const {
     const uint32_t chunk = Pick(ChunkWords(id).words, uint32_t(id) / kChunk);
     const Vector own = OwnWords(id);
@@ -50,7 +50,7 @@ struct Noise {
     for (int i = 0; i < 4; i++) noise[i] = Gumbel<Block>(id + i, chunk, own.words[i]);
   }
 
-  template <class Block>
+  template <LogitsBlockLike Block>
   JX_DEVICE float Of(int id) const {
     const uint32_t chunk = Pick(ChunkWords(id).words, uint32_t(id) / kChunk);
     return Gumbel<Block>(id, chunk, Pick(OwnWords(id).words, id));
@@ -79,7 +79,7 @@ struct Noise {
   }
 
   // -log(1 - u) to within a few units in the last place, with no branch.
-  template <class Block>
+  template <LogitsBlockLike Block>
   static JX_DEVICE float Exponential(uint32_t word) {
     const float u = Uniform(word);
     float series = 1.0f / 11;
@@ -89,7 +89,7 @@ struct Noise {
     return u < 0.25f ? series * u : direct;
   }
 
-  template <class Block>
+  template <LogitsBlockLike Block>
   static JX_DEVICE float Gumbel(uint32_t id, uint32_t chunk, uint32_t own) {
     const float least = Exponential<Block>(chunk) / kChunk, excess = Exponential<Block>(own);
     return -kLn2 * Block::Log2(chunk % kChunk == id % kChunk ? least : least + excess);

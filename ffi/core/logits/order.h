@@ -1,7 +1,9 @@
 // Tokens in order: the higher value first and, of equal values, the lower id.
 #pragma once
 
-#include "core/number.h"
+#include <cmath>
+
+#include "core/portable.h"
 
 namespace jx::logits {
 
@@ -39,18 +41,6 @@ struct Threshold {
     return {ValueOf(floor), FromOrdered((floor >> 32) + 1), IdOf(floor)};
   }
   JX_HOST_DEVICE float Least(int id) const { return id <= last_id ? at : above; }
-};
-
-template <class Block>
-JX_DEVICE Key WarpBest(Key key) {
-  const uint32_t value = Block::WarpMax(key >> 32);
-  return Key(value) << 32 | Block::WarpMax(key >> 32 == value ? uint32_t(key) : 0);
-}
-
-// A thread's part of a prefix sum over its block.
-template <class T>
-struct Prefix {
-  T before, total;
 };
 
 // In a sum, +inf counts as the largest float. NaN stays.

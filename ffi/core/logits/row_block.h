@@ -52,7 +52,7 @@ struct Scratch {
   uint32_t bin, before, through;
 };
 
-template <class Block>
+template <LogitsBlockLike Block>
 struct RowBlock {
   Row row;
   Team<Block>& team;
@@ -179,7 +179,7 @@ struct RowBlock {
 // The second launch of a logits op: `op(block)` for each row of this block's team.
 // The exchange and the op's settings are read before the digest is awaited. That is sound because
 // the launch just before is always this call's digest, which began after all earlier work ended.
-template <class Block, class Op>
+template <LogitsBlockLike Block, class Op>
 JX_DEVICE void ForEachRow(const Op& op, const Peers& peers, const Teams& teams, Scratch& scratch) {
   Team<Block> team(peers, teams);
   JX_NO_UNROLL

@@ -13,7 +13,7 @@ struct Lists {
   int length;
 
   // Writes the list in `scratch.items`, or -1 and NaN.
-  template <class Block, class Value>
+  template <LogitsBlockLike Block, class Value>
   JX_DEVICE void Write(const RowBlock<Block>& block, bool valid, Value value) const {
     if (block.team.twin() != 0) return;
     const size_t start = size_t(block.row.index) * length;
@@ -41,7 +41,7 @@ struct TopK {
 
   int LongestMessage() const { return Max(kReportLength, lists.length); }
 
-  template <class Block>
+  template <LogitsBlockLike Block>
   JX_DEVICE void operator()(const RowBlock<Block>& block) const {
     const LogitsSummary whole = block.Summarise(kLog2E, true).summary;
     const bool valid = !whole.has_nan() && ListTop(block, lists.length, whole.key()) > 0;
@@ -71,7 +71,7 @@ struct LogProbs {
 
   int LongestMessage() const { return kReportLength; }
 
-  template <class Block>
+  template <LogitsBlockLike Block>
   JX_DEVICE void operator()(const RowBlock<Block>& block) const {
     const int row = block.row.index, target = targets[row];
     float logits[4] = {};
@@ -118,7 +118,7 @@ struct Sample {
 
   int LongestMessage() const { return kDraws ? kLongestList : kReportLength; }
 
-  template <class Block>
+  template <LogitsBlockLike Block>
   JX_DEVICE void operator()(const RowBlock<Block>& block) const {
     const int row = block.row.index;
     const float temperature = kDraws ? digest.temperature[row] : 0, ratio = min_p[row];

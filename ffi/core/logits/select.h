@@ -6,7 +6,7 @@
 namespace jx::logits {
 
 // Thread t's share of `count` things, in one stretch, as a prefix sum needs.
-template <class Block>
+template <LogitsBlockLike Block>
 struct ThreadRange {
   int begin, end;
 
@@ -17,7 +17,7 @@ struct ThreadRange {
   }
 };
 
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE void SumBinsOverRanks(const RowBlock<Block>& block) {
   constexpr int kLength = kBins / 4;
   Team<Block>& team = block.team;
@@ -38,7 +38,7 @@ JX_DEVICE void SumBinsOverRanks(const RowBlock<Block>& block) {
 // A floor with from k to k + `slack` keys at or above it, or `low` if that has fewer than k.
 // `keys(floor, count)` calls `count(key)` once for each key at or above `floor`, and may for
 // others. Keys are distinct, and none is above `high`. With `all_ranks`, every rank's keys count.
-template <class Block, class Keys>
+template <LogitsBlockLike Block, class Keys>
 JX_DEVICE Key Select(const RowBlock<Block>& block, uint32_t k, uint32_t slack, Key low, Key high,
                      bool all_ranks, Keys keys) {
   Scratch& scratch = block.scratch;
@@ -82,7 +82,7 @@ JX_DEVICE Key Select(const RowBlock<Block>& block, uint32_t k, uint32_t slack, K
 }
 
 // The floor of exactly the best k tokens of the whole row, unless `floor` is higher.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE Key FloorOfBest(const RowBlock<Block>& block, int k, Key floor, Key top) {
   return Select(block, k, 0, floor, top, true, [&](Key low, auto count) {
     ForEachTile<Block>(block.row, low, 0, 1, [&](const Tile<Block>& tile) {

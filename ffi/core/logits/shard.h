@@ -8,7 +8,6 @@
 #include "core/call.h"
 #include "core/layout.h"
 #include "core/logits/noise.h"
-#include "core/logits/order.h"
 #include "core/logits/signature.h"
 
 namespace jx::logits {
@@ -93,7 +92,7 @@ struct Row {
 
   // Quad q of `logits` gets the four ids from `id + q * stride`, after softcap. Both are multiples
   // of 4. All the loads are in flight at once. `kOnce` spares the cache.
-  template <class Block, bool kOnce = false, int N>
+  template <LogitsBlockLike Block, bool kOnce = false, int N>
   JX_DEVICE void Load(int id, int stride, float (&logits)[N]) const {
     if (shard.dtype == DType::kFloat32) {
       LoadAs<Block, kOnce, Float32>(id, stride, logits);
@@ -110,8 +109,9 @@ struct Row {
   }
 
  private:
-  template <class Block, bool kOnce, class T, int N>
+  template <LogitsBlockLike Block, bool kOnce, class Format, int N>
   JX_DEVICE void LoadAs(int id, int stride, float (&logits)[N]) const {
+    using T = typename Block::template Number<Format>;
     using Bits = typename T::Bits;
     struct alignas(4 * sizeof(Bits)) Quad {
       Bits bits[4];
@@ -138,7 +138,7 @@ struct Row {
 };
 
 // One thread's share of a tile that its warp reads.
-template <class Block, bool kOnce = false>
+template <LogitsBlockLike Block, bool kOnce = false>
 struct Tile {
   static constexpr int kSize = kTile / Block::kLanes;
   float logits[kSize];
@@ -152,7 +152,7 @@ struct Tile {
 };
 
 // Visits tiles `part`, `part + parts` and so on, but not those that lie wholly under `floor`.
-template <class Block, class Body>
+template <LogitsBlockLike Block, class Body>
 JX_DEVICE void ForEachTile(const Row& row, Key floor, int part, int parts, Body body) {
   const int warps = Block::Threads() / Block::kLanes, warp = Block::Thread() / Block::kLanes;
   JX_NO_UNROLL
@@ -174,7 +174,7 @@ struct Strip {
 
 // Calls `choose(strip)` on one thread for each strip, then `visit(id)` for each chunk whose bit it
 // set. `ceilings` is read only with `kNoisy`.
-template <class Block, bool kNoisy, class Choose, class Visit>
+template <LogitsBlockLike Block, bool kNoisy, class Choose, class Visit>
 JX_DEVICE void ForChosenChunks(const Row& row, Choose choose, Visit visit) {
   constexpr int kBatch = 4;
   const auto* maxima = Block::Opaque(reinterpret_cast<const ChunkMaxima*>(row.maxima()));
@@ -202,7 +202,7 @@ JX_DEVICE void ForChosenChunks(const Row& row, Choose choose, Visit visit) {
   }
 }
 
-template <class Block, class Body>
+template <LogitsBlockLike Block, class Body>
 JX_DEVICE void ForEachStrip(const Row& row, Body body) {
   ForChosenChunks<Block, false>(
       row, [&](const Strip& strip) { return body(strip), 0u; }, [](int) {});

@@ -8,7 +8,7 @@ namespace jx::logits {
 inline constexpr int kMostPlaced = 256;  // Comparing all pairs is quickest up to here.
 
 // Calls `body(i, place)` on one thread for each i, with the number of keys greater than `key(i)`.
-template <class Block, class Keys, class Body>
+template <LogitsBlockLike Block, class Keys, class Body>
 JX_DEVICE void ForEachPlace(int count, Keys key, Body body) {
   const int shift = (2 * count <= Block::Threads()) + (4 * count <= Block::Threads());
   const int sharers = 1 << shift;
@@ -31,7 +31,7 @@ JX_DEVICE void ForEachPlace(int count, Keys key, Body body) {
   }
 }
 
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE void Sort(Item* items, int count) {
   if (count <= Min(Block::Threads(), kMostPlaced)) {
     Item own{};

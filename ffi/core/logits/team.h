@@ -13,6 +13,7 @@
 #pragma once
 
 #include "core/exchange.h"
+#include "core/logits/block.h"
 
 namespace jx::logits {
 
@@ -33,7 +34,7 @@ struct Teams {
   }
 };
 
-template <class Block>
+template <LogitsBlockLike Block>
 class Team {
  public:
   JX_DEVICE Team(const Peers& peers, const Teams& teams)

@@ -7,7 +7,7 @@ namespace jx::logits {
 
 // A floor that k tokens reach, or the lowest of all, in one pass. The strips are dealt into about
 // 2k buckets, and each bucket vouches for its best token.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
   // A key in one word, rounded down: the value's high bits, then the strip, earliest first.
   constexpr uint32_t kFarStrip = (1 << 13) - 1;
@@ -42,7 +42,7 @@ JX_DEVICE Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
 
 // A closer floor, in as many passes as it takes. Each chunk vouches for one token at its maximum
 // and its last id.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE Key FloorOfChunks(const RowBlock<Block>& block, int k, Key floor, Key top) {
   const Shard& shard = block.row.shard;
   return Select(block, k, 32 + k / 4, floor, top, false, [&](Key low, auto count) {
@@ -59,7 +59,7 @@ JX_DEVICE Key FloorOfChunks(const RowBlock<Block>& block, int k, Key floor, Key 
 }
 
 // Lists the k best logits of a row that has no NaN. The group has not failed.
-template <class Block>
+template <LogitsBlockLike Block>
 JX_DEVICE int ListTop(const RowBlock<Block>& block, int k, Key top) {
   bool rough = 2 * k <= kMostPlaced;
   Key floor = rough ? FloorOfBuckets(block, k) : FloorAt(-INFINITY);

@@ -12,7 +12,7 @@ constexpr int kBatchVectors = 16384;
 
 template <class T>
 [[gnu::flatten]] void RunPiece(const Peers& peers, const Arguments& a) {
-  Streamed<T, Block>(peers, a).Run(CeilDiv(kBatchVectors, a.vectors));
+  Streamed<Number<T>, Block>(peers, a).Run(CeilDiv(kBatchVectors, a.vectors));
 }
 
 void Run(const Call& call, const Context& context) {

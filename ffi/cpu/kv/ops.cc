@@ -7,12 +7,14 @@ namespace {
 
 struct KvBlock : Block {
   static int32_t AtomicIncrement(int32_t* counter) { return (*counter)++; }
-  static int32_t AtomicCas(int32_t* at, int32_t empty, int32_t value) {
+  static int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
     const int32_t held = *at;
-    if (held == empty) *at = value;
+    if (held == expected) *at = desired;
     return held;
   }
 };
+
+static_assert(kv::KvBlockLike<KvBlock>);
 
 struct Memory {
   template <class Word>

@@ -1,9 +1,9 @@
-// What the logits kernels need of a block beyond `cpu::Block`. cuda/logits/block.cuh explains each.
+// The CPU's block for the logits kernels. core/logits/block.h explains each member.
 #pragma once
 
 #include <bit>
 
-#include "core/logits/order.h"
+#include "core/logits/block.h"
 #include "cpu/block.h"
 
 namespace jx::cpu {
@@ -12,14 +12,6 @@ struct LogitsBlock : Block {
   static int Lane() { return 0; }
   static void AwaitDigest() {}
   static void Prefetch(const void*, int) {}
-  template <class T>
-  static T LoadOnce(const T* from) {
-    return *from;
-  }
-  template <class T>
-  static void StoreOnce(T* to, const T& value) {
-    *to = value;
-  }
   static void Discard(void*, int) {}
 
   // These two have no calls or branches, so that loops over a tile become vector code.
@@ -54,5 +46,7 @@ struct LogitsBlock : Block {
     return {0, value};
   }
 };
+
+static_assert(logits::LogitsBlockLike<LogitsBlock>);
 
 }  // namespace jx::cpu

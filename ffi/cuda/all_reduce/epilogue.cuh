@@ -74,7 +74,7 @@ struct Epilogue {
       auto term = [&](int k) { return SumAndMax{0, LargestMagnitude(Unpack<T>(normed[k]))}; };
       largest = BitCast<float>(team.Reduce(row, term).largest);
     }
-    const Scale scale = ScaleOf(coding(), row.index(), largest);
+    const Scale scale = ScaleOf<Block>(coding(), row.index(), largest);
     team.ForEach(row, [&](int k, int v) { StoreCodes(v, normed[k], scale); });
     if (team.VectorAt(0) == 0) StoreScale(coding(), row.index(), scale);
   }
@@ -89,7 +89,7 @@ struct Epilogue {
       for (uint32_t& own : largest) own = Max(own, Block::ShuffleXor(own, mask));
     }
     team.ForEach(row, [&](int k, int v) {
-      const Scale scale = ScaleOf(coding(), row.index(), BitCast<float>(largest[k]));
+      const Scale scale = ScaleOf<Block>(coding(), row.index(), BitCast<float>(largest[k]));
       StoreCodes(v, normed[k], scale);
       if ((v & (lanes - 1)) == 0)
         StoreScale(coding(), (row.index() * a.vectors + v) >> shift, scale);
@@ -97,7 +97,7 @@ struct Epilogue {
   }
 
   JX_DEVICE void StoreCodes(int v, const Vector& normed, const Scale& scale) {
-    const uint64_t codes = Encode(coding(), Unpack<T>(normed), scale);
+    const uint64_t codes = Encode<Block>(coding(), Unpack<T>(normed), scale);
     const uint32_t at = row.index() * a.vectors + v;
     using Bytes = std::conditional_t<N == 8, uint64_t, uint32_t>;
     using Nibbles = std::conditional_t<N == 8, uint32_t, uint16_t>;

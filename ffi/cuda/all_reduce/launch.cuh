@@ -97,8 +97,8 @@ void LaunchKnown(const cuda::Context& context, const Arguments& a) {
 // Instances cost build time, so float16 has usual ones only without codes, and float32 has none.
 template <class T, Codes kCodes>
 void LaunchCodes(const cuda::Context& context, const Arguments& a) {
-  if constexpr (std::is_same_v<T, BFloat16> ||
-                (std::is_same_v<T, Float16> && kCodes == Codes::kNone)) {
+  if constexpr (std::is_base_of_v<BFloat16, T> ||
+                (std::is_base_of_v<Float16, T> && kCodes == Codes::kNone)) {
     LaunchKnown<T, kCodes, Usual<2, false>, Usual<4, false>, Usual<4, true>, Usual<8, false>,
                 Usual<8, true>>(context, a);
   } else {
@@ -106,8 +106,9 @@ void LaunchCodes(const cuda::Context& context, const Arguments& a) {
   }
 }
 
-template <class T>
+template <class FloatFormat>
 void LaunchPiece(const cuda::Context& context, const Arguments& a) {
+  using T = cuda::Number<FloatFormat>;
   if (!FitsRegisters<T>(a)) {
     const cuda::Grid grid{unsigned(Min(a.rows, context.multiprocessors())), 1024};
     return cuda::Launch<AllReduceStreamed<T>>(context, grid, context.peers, a);

@@ -16,7 +16,7 @@ template <class T, class Known, Codes kCodes, bool kCluster>
 __global__ void __launch_bounds__(kQuickThreads, 1)
     AllReduceQuick(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
                    const __grid_constant__ Arguments a) {
-  using Row = Row<T, Known>;
+  using Row = Row<T, cuda::Block, Known>;
   using Team = cuda::RowTeam<1, kCluster, kCodes != Codes::kNone>;
   __shared__ typename Team::Shared shared;
   Team team(shared, plan);

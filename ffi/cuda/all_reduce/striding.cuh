@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
                       const __grid_constant__ Arguments a) {
   using Block = cuda::Block;
   // Two-shot has the most in flight through the workspace, and gains from leaving it the cache.
-  using Row = Row<T, Known, Known::kTwoShot>;
+  using Row = Row<T, Block, Known, Known::kTwoShot>;
   constexpr int K = kStridingVectors;
   using Team = cuda::RowTeam<K, false, kCodes != Codes::kNone>;
   __shared__ typename Team::Shared shared;

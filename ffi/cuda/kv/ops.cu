@@ -9,10 +9,12 @@ constexpr unsigned kThreads = 512;
 
 struct KvBlock : Block {
   static JX_DEVICE int32_t AtomicIncrement(int32_t* counter) { return atomicAdd(counter, 1); }
-  static JX_DEVICE int32_t AtomicCas(int32_t* at, int32_t empty, int32_t value) {
-    return atomicCAS(at, empty, value);
+  static JX_DEVICE int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
+    return atomicCAS(at, expected, desired);
   }
 };
+
+static_assert(kv::KvBlockLike<KvBlock>);
 
 }  // namespace
 

@@ -1,20 +1,13 @@
-// What the logits kernels need of a block beyond `cuda::Block`.
+// A GPU's block for the logits kernels. core/logits/block.h explains each member.
 #pragma once
 
-#include <type_traits>
-
-#include "core/logits/order.h"
+#include "core/logits/block.h"
 #include "cuda/block.cuh"
 
 namespace jx::cuda {
 
 struct LogitsBlock : Block {
-  template <class T>
-  using Native = std::conditional_t<sizeof(T) == sizeof(uint4), uint4,
-                                    std::conditional_t<sizeof(T) == sizeof(uint2), uint2, T>>;
-
   static JX_DEVICE int Lane() { return Thread() % unsigned(kLanes); }
-  // Returns once the first launch has ended and all that it wrote can be read.
   static JX_DEVICE void AwaitDigest() { ptx::AwaitLastKernel(); }
   static JX_DEVICE void Prefetch(const void* address, int bytes) {
     constexpr int kSector = 32;
@@ -23,17 +16,6 @@ struct LogitsBlock : Block {
       ptx::PrefetchToL1(static_cast<const std::byte*>(address) + at);
     }
   }
-
-  // For memory that is not touched again soon.
-  template <class T>
-  static JX_DEVICE T LoadOnce(const T* from) {
-    return BitCast<T>(__ldcs(reinterpret_cast<const Native<T>*>(from)));
-  }
-  template <class T>
-  static JX_DEVICE void StoreOnce(T* to, const T& value) {
-    __stcs(reinterpret_cast<Native<T>*>(to), BitCast<Native<T>>(value));
-  }
-  // Tells the cache that the block is done with these bytes, which are whole lines.
   static JX_DEVICE void Discard(void* address, int bytes) {
     constexpr int kLine = 128;
     Sync();
@@ -43,14 +25,12 @@ struct LogitsBlock : Block {
     }
   }
 
-  // If either is NaN, it may give either.
   static JX_DEVICE float Larger(float a, float b) { return fmaxf(a, b); }
   static JX_DEVICE float Exp2(float x) { return ptx::Exp2Approximate(x); }
   static JX_DEVICE float Log2(float x) { return ptx::Log2Approximate(x); }
   static JX_DEVICE int BitWidth(uint32_t x) { return 32 - __clz(x); }
   static JX_DEVICE int BitWidth(uint64_t x) { return 64 - __clzll(x); }
 
-  // On shared memory. The first returns the old value.
   static JX_DEVICE uint32_t AtomicAdd(uint32_t* at, uint32_t value) { return atomicAdd(at, value); }
   static JX_DEVICE void AtomicMax(uint32_t* at, uint32_t value) { atomicMax(at, value); }
 
@@ -59,15 +39,14 @@ struct LogitsBlock : Block {
     return WarpReduce(value, [](float a, float b) { return a + b; });
   }
 
-  // Over each 1, 2 or 4 neighbouring lanes.
   static JX_DEVICE int NeighbourSum(int value, int lanes) {
     if (lanes > 1) value += ShuffleXor(value, 1);
     if (lanes > 2) value += ShuffleXor(value, 2);
     return value;
   }
 
-  // From the maxima of a `Tile`'s quads. Four neighbouring lanes share four chunks. Twice, a lane
-  // gives half of what it has to a neighbour, and so each ends with one whole chunk.
+  // Four neighbouring lanes share four chunks. Twice, a lane gives half of what it has to a
+  // neighbour, and so each ends with one whole chunk.
   static JX_DEVICE void StoreChunkMaxima(const float (&quads)[4], float* to) {
     auto fold = [](float low, float high, int bit) {
       return fmaxf(Lane() & bit ? high : low, ShuffleXor(Lane() & bit ? low : high, bit));
@@ -76,7 +55,6 @@ struct LogitsBlock : Block {
         fold(fold(quads[0], quads[1], 1), fold(quads[2], quads[3], 1), 2);
   }
 
-  // These two are over the block. Each is a barrier, and may be called back to back.
   static JX_DEVICE logits::Key Best(logits::Key key) {
     __shared__ logits::Key bests[kLanes];
     key = logits::WarpBest<LogitsBlock>(key);
@@ -112,5 +90,7 @@ struct LogitsBlock : Block {
     return {before, total};
   }
 };
+
+static_assert(logits::LogitsBlockLike<LogitsBlock>);
 
 }  // namespace jx::cuda

@@ -1,0 +1,15 @@
+// What the KV kernels ask of a back end beyond `BlockLike`.
+#pragma once
+
+#include "core/block.h"
+
+namespace jx::kv {
+
+// Both are atomic within the block, and return the old value.
+template <class B>
+concept KvBlockLike = BlockLike<B> && requires(int32_t* at, int32_t expected, int32_t desired) {
+  { B::AtomicIncrement(at) } -> std::same_as<int32_t>;
+  { B::AtomicCas(at, expected, desired) } -> std::same_as<int32_t>;
+};
+
+}  // namespace jx::kv
