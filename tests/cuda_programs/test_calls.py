@@ -117,7 +117,7 @@ def test_each_op_is_called_once(cuda_mesh, calls, form):
 
 def launches(text):
     """The instructions of the entry computation that do work on the device."""
-    entry = text[text.index("\nENTRY") :]
+    entry = re.sub(r'.*"jx_marker".*', "", text[text.index("\nENTRY") :])  # It launches nothing.
     opcodes = Counter(re.findall(r"^  (?:ROOT )?\S+ = .*? ([a-z-]+)\(", entry, re.M))
     free = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
     return {opcode: count for opcode, count in opcodes.items() if opcode not in free}
