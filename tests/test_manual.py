@@ -23,6 +23,7 @@ def python_in(page, *, without=None):
         "README.md",
         "docs/quickstart.md",
         "docs/kv.md",
+        "docs/global_arrays.md",
         pytest.param("docs/porting.md", marks=pytest.mark.xla_collectives),
     ],
 )

@@ -5,6 +5,8 @@ from jax.typing import ArrayLike
 
 from jax_ext import reference
 from jax_ext._all_reduce import fused
+from jax_ext._all_reduce.global_arrays import by_rows, by_tokens
+from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.sum import add_up
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.group import Group
@@ -23,6 +25,7 @@ def _summed_by_host(x: Array, group: Group | None, axes: Axes) -> tuple[Array, A
 
 
 @default_modes()
+@on_global_arrays(by_rows)
 def all_reduce_norm(
     x: ArrayLike,
     weight: ArrayLike,
@@ -41,6 +44,7 @@ def all_reduce_norm(
 
     Args:
       x: `[..., hidden]` in float32, bfloat16 or float16. Only this may differ between ranks.
+        Under plain `jit` it must be typed as unreduced over the workspace's axes.
       weight: `[hidden]`, in x's dtype or float32. The gain is `weight_offset + weight`.
       residual: like `x`.
       bias: like `weight`, added to the sum.
@@ -64,6 +68,7 @@ def all_reduce_norm(
 
 
 @default_modes()
+@on_global_arrays(by_rows)
 def all_reduce_norm_quant(
     x: ArrayLike,
     weight: ArrayLike,
@@ -111,6 +116,7 @@ def all_reduce_norm_quant(
 
 
 @default_modes()
+@on_global_arrays(by_tokens)
 def moe_all_reduce_norm(
     expert_out: ArrayLike,
     rows: ArrayLike,

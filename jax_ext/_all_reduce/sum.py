@@ -6,6 +6,8 @@ from typing import Any
 import jax
 
 from jax_ext import reference
+from jax_ext._all_reduce.global_arrays import by_leaves
+from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.sum import add_up
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.workspace import Workspace
@@ -15,6 +17,7 @@ from jax_ext._spec.values import floats
 
 
 @default_modes()
+@on_global_arrays(by_leaves)
 def all_reduce(x: Any, ws: Workspace) -> Any:
     """Sums `x` over the workspace's group, like `lax.psum`.
 
@@ -22,7 +25,8 @@ def all_reduce(x: Any, ws: Workspace) -> Any:
     rank and at every size. It is differentiable.
 
     Args:
-      x: an array of any shape in float32, bfloat16 or float16, or a pytree of them.
+      x: an array of any shape in float32, bfloat16 or float16, or a pytree of them. Under plain
+        `jit` it must be typed as unreduced over the workspace's axes.
 
     Example:
       y = jx.all_reduce(x @ w_shard, ws)

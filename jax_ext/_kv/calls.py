@@ -1,25 +1,36 @@
 """Sending and receiving inside a program."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jax_ext._kv.directory import SOURCE, TARGET
 from jax_ext._kv.endpoint import Endpoint
+from jax_ext._kv.global_arrays import on_cache
 from jax_ext._kv.indices import checked_wait
 from jax_ext._kv.link import KVLink
 from jax_ext._kv.transfers import RECEIVE, SEND
+from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._spec.modes import default_modes
 
 
+def _on_side(side: int) -> Callable[..., Any]:
+    def adapter(op: Callable[..., Any], **arguments: Any) -> Any:
+        return on_cache(op, _side_of(op.__name__, arguments["link"], side).layout, **arguments)
+
+    return adapter
+
+
 @default_modes()
+@on_global_arrays(_on_side(SOURCE))
 def send_kv(cache: Any, pages: Any, link: KVLink, *, request: Any) -> tuple[Any, jax.Array]:
-    """Copies a request's pages into the link. Call it in the source's `shard_map`.
+    """Copies a request's pages into the link. Call it in the source's program.
 
     It never waits for the receiver, and the pages are free for other use once it has run.
 
     Args:
-      cache: this rank's share of the source cache.
+      cache: this rank's share of the source cache, or under plain `jit` all of it.
       pages: `[n]` integers. Entry i holds the request's tokens from `i * page size` on, and -1
         skips it.
       request: an id from 0 to 2**31 - 1 that is not in the link now.
@@ -35,15 +46,16 @@ def send_kv(cache: Any, pages: Any, link: KVLink, *, request: Any) -> tuple[Any,
 
 
 @default_modes()
+@on_global_arrays(_on_side(TARGET))
 def recv_kv(
     cache: Any, pages: Any, link: KVLink, *, request: Any, wait: bool = True
 ) -> tuple[Any, jax.Array]:
-    """Takes a request out of the link and into the cache. Call it in the target's `shard_map`.
+    """Takes a request out of the link and into the cache. Call it in the target's program.
 
     It is in place if the cache is donated.
 
     Args:
-      cache: this rank's share of the target cache.
+      cache: this rank's share of the target cache, or under plain `jit` all of it.
       pages: `[n]` integers. Entry i takes what was sent of the tokens from `i * page size` on, and
         keeps the rest. A -1 skips it.
       request: the id that it was sent under.

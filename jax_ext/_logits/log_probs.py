@@ -10,7 +10,9 @@ from jax.typing import ArrayLike
 
 from jax_ext import reference
 from jax_ext._logits.digest import per_row, scratch
+from jax_ext._logits.global_arrays import with_targets
 from jax_ext._primitive.call import Named
+from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.op import Op
 from jax_ext._primitive.sum import add_up
 from jax_ext._primitive.workspace import resolve
@@ -23,13 +25,14 @@ from jax_ext._spec.values import as_int32
 
 
 @default_modes()
+@on_global_arrays(with_targets)
 def log_probs(
     logits: Array, targets: ArrayLike, ws: Workspace, *, vocab_size: int | None = None
 ) -> Array:
     """`log_softmax(logits)` at each row's target, in float32. It is differentiable.
 
-    `logits` is this rank's slice `[..., V/W]`, and `targets` `[...]` holds global ids. A negative
-    target gives 0 and no gradient, and one past the vocabulary gives NaN.
+    `logits` is this rank's slice `[..., V/W]` or the global `[..., V]`, and `targets` `[...]` holds
+    global ids. A negative target gives 0 and no gradient, and one past the vocabulary gives NaN.
 
     >>> loss = -jx.log_probs(y @ w_head, labels, ws).mean()
     """

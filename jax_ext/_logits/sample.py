@@ -9,7 +9,9 @@ from jax.typing import ArrayLike
 
 from jax_ext import reference
 from jax_ext._logits.digest import per_row, scratch
+from jax_ext._logits.global_arrays import with_keys
 from jax_ext._primitive.call import CallParams, Named
+from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.workspace import Workspace
@@ -26,6 +28,7 @@ from jax_ext._spec.results import Sample
 
 
 @default_modes()
+@on_global_arrays(with_keys)
 def sample(
     logits: Array,
     keys: Array,
@@ -46,7 +49,8 @@ def sample(
     number of ranks and in any batch.
 
     Args:
-      logits: this rank's slice `[..., V/W]`, in float32, bfloat16 or float16.
+      logits: this rank's slice `[..., V/W]` or the global `[..., V]`, in float32, bfloat16 or
+        float16.
       keys: one JAX key a row, or a single key to split.
       vocab_size: the columns from here on are padding.
       temperature: 0 is greedy.

@@ -6,8 +6,10 @@ from jax.typing import ArrayLike
 
 from jax_ext import reference
 from jax_ext._logits.digest import per_row, scratch
+from jax_ext._logits.global_arrays import by_requests, by_rows
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.call import Named
+from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.workspace import Workspace
@@ -18,12 +20,13 @@ from jax_ext._spec.softmax import beam_totals, best_continuations, comparable, t
 
 
 @default_modes()
+@on_global_arrays(by_rows)
 def top_k(logits: Array, k: int, ws: Workspace, *, vocab_size: int | None = None) -> TopK:
     """The `k` best logits of the whole vocabulary, for `k` up to 1,024.
 
-    `logits` is this rank's slice `[..., V/W]`. Returns float32 `values` and global int32 `ids`,
-    both `[..., k]` and best first, and the `logsumexp` `[...]` of each row. Of equal logits the
-    lowest id comes first. A row with a NaN gives NaN and -1.
+    `logits` is this rank's slice `[..., V/W]` or the global `[..., V]`. Returns float32 `values`
+    and global int32 `ids`, both `[..., k]` and best first, and the `logsumexp` `[...]` of each
+    row. Of equal logits the lowest id comes first. A row with a NaN gives NaN and -1.
 
     `values - logsumexp` is only as precise as the logits are small. For log-probabilities at any
     offset, use `sample` with `num_logprobs`.
@@ -46,6 +49,7 @@ def _with_log_sum(
 
 
 @default_modes()
+@on_global_arrays(by_requests)
 def beam_step(
     logits: Array,
     scores: ArrayLike,
@@ -59,7 +63,7 @@ def beam_step(
     `logits` is `[requests, beams, V/W]` and `scores` is `[requests, beams]`. Returns the new
     `scores`, the `parents` and the `tokens`, each `[requests, k]` and best first. A beam whose
     score is -inf has ended, and its logits are ignored. A NaN in another gives its request NaN
-    and -1.
+    and -1. Under plain `jit`, `logits` is the global `[requests, beams, V]`.
 
     >>> scores = jnp.full((requests, beams), -jnp.inf).at[:, 0].set(0)
     >>> scores, parents, tokens = jx.beam_step(logits, scores, ws)

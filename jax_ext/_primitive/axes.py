@@ -1,6 +1,6 @@
 """Which mesh axes a trace may communicate over, and along which a value varies."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 
 import jax
 
@@ -13,22 +13,13 @@ def require_bound(op: str, axes: Axes, size: int) -> None:
     if not set(axes) <= set(mesh.manual_axes):
         raise ValueError(
             f"{op} communicates over the axes {axes}, but here the manual axes are "
-            f"{tuple(mesh.manual_axes)}. Call it inside jax.shard_map, or a pmap with that "
-            "axis_name."
+            f"{tuple(mesh.manual_axes)}. Call it inside jax.shard_map over all of them, or a pmap "
+            "with that axis_name. For global arrays, none of them may be manual."
         )
     if size_of(mesh, axes) != size:
         raise ValueError(
             f"{op} was set up for {size} ranks along {axes}, but this mesh has "
             f"{size_of(mesh, axes)}. Use the mesh that the workspace or link was made with."
-        )
-
-
-def require_fully_manual(op: str, others: Collection[Hashable]) -> None:
-    """Raises if there are `others`: axes of the mesh that are not manual."""
-    if others:
-        raise ValueError(
-            f"{op} needs a shard_map over every axis of the mesh, and {list(others)} are not "
-            "manual. Leave out shard_map's axis_names."
         )
 
 

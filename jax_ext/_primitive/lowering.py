@@ -7,18 +7,14 @@ import jax
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
-from jax.sharding import Mesh
 
 from jax_ext import _runtime
-from jax_ext._primitive.axes import require_fully_manual
-from jax_ext._primitive.batching import mesh_of
 from jax_ext._primitive.call import CallParams, Named, flatten
+from jax_ext._primitive.placement import mesh_of, require_placement
 from jax_ext._primitive.prologue import add_prologue
 from jax_ext._primitive.signature import Signature
 from jax_ext._primitive.sites import site_settings
 from jax_ext._setup.failures import fingerprint
-from jax_ext._setup.group import Group
-from jax_ext._setup.mesh import slices
 
 
 def lower(
@@ -35,7 +31,7 @@ def lower(
             f"jax.export cannot take {op}: the program would work only with this "
             "workspace or link, on these devices. Use jax.experimental.serialize_executable."
         )
-    _require_placement(op, group, module_context)
+    require_placement(op, group, ctx)
     if not any(aval.size for aval in ctx.avals_out):
         return [_empty(aval) for aval in ctx.avals_out]
     # XLA crashes on an empty operand that is an argument of the shard_map.
@@ -48,7 +44,7 @@ def lower(
     if group:
         module_context.add_keepalive(group)
         waits = group.spans_processes or static.settings.get("wait", False)
-        add_prologue(module_context, platform, waits_for_others=waits)
+        add_prologue(module_context, mesh_of(op, ctx), platform, waits_for_others=waits)
         if platform == "cpu" and group.spans_processes:
             given |= site_settings(module_context)
     # The side effect is XLA's alone: a JAX effect would take jit off its fast path.
@@ -88,27 +84,3 @@ def _fenced(values: Sequence[Any]) -> list[Any]:
     to run too. Each value has its own barrier, because the pass can look through one of a tuple.
     """
     return [stablehlo.OptimizationBarrierOp([value]).results[0] for value in values]
-
-
-def _require_placement(op: str, group: Group | None, module_context: Any) -> None:
-    """Raises unless the program puts each rank on the device that holds its buffer."""
-    axis_context = module_context.axis_context
-    if group is None:
-        if getattr(axis_context, "num_devices", 1) > 1:
-            raise ValueError(
-                f"{op} works on one device's arrays, and jit would gather sharded ones for it. "
-                "Call it inside jax.shard_map."
-            )
-        return
-    mesh = mesh_of(module_context)
-    require_fully_manual(op, [a for a in mesh.axis_names if a not in axis_context.manual_axes])
-    if not isinstance(mesh, Mesh):
-        raise ValueError(
-            f"{op} cannot tell which devices an AbstractMesh stands for. Give shard_map the "
-            "Mesh, or use jax.set_mesh."
-        )
-    if strangers := set(slices(mesh, group.axes)) - set(group.slices):
-        raise ValueError(
-            f"{op} runs under a mesh with the group {strangers.pop()} along {group.axes}, but was "
-            f"set up for {group.slices}. Use the mesh that the workspace or link was made with."
-        )

@@ -12,11 +12,11 @@ from jax.interpreters import ad, mlir
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from jax_ext import _runtime
-from jax_ext._compat import prim_requires_devices_during_lowering
-from jax_ext._primitive.axes import require_bound, require_fully_manual
+from jax_ext._primitive.axes import require_bound
 from jax_ext._primitive.batching import register_batching
 from jax_ext._primitive.call import CallParams, Named, flatten
 from jax_ext._primitive.lowering import lower
+from jax_ext._primitive.placement import ask_for_devices, fully_manual
 from jax_ext._primitive.signature import Signature
 from jax_ext._setup.group import Group
 from jax_ext._spec.unreduced import require_summed
@@ -64,19 +64,16 @@ class Op:
         primitive.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[primitive] = self._refuse_gradient
         register_batching(primitive, self._batch)
-        # Otherwise a lowering is reused under another mesh, whose placement was never checked.
-        prim_requires_devices_during_lowering.add(primitive)
+        ask_for_devices(primitive)
         for platform in _runtime.PLATFORMS:
             rule = functools.partial(lower, self._signature, self._result_types, platform)
-            mlir.register_lowering(primitive, rule, platform)
+            mlir.register_lowering(primitive, fully_manual(primitive, rule), platform)
         for platform in _runtime.backends:  # A stored program is loaded without a lowering.
             _runtime.target(self._signature.name, platform)
 
     def __call__(self, group: Group | None, operands: Mapping[str, Any], **settings: Any) -> Named:
         if group:
             require_bound(self.name, group.axes, group.size)
-            # vmap may yet make an Explicit axis manual, so those are checked while lowering.
-            require_fully_manual(self.name, jax.sharding.get_abstract_mesh().auto_axes)
         leaves, tree = jax.tree.flatten(dict(operands))
         leaves = [jnp.asarray(leaf) for leaf in leaves]
         static = CallParams(group, tree, tuple(sorted(settings.items())))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
+from jax.sharding import Mesh
 
 from jax_ext._runtime import marker_target
 
@@ -13,14 +14,13 @@ _DONE = "jax_ext prologue"
 _BALLAST = 4096  # XLA:CPU's line is at 1,000 operations, and it counts a custom call as -1.
 
 
-def add_prologue(module_context: Any, platform: str, *, waits_for_others: bool) -> None:
+def add_prologue(module_context: Any, mesh: Mesh, platform: str, *, waits_for_others: bool) -> None:
     """For each call of a group, which may wait for another process or program.
 
     Every process gets the same program, since the order of its calls follows from that.
     """
     if any(kept is _DONE for kept in module_context.keepalives):
         return
-    mesh = module_context.axis_context.mesh
     counts = Counter(device.process_index for device in mesh.devices.flat).values()
     if platform == "cuda" and min(counts) == max(counts) > 1:
         _meet(module_context.module, max(counts), mesh.size)

@@ -5,16 +5,20 @@ from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jax_ext._runtime import MAX_RANKS, JaxDevice
 
 Axes = tuple[Hashable, ...]
 
 
+def as_axes(names: Hashable) -> Axes:
+    return tuple(names) if isinstance(names, tuple | list) else (names,)
+
+
 def mesh_and_axes(mesh: Mesh | Sequence[JaxDevice], axis_name: Hashable) -> tuple[Mesh, Axes]:
     """Checks and normalises the `mesh` and `axis_name` that a user gave."""
-    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    axes = as_axes(axis_name)
     if not isinstance(mesh, Mesh):
         devices = list(mesh) if isinstance(mesh, Sequence | np.ndarray) else []
         if not devices or not all(isinstance(device, jax.Device) for device in devices):
@@ -38,7 +42,7 @@ def mesh_and_axes(mesh: Mesh | Sequence[JaxDevice], axis_name: Hashable) -> tupl
     return mesh, axes
 
 
-def size_of(mesh: Mesh | jax.sharding.AbstractMesh, axes: Axes) -> int:
+def size_of(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
@@ -47,3 +51,17 @@ def slices(mesh: Mesh, axes: Axes) -> list[tuple[JaxDevice, ...]]:
     positions = [mesh.axis_names.index(axis) for axis in axes]
     devices = np.moveaxis(mesh.devices, positions, range(-len(axes), 0))
     return [tuple(row) for row in devices.reshape(-1, size_of(mesh, axes))]
+
+
+def reshaped(mesh: Mesh, like: AbstractMesh) -> Mesh:
+    """The devices of `mesh`, in their order, with the axes of `like`."""
+    return Mesh(mesh.devices.reshape(like.axis_sizes), like.axis_names, like.axis_types)
+
+
+def parts(mesh: Mesh | AbstractMesh, axes: Axes) -> list[int]:
+    """Which part each device has of a dimension that is split over `axes`."""
+    places = np.indices(mesh.axis_sizes).reshape(len(mesh.axis_sizes), -1)
+    part = np.zeros(mesh.size, int)
+    for axis in axes:
+        part = part * mesh.shape[axis] + places[mesh.axis_names.index(axis)]
+    return list(part)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jax_ext._runtime import GRANULARITY, JaxDevice
 from jax_ext._setup.group import Group, checked_timeout, require_outside_trace
-from jax_ext._setup.mesh import mesh_and_axes, size_of
+from jax_ext._setup.mesh import Axes, as_axes, mesh_and_axes, size_of
 from jax_ext._setup.topology import Unreachable, require_fit
 from jax_ext._spec.errors import CollectiveError
 
@@ -29,6 +29,8 @@ class Workspace:
     Args:
       mesh: a `Mesh`, or for `pmap` a sequence of devices.
       axis_name: a name or a tuple of names. Each slice along it is a group of 1 to 16 ranks.
+      batch_axes: the Auto axes that split the first dimension of an op's arrays, where they are not
+        manual. Without them XLA gathers the rows. Explicit axes need no naming.
       nbytes: a rank's buffer, rounded up to 2 MiB, and 64 MiB by default. A larger message goes
         through it in pieces.
       timeout: the seconds that a rank waits for another before the call fails.
@@ -51,13 +53,15 @@ class Workspace:
         mesh: Mesh | Sequence[JaxDevice],
         axis_name: Hashable,
         *,
+        batch_axes: Hashable = None,
         nbytes: int | None = None,
         timeout: float = 300.0,
         transport: Literal["auto", "peer", "xla"] = "auto",
     ) -> None:
         require_outside_trace("Workspace()")
         mesh, self._axes = mesh_and_axes(mesh, axis_name)
-        self._size = size_of(mesh, self._axes)
+        self._mesh, self._size = mesh, size_of(mesh, self._axes)
+        self._batch_axes = _other_axes(batch_axes, mesh, self._axes)
         self._nbytes = _rounded(_DEFAULT_NBYTES if nbytes is None else nbytes)
         timeout = checked_timeout(timeout)
         if transport not in ("auto", "peer", "xla"):
@@ -145,6 +149,16 @@ class Workspace:
     def _require_open(self) -> None:
         if self._closed or (self._group and self._group.members.closed):
             raise CollectiveError("the workspace is closed")
+
+
+def _other_axes(batch_axes: Hashable, mesh: Mesh, own: Axes) -> Axes:
+    axes = () if batch_axes is None else as_axes(batch_axes)
+    others = tuple(axis for axis in mesh.axis_names if axis not in own)
+    if any(axis not in others or axes.count(axis) > 1 for axis in axes):
+        raise ValueError(
+            f"batch_axes is {batch_axes!r}. Name any of the mesh's other axes {others}, each once."
+        )
+    return axes
 
 
 def _rounded(nbytes: int) -> int:

@@ -51,8 +51,8 @@ def vocabulary(logits: Array, ranks: int, vocab_size: int | None) -> int:
     require_summed("logits", jax.typeof(logits))
     if logits.ndim == 0 or not 0 < logits.shape[-1] * ranks <= LARGEST_VOCABULARY:
         raise ValueError(
-            f"logits has shape {logits.shape}: its last axis must be this rank's slice of a "
-            f"vocabulary of 1 to {LARGEST_VOCABULARY} ids"
+            f"logits has shape {logits.shape}: its last axis must be a vocabulary of 1 to "
+            f"{LARGEST_VOCABULARY} ids, or inside shard_map this rank's slice of one"
         )
     columns = logits.shape[-1] * ranks
     if vocab_size is None:
@@ -75,8 +75,8 @@ def one_a_row(name: str, value: Array, logits: Array) -> Array:
     return value
 
 
-def key_words(keys: Array, logits: Array) -> Array:
-    """The uint32 words of one key a row. A single key is split."""
+def row_keys(keys: Array, logits: Array) -> Array:
+    """One key a row. A single key is split."""
     keys = whole("keys", as_array("keys", keys))
     if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
         try:
@@ -87,7 +87,12 @@ def key_words(keys: Array, logits: Array) -> Array:
             ) from None
     if keys.ndim == 0 and logits.ndim > 1:
         keys = jax.random.split(keys, logits.shape[:-1])
-    return jax.random.key_data(one_a_row("keys", keys, logits))[..., :4]
+    return one_a_row("keys", keys, logits)
+
+
+def key_words(keys: Array, logits: Array) -> Array:
+    """The uint32 words of one key a row."""
+    return jax.random.key_data(row_keys(keys, logits))[..., :4]
 
 
 def sample_settings(

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from all_reduce_model import BF16, F16, F32, MIB, ranks_of
@@ -82,10 +81,3 @@ def test_another_mesh_is_refused(order):
 def test_a_group_of_another_size_is_refused():
     with pytest.raises(ValueError, match="set up for 2 ranks"):
         ranks_of(3).run(lambda x: jx.all_reduce(x, ranks_of(2).ws), np.ones(3, F32))
-
-
-def test_a_partly_manual_shard_map_is_refused():
-    mesh = mesh_of((1, 2), ("dp", "tp"))
-    specs = {"in_specs": (P("tp"), P()), "out_specs": P(), "axis_names": {"tp"}}
-    with jx.Workspace(mesh, "tp", nbytes=MIB) as ws, pytest.raises(ValueError, match="every axis"):
-        jax.jit(jax.shard_map(jx.all_reduce, mesh=mesh, **specs))(jnp.ones(2), ws)

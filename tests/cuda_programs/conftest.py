@@ -41,5 +41,5 @@ def cuda_mesh():
     jax.devices()  # Loads the plug-in.
     node = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x2")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lowering, "_require_placement", lambda *_: None)
+        patch.setattr(lowering, "require_placement", lambda *_: None)
         yield Mesh(node.devices, ("tp",))

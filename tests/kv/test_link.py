@@ -97,8 +97,6 @@ def test_calls_in_the_wrong_place(rig):
     for message, body in bodies.items():
         with pytest.raises((TypeError, ValueError), match=message):
             rig.source.program(body)(rig.source.cache)
-    with pytest.raises(ValueError, match="shard_map"):
-        jax.jit(send)(rig.source.cache)
     whole = jax.shard_map(send, mesh=rig.source.mesh, in_specs=P(), out_specs=P())
     with pytest.raises(ValueError, match="'head' split over"):
         jax.jit(whole)(rig.source.cache)

@@ -53,12 +53,6 @@ def test_mistakes_are_named(ranks, call, error, message):
         group.map(lambda x: call(x, group.ws)).trace(np.zeros((3, 8), np.float32))
 
 
-def test_a_call_under_plain_jit_says_to_use_shard_map(ranks):
-    ws = ranks(2).ws
-    with pytest.raises(ValueError, match="shard_map"):
-        jax.jit(lambda x: jx.sample(x, KEY, ws)).trace(np.zeros(8, np.float32))
-
-
 HISTORY = np.zeros((2, 2, 4, 8), np.float32)
 STEP = np.zeros((3, 2, 8), np.float32)
 

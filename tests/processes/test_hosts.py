@@ -71,6 +71,21 @@ def test_sums_with_the_hosts_interleaved(hosts):
     hosts.run(steps.close)
 
 
+def test_global_arrays(made):
+    def step():
+        mesh = jax.sharding.Mesh(state.mesh.devices, ("tp",), (jax.sharding.AxisType.Explicit,))
+
+        def f(x):
+            total = jx.all_reduce(jnp.dot(x, x.T, out_sharding=P(unreduced={"tp"})), state.ws)
+            return total, jx.top_k(x, 1, state.ws).ids
+
+        with jax.set_mesh(mesh):
+            results = jax.jit(f)(put(np.float32([[1, 2, 4, 3]]), mesh, P(None, "tp")))
+        return [result.addressable_data(0).item() for result in results]
+
+    assert made.run(step) == everywhere(made, [30, 2])
+
+
 def test_our_kernels_run_inside_hosts_and_logits_use_the_reference(made):
     def lowered():
         x = jax.ShapeDtypeStruct((4, 64), jnp.float32)

@@ -85,11 +85,3 @@ def test_another_mesh_is_still_refused():
         specs = {"in_specs": P(None, "tp"), "out_specs": P()}
         f = jax.vmap(jax.shard_map(lambda x: jx.all_reduce(x, ws), mesh=other, **specs))
         jax.jit(f).lower(put(X, other, P("dp", None, "tp")))
-
-
-def test_an_explicit_axis_that_nothing_makes_manual_is_refused():
-    mesh = explicit_mesh(devices_of(4))
-    specs = {"in_specs": (P(None, None, "tp"), P()), "out_specs": P(), "axis_names": {"tp"}}
-    with jx.Workspace(mesh, "tp", nbytes=1) as ws, pytest.raises(ValueError, match="every axis"):
-        f = jax.jit(jax.shard_map(jx.all_reduce, mesh=mesh, **specs))
-        f.lower(put(X, mesh, P("dp", None, "tp")), ws)
