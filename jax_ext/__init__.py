@@ -2,6 +2,7 @@
 
 from jax_ext import reference
 from jax_ext._all_reduce import (
+    all_gather,
     all_reduce,
     all_reduce_norm,
     all_reduce_norm_quant,
@@ -58,6 +59,7 @@ __all__ = [
     "Status",
     "TopK",
     "Workspace",
+    "all_gather",
     "all_reduce",
     "all_reduce_norm",
     "all_reduce_norm_quant",

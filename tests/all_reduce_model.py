@@ -75,7 +75,9 @@ def new_residual(x, residual=None, bias=None, **_):
     return h
 
 
-def assert_normed(got, h, weight, eps=1e-6, norm="rms", weight_offset=0.0, norm_bias=None, **_):
+def assert_normed(
+    got, h, weight, eps=1e-6, norm="rms", weight_offset=0.0, norm_bias=None, dtype=None, **_
+):
     """Within a unit in the last place of a 16-bit type, beside the rounding of float32 terms."""
     n = h.astype(np.float64)
     mean = n.mean(-1, keepdims=True) * (norm == "layer")
@@ -84,9 +86,9 @@ def assert_normed(got, h, weight, eps=1e-6, norm="rms", weight_offset=0.0, norm_
     shift = 0 if norm_bias is None else norm_bias.astype(np.float64)
     want = (n - mean) * gain + shift
     terms = (abs(n) + abs(n).mean(-1, keepdims=True) * (norm == "layer")) * abs(gain) + abs(shift)
-    facts = jnp.finfo(h.dtype)
+    facts = jnp.finfo(dtype or h.dtype)
     unit = 2.0 ** np.floor(np.log2(np.maximum(abs(want), float(facts.tiny)))) * float(facts.eps)
-    assert (got.shape, got.dtype) == (h.shape, h.dtype)
+    assert (got.shape, got.dtype) == (h.shape, dtype or h.dtype)
     excess = abs(got.astype(np.float64) - want) - unit - terms * 2.0**-21
     assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} are wrong, by up to {excess.max()}"
 

@@ -37,6 +37,10 @@ def all_reduces(ranks, dtype):
             options = {"format": "fp8", "residual": residual, "eps": 1e-12}
             return jx.all_reduce_norm_quant(x, weight, ws, **options)
 
+        def sandwich(x, weight, residual):
+            options = {"post_weight": weight, "residual": residual, "eps": 1e-12}
+            return jx.all_reduce_norm(x, weight, ws, **options)
+
         for shape in (1, 4096), (3, 264), (8, 8192), (15, 2880), (141, 4104), (3, 4097):
             x = random.integers(0, 8, (ranks, *shape), np.int8)
             signs = random.choice(np.array([-1, 1], np.int8), shape)
@@ -44,7 +48,13 @@ def all_reduces(ranks, dtype):
             inputs, specs = [array.astype(dtype) for array in inputs], (P("tp"), P(), P())
             normed, residual = call(norm, mesh, specs, *inputs)
             codes = call(quantise, mesh, specs, *inputs).values
+            parts = np.concatenate([signs] * ranks).astype(dtype)
+            wide = call(sandwich, mesh, specs, parts, inputs[1], signs / np.float32(2))
+            gathered = call(lambda x: jx.all_gather(x, ws), mesh, specs[:1], inputs[0])
             ws.check()
+            assert_same_bits(gathered, inputs[0])
+            assert_same_bits(wide.normed, normed)
+            np.testing.assert_allclose(wide.residual, 4 * signs, rtol=1e-6)
             for got, factor in (residual, 1), (normed, 3.5), (codes, 448):
                 assert_same_bits(got, (factor * signs.astype(np.float32)).astype(got.dtype))
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from jax_ext._spec.epilogue import accumulate, normalise
 from jax_ext._spec.modes import default_modes
 
 # Operands that all rows share, until vmap gives each row its own.
-_PARAMETERS = ("weight", "bias", "norm_bias", "scale")
+_PARAMETERS = ("weight", "bias", "norm_bias", "post_weight", "scale")
 
 
 def _shape(operands: Named) -> tuple[int, ...]:
@@ -34,11 +34,13 @@ def _shape(operands: Named) -> tuple[int, ...]:
 
 def _results(operands: Named, **settings: Any) -> Named:
     *rows, hidden = shape = _shape(operands)
+    # With a float32 residual, "sum" is only where the kernel keeps a row between its passes.
+    wide = operands["residual"] is not None and operands["residual"].dtype != operands["x"].dtype
+    sums = {"sum": shape, "wide_sum": shape if wide else None}
     if "format" not in settings:
-        return {"sum": shape, "normed": shape}
+        return sums | {"normed": shape}
     kind = FORMATS[settings["format"]]
-    return {
-        "sum": shape,
+    return sums | {
         "normed": shape if settings["keep_normed"] else None,
         "values": jax.ShapeDtypeStruct(shape, kind.values),
         "scales": jax.ShapeDtypeStruct((*rows, hidden // settings["group_size"]), kind.scales),
@@ -50,8 +52,14 @@ QUANT = Op("all_reduce_norm_quant", _results, sharded={"x"})
 EXPERTS = Op("moe_all_reduce_norm", _results, sharded={"x", "rows", "gates", "shared"})
 
 
+def new_residual(results: Named) -> Array:
+    residual: Array = results["sum"] if results["wide_sum"] is None else results["wide_sum"]
+    return residual
+
+
 def call(op: Op, group: Group, e: Epilogue, operands: Named, **settings: Any) -> Named:
     arrays = {"weight": e.weight, "residual": e.residual, "bias": e.bias, "norm_bias": e.norm_bias}
+    arrays["post_weight"] = e.post_weight
     settings |= {"eps": e.eps, "norm": e.norm, "weight_offset": e.weight_offset}
     return _bind(op, group, operands | arrays, settings)
 
@@ -98,22 +106,36 @@ def _jvp(flat: Sequence[Array], flat_tangents: Sequence[Any], *, static: CallPar
     primals, settings = static.named(flat), static.settings
     tangents = static.named([None if type(t) is ad.Zero else t for t in flat_tangents])
     out = _bind(NORM, static.group, primals, settings)
-    normed, h = saveable(out["normed"], out["sum"])
+    normed, h = saveable(out["normed"], new_residual(out))
 
-    def like_result(x: Array) -> Any:
-        return lax.pcast(x, tuple(varying_axes(h) - varying_axes(x)), to="varying")
+    def tangent_of(function: Callable[[Named], Array], points: Named) -> Any:
+        """Of `function(operands)`, where the operands in `points` are those that may move."""
+        moving = {name: x for name, x in points.items() if tangents[name] is not None}
+        along = {name: tangents[name] for name in moving}
+        tangent = jax.jvp(lambda at: function(primals | points | at), (moving,), (along,))[1]
+        return lax.pcast(tangent, tuple(varying_axes(h) - varying_axes(tangent)), to="varying")
 
-    def norm(moving: Named) -> Array:
-        at = primals | {"h": h} | moving
-        static_part = settings["eps"], settings["norm"], settings["weight_offset"]
-        return normalise(at["h"], Epilogue(at["weight"], None, None, at["norm_bias"], *static_part))
+    def epilogue(at: Named) -> Epilogue:
+        return Epilogue(**{name: (settings | at)[name] for name in Epilogue._fields})
 
-    total = jnp.zeros_like(h) if tangents["x"] is None else add_up(tangents["x"], static.group)
-    tangents["h"] = like_result(accumulate(total, tangents["bias"], tangents["residual"]))
-    moving = [name for name in ("h", "weight", "norm_bias") if tangents[name] is not None]
-    points = {name: h if name == "h" else primals[name] for name in moving}
-    _, slope = jax.jvp(norm, (points,), ({name: tangents[name] for name in moving},))
-    return [normed, h], [slope, tangents["h"]]
+    if primals["post_weight"] is None:
+        total = jnp.zeros_like(normed)  # The new residual is linear in the sum: any point will do.
+    else:
+        _, total = saveable(normed, add_up(primals["x"], static.group))
+    tangents["total"] = None
+    if tangents["x"] is not None:
+        moved = add_up(tangents["x"], static.group)
+        more = tuple(varying_axes(total) - varying_axes(moved))
+        tangents["total"] = lax.pcast(moved, more, to="varying")
+    points = {name: primals[name] for name in ("bias", "post_weight", "residual")}
+    tangents["h"] = tangent_of(
+        lambda at: accumulate(at["total"], epilogue(at)), points | {"total": total}
+    )
+    points = {"h": h, "weight": primals["weight"], "norm_bias": primals["norm_bias"]}
+    slope = tangent_of(lambda at: normalise(at["h"], epilogue(at), normed.dtype), points)
+    if out["wide_sum"] is None:
+        return [normed, h], [slope, tangents["h"]]
+    return [normed, out["sum"], h], [slope, tangents["h"].astype(normed.dtype), tangents["h"]]
 
 
 ad.primitive_jvps[NORM.primitive] = _jvp

@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jax_ext._primitive.global_arrays import PerRank, run
-from jax_ext._primitive.region import Region, Split
+from jax_ext._primitive.region import Region, Split, dimensions, spec_of
 from jax_ext._primitive.workspace import region_for, require_open
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec import all_reduce_arguments as check
@@ -56,16 +56,31 @@ def by_tokens(
     require_open(op.__name__, ws)
     expert_out, rows, gates, shared, x = check.experts(expert_out, rows, gates, shared, ws._axes)
     region = region_for(op.__name__, ws, gates)
-    if region.global_axes:
-        raise ValueError(
-            f"{op.__name__} takes each rank's own experts, and the axes {region.global_axes} are "
-            "not manual here. Call it inside jax.shard_map."
-        )
+    _require_manual(op, region, "experts")
     tokens = region.rows(gates, gates.ndim - 1)
     options, specs = _options(options | {"shared": shared}, x.shape, tokens)
     arrays = {"expert_out": expert_out, "rows": rows, "gates": gates}
     specs |= {"rows": tokens.spec, "gates": tokens.spec}
     return run(op, region, options | arrays | {"ws": ws}, specs, tokens)
+
+
+def by_parts(op: PerRank, *, x: Any, ws: Workspace, axis: int) -> Any:
+    """Every dimension stays split over the other axes, but for the one that is joined."""
+    x, axis = check.part_and_axis(x, axis)
+    region = region_for(op.__name__, ws, x)
+    _require_manual(op, region, "part")
+    split = region.rows(x, x.ndim)
+    specs = (dimensions(spec, x.ndim) for spec in (split.spec, split.typed))
+    split = Split(*(spec_of([*dims[:axis], (), *dims[axis + 1 :]]) for dims in specs))
+    return run(op, region, {"x": x, "ws": ws, "axis": axis}, {"x": split.spec}, split)
+
+
+def _require_manual(op: PerRank, region: Region, operand: str) -> None:
+    if region.global_axes:
+        raise ValueError(
+            f"{op.__name__} takes each rank's own {operand}, and the axes {region.global_axes} are "
+            "not manual here. Call it inside jax.shard_map."
+        )
 
 
 def _unreduced(op: PerRank, region: Region, x: Array, spec: PartitionSpec) -> PartitionSpec:

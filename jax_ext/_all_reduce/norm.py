@@ -37,6 +37,7 @@ def all_reduce_norm(
     norm: str = "rms",
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
+    post_weight: ArrayLike | None = None,
 ) -> Normed:
     """Sums `x` over the group, adds `bias` and `residual`, and normalises, in one kernel.
 
@@ -46,25 +47,27 @@ def all_reduce_norm(
       x: `[..., hidden]` in float32, bfloat16 or float16. Only this may differ between ranks.
         Under plain `jit` it must be typed as unreduced over the workspace's axes.
       weight: `[hidden]`, in x's dtype or float32. The gain is `weight_offset + weight`.
-      residual: like `x`.
+      residual: like `x`, or in float32. It is then returned, and normalised, in float32.
       bias: like `weight`, added to the sum.
       norm: "rms" or "layer".
       norm_bias: like `weight`, added after the gain.
+      post_weight: like `weight`. `sum + bias` is itself normalised with this gain, and rounded,
+        before the residual is added. It shares `norm`, `eps` and `weight_offset`.
 
     Returns:
-      `(normed, residual)`, both like `x`. The new residual is `sum + bias + residual`.
+      `(normed, residual)`, like `x` and `residual`. The new residual is `sum + bias + residual`.
 
     Example:
       y, residual = jx.all_reduce_norm(x @ w_shard, gain, ws, residual=residual)
     """
     group, axes = resolve("all_reduce_norm", ws, by_host=True)
     x = check.rows_of(x, axes)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
     if group is None or group.hosts:
         x, axes = _summed_by_host(x, group, axes)
         return reference.all_reduce_norm(x, axis_name=axes, **e._asdict())
     out = fused.call(fused.NORM, group, e, {"x": x})
-    return Normed(out["normed"], out["sum"])
+    return Normed(out["normed"], fused.new_residual(out))
 
 
 @default_modes()
@@ -84,6 +87,7 @@ def all_reduce_norm_quant(
     norm: str = "rms",
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
+    post_weight: ArrayLike | None = None,
 ) -> Quantised:
     """`all_reduce_norm`, whose keywords it takes, and then quantisation. Not differentiable.
 
@@ -104,7 +108,7 @@ def all_reduce_norm_quant(
     """
     group, axes = resolve("all_reduce_norm_quant", ws, by_host=True)
     x = check.rows_of(x, axes)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
     q = check.quantiser(x, format, scale, group_size)
     if group is None or group.hosts:
         x, axes = _summed_by_host(x, group, axes)
@@ -112,7 +116,7 @@ def all_reduce_norm_quant(
         return Quantised(*quantise(normed, q), total, normed if keep_normed else None)
     settings = {"format": format, "group_size": q.group_size, "keep_normed": bool(keep_normed)}
     out = fused.call(fused.QUANT, group, e, {"x": x, "scale": q.scale}, **settings)
-    return Quantised(out["values"], out["scales"], out["sum"], out["normed"])
+    return Quantised(out["values"], out["scales"], fused.new_residual(out), out["normed"])
 
 
 @default_modes()
@@ -131,6 +135,7 @@ def moe_all_reduce_norm(
     norm: str = "rms",
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
+    post_weight: ArrayLike | None = None,
 ) -> Normed:
     """`all_reduce_norm`, whose keywords it takes, of each rank's experts. Not differentiable.
 
@@ -149,10 +154,12 @@ def moe_all_reduce_norm(
     group, axes = resolve("moe_all_reduce_norm", ws, by_host=True)
     if group is None or group.hosts:
         part = combine_experts(expert_out, rows, gates, shared, axes)
-        e = check.epilogue(part, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+        e = check.epilogue(
+            part, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
+        )
         return all_reduce_norm(part, ws=ws, **e._asdict())
     *arrays, x = check.experts(expert_out, rows, gates, shared, axes)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
     operands = dict(zip(("x", "rows", "gates", "shared"), arrays, strict=True))
     out = fused.call(fused.EXPERTS, group, e, operands)
-    return Normed(out["normed"], out["sum"])
+    return Normed(out["normed"], fused.new_residual(out))

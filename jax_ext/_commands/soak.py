@@ -62,7 +62,7 @@ class Call(NamedTuple):
 
 
 def _draw(mix: Mix, random: np.random.Generator) -> list[Call]:
-    ops = 3 * soak_calls.SUMS + soak_calls.LOGITS
+    ops = 2 * soak_calls.SUMS + soak_calls.OTHERS
     calls = []
     for index in random.permutation(_CALLS_A_ROUND):
         rows, width = int(random.choice(mix.rows)), int(random.choice(mix.widths))

@@ -68,6 +68,21 @@ def all_reduce_norm_quant(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: A
     return _differing((out.values, 448 * signs), (out.scales, 3.5 / 448), (out.residual, signs))
 
 
+def sandwich_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    """With a post-norm and a float32 residual. Both norms are of 1 and -1."""
+    x, weight, options, signs = _norm_inputs(ws, stamp, shape, dtype)
+    x += jnp.where(lax.axis_index(AXIS) == 0, options["residual"], 0)
+    options |= {"residual": -2.5 * signs.astype(jnp.float32), "post_weight": weight}
+    normed, residual = jx.all_reduce_norm(x, weight, ws, **options)
+    return _differing((normed, 3.5 * signs), (residual, signs))
+
+
+def all_gather(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    parts = jax.vmap(lambda rank: _noise(stamp, shape[0], rank + jnp.arange(shape[1]), 256))
+    whole = jx.all_gather(parts(lax.axis_index(AXIS)[None]).astype(dtype), ws)
+    return _differing((whole, parts(jnp.arange(ws.size))))
+
+
 def _peaked_logits(
     ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any
 ) -> tuple[Array, int, Array]:
@@ -109,5 +124,5 @@ def top_k(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
 
 
 Call = Callable[[jx.Workspace, Array, Shape, Any], Array]
-SUMS: list[Call] = [all_reduce, all_reduce_norm, all_reduce_norm_quant]
-LOGITS: list[Call] = [merge_logits, sample, top_k]
+SUMS: list[Call] = [all_reduce, all_reduce_norm, all_reduce_norm_quant, sandwich_norm]
+OTHERS: list[Call] = [all_gather, merge_logits, sample, top_k]

@@ -39,6 +39,7 @@ class Epilogue(NamedTuple):
     eps: float
     norm: str
     weight_offset: float
+    post_weight: Array | None
 
 
 class Quantiser(NamedTuple):
@@ -77,6 +78,7 @@ def epilogue(
     norm: str,
     weight_offset: float,
     norm_bias: ArrayLike | None,
+    post_weight: ArrayLike | None,
 ) -> Epilogue:
     if norm not in ("rms", "layer"):
         raise ValueError(f'norm={norm!r} must be "rms" or "layer"')
@@ -87,13 +89,28 @@ def epilogue(
     parameter = x.shape[-1:], x.dtype, jnp.float32
     return Epilogue(
         _like("weight", weight, *parameter),
-        None if residual is None else _like("residual", residual, x.shape, x.dtype),
+        None if residual is None else _like("residual", residual, x.shape, x.dtype, jnp.float32),
         None if bias is None else _like("bias", bias, *parameter),
         None if norm_bias is None else _like("norm_bias", norm_bias, *parameter),
         float(eps),
         norm,
         static_float("weight_offset", weight_offset),
+        None if post_weight is None else _like("post_weight", post_weight, *parameter),
     )
+
+
+def part_and_axis(value: ArrayLike, axis: int) -> tuple[Array, int]:
+    """The arguments of `all_gather`, checked."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        held = jax.dtypes.canonicalize_dtype(value.dtype)
+        if (value.astype(held) != value).any():
+            raise ValueError(f"x has a number that {held} cannot hold: turn on jax_enable_x64")
+    x = whole("x", as_array("x", value))
+    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+        raise TypeError(f"axis={axis!r} must be a Python int")
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis={axis} is not an axis of x, which has shape {x.shape}")
+    return x, int(axis) % x.ndim
 
 
 def quantiser(x: Array, format: str, scale: ArrayLike | None, group_size: int | None) -> Quantiser:

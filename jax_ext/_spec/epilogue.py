@@ -19,20 +19,24 @@ def rounded(x: Array, dtype: Any) -> Array:
     return result
 
 
-def accumulate(total: Array, bias: Array | None, residual: Array | None) -> Array:
-    for term in (bias, residual):
-        if term is not None:
-            total = rounded(wide(total) + wide(term), total.dtype)
+def accumulate(total: Array, e: Epilogue) -> Array:
+    """The new residual."""
+    if e.bias is not None:
+        total = rounded(wide(total) + wide(e.bias), total.dtype)
+    if e.post_weight is not None:
+        total = normalise(total, e._replace(weight=e.post_weight, norm_bias=None), total.dtype)
+    if e.residual is not None:
+        total = rounded(wide(total) + wide(e.residual), e.residual.dtype)
     return total
 
 
-def normalise(h: Array, e: Epilogue) -> Array:
+def normalise(h: Array, e: Epilogue, dtype: Any) -> Array:
     n = wide(h)
     if e.norm == "layer":
         n -= n.mean(-1, keepdims=True)
     n *= lax.rsqrt((n * n).mean(-1, keepdims=True) + e.eps)
     n *= e.weight_offset + wide(e.weight)
-    return rounded(n if e.norm_bias is None else n + wide(e.norm_bias), h.dtype)
+    return rounded(n if e.norm_bias is None else n + wide(e.norm_bias), dtype)
 
 
 def _divide(x: Array, by: Array | int) -> Array:

@@ -1,6 +1,7 @@
 """The ops in plain JAX, with an axis name in place of the workspace. This is the specification."""
 
 from jax_ext.reference._all_reduce import (
+    all_gather,
     all_reduce,
     all_reduce_norm,
     all_reduce_norm_quant,
@@ -10,6 +11,7 @@ from jax_ext.reference._logits import beam_step, log_probs, merge_logits, top_k
 from jax_ext.reference._sample import sample
 
 __all__ = [
+    "all_gather",
     "all_reduce",
     "all_reduce_norm",
     "all_reduce_norm_quant",

@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_ext._spec import all_reduce_arguments as check
@@ -30,6 +31,33 @@ def all_reduce(x: Any, axis_name: Hashable) -> Any:
 
 
 @default_modes()
+def all_gather(x: ArrayLike, axis_name: Hashable, *, axis: int = 0) -> Array:
+    """`jax_ext.all_gather` over a named axis."""
+    x, axis = check.part_and_axis(x, axis)
+    if axis_name == ():
+        return x
+
+    def gather(x: Array) -> Array:
+        if jax.typeof(lax.axis_index(axis_name)).manual_axis_type.varying:
+            return gathered(x, axis_name, axis)
+        # Without check_vma each rank has a cotangent of its own, which only this form adds up.
+        whole: Array = lax.all_gather(x, axis_name, axis=axis, tiled=True)
+        return whole
+
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize > 2:
+        return gather(x)
+
+    # As integers, because XLA may widen a narrow float on the way and so change a NaN's bits.
+    @jax.custom_jvp
+    def gather_bits(x: Array) -> Array:
+        bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{jax.dtypes.itemsize_bits(x.dtype)}"))
+        return lax.bitcast_convert_type(gather(bits), x.dtype)
+
+    gather_bits.defjvp(lambda primals, tangents: (gather_bits(*primals), gather(*tangents)))
+    return gather_bits(x)
+
+
+@default_modes()
 def all_reduce_norm(
     x: ArrayLike,
     weight: ArrayLike,
@@ -41,12 +69,13 @@ def all_reduce_norm(
     norm: str = "rms",
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
+    post_weight: ArrayLike | None = None,
 ) -> Normed:
     """`jax_ext.all_reduce_norm` over a named axis."""
     x = check.rows_of(x, axis_name)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
-    h = accumulate(all_reduce(x, axis_name), e.bias, e.residual)
-    return Normed(normalise(h, e), h)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
+    h = accumulate(all_reduce(x, axis_name), e)
+    return Normed(normalise(h, e, x.dtype), h)
 
 
 @default_modes()
@@ -65,10 +94,11 @@ def all_reduce_norm_quant(
     norm: str = "rms",
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
+    post_weight: ArrayLike | None = None,
 ) -> Quantised:
     """`jax_ext.all_reduce_norm_quant` over a named axis."""
     x = check.rows_of(x, axis_name)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
     q = check.quantiser(x, format, scale, group_size)
     normed, h = all_reduce_norm(x, axis_name=axis_name, **e._asdict())
     return Quantised(*quantise(normed, q), h, normed if keep_normed else None)
@@ -89,8 +119,9 @@ def moe_all_reduce_norm(
     norm: str = "rms",
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
+    post_weight: ArrayLike | None = None,
 ) -> Normed:
     """`jax_ext.moe_all_reduce_norm` over a named axis."""
     x = combine_experts(expert_out, rows, gates, shared, axis_name)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias)
+    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
     return all_reduce_norm(x, axis_name=axis_name, **e._asdict())

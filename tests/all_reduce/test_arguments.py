@@ -19,7 +19,7 @@ X, WEIGHT = np.ones((2, 3, 48), BF16), np.ones(48, BF16)
             TypeError,
             "weight has dtype float16: cast it to bfloat16",
         ),
-        ({"residual": X[0].astype(F32)}, TypeError, "residual has dtype float32"),
+        ({"residual": X[0].astype(np.float16)}, TypeError, "residual has dtype float16"),
         ({"residual": WEIGHT}, ValueError, "residual has shape"),
         ({"norm": "batch"}, ValueError, "norm='batch'"),
         ({"eps": -1.0}, ValueError, "eps=-1.0"),

@@ -49,6 +49,7 @@ def calls(ws, link):
             lambda x, rows, gates, w: jx.moe_all_reduce_norm(x, rows, gates, w, ws),
             X, PAIRS, ((ROWS, 2), F32), GAIN,
         ),
+        "all_gather": (lambda x: jx.all_gather(x, ws), X),
         "merge_logits": (lambda x: jx.merge_logits(x, ws), X),
         "top_k": (lambda x: jx.top_k(x, 4, ws), X),
         "log_probs": (lambda x, targets: jx.log_probs(x, targets, ws), X, IDS),

@@ -29,6 +29,7 @@ def reductions(ws, x, residual, gain):
         jx.all_reduce({"x": x}, ws),
         jx.all_reduce_norm(x, gain, ws, residual=residual, bias=GAIN, norm="layer"),
         jx.all_reduce_norm_quant(x, gain, ws, residual=residual, format="int8", scale=0.05),
+        jx.all_reduce_norm(x, gain, ws, residual=residual, post_weight=GAIN),
     )
 
 

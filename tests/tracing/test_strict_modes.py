@@ -37,6 +37,7 @@ INPUTS = {
     "x": np.random.default_rng(0).standard_normal((2, 32)).astype(jnp.bfloat16),
     "shard": np.linspace(-3, 3, 64, dtype=np.float32).reshape(2, 32),
     "gain": np.linspace(1, 2, 32, dtype=np.float32),
+    "wide": np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32),
     "rows": np.int32([[1, -1], [0, 1]]),
     "gates": np.float32([[1, 2], [3, 4]]),
     "ids": np.int32([5, -1]),
@@ -71,6 +72,9 @@ def collectives(ops, ws, a):
         gradient(lambda x: ops.all_reduce(x, ws)),
         gradient(lambda x: norm(x, gain, ws, residual=x).normed),
         gradient(lambda x: ops.log_probs(x, a["ids"], ws, vocab_size=30), a["shard"]),
+        gradient(lambda x: norm(x, gain, ws, residual=a["wide"], post_weight=gain).normed),
+        gradient(lambda x: ops.all_gather(x, ws, axis=1), a["shard"]),
+        ops.all_gather(a["ids"] > 0, ws),
         quant(format="mxfp8"),
         quant(format="nvfp4", scale=0.5),
         jax.vmap(lambda x: ops.moe_all_reduce_norm(x, a["rows"], a["gates"], gain, ws))(

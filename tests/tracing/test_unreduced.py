@@ -108,6 +108,8 @@ REFUSED = {
     "weight": lambda ws, u: jx.all_reduce_norm(ONE, u(GAIN), ws),
     "residual": lambda ws, u: jx.all_reduce_norm(ONE, GAIN, ws, residual=u(ONE)),
     "bias": lambda ws, u: jx.all_reduce_norm(ONE, GAIN, ws, bias=u(GAIN)),
+    "post_weight": lambda ws, u: jx.all_reduce_norm(ONE, GAIN, ws, post_weight=u(GAIN)),
+    "x of all_gather": lambda ws, u: jx.all_gather(u(ONE), ws),
     "scale": lambda ws, u: jx.all_reduce_norm_quant(ONE, GAIN, ws, format="fp8", scale=u(1.0)),
     "gates": lambda ws, u: jx.moe_all_reduce_norm(ONE, ROWS, u(GATES), GAIN, ws),
     "rows": lambda ws, u: jx.moe_all_reduce_norm(ONE, u(ROWS), GATES, GAIN, ws),

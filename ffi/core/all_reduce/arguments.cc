@@ -22,10 +22,14 @@ Parameter ParameterOf(const Buffer& buffer) {
 }
 
 void DecodeEpilogue(const Call& call, Arguments& a) {
-  a.residual = call.Find(in::residual).data;
+  a.wide_sum = call.Find(out::wide_sum).data;
+  if (a.wide_sum || call.Has(in::residual)) {
+    a.residual = call.Typed(in::residual, a.wide_sum ? DType::kFloat32 : call[in::x].dtype).data;
+  }
   a.weight = ParameterOf(call[in::weight]);
   a.bias = ParameterOf(call.Find(in::bias));
   a.norm_bias = ParameterOf(call.Find(in::norm_bias));
+  a.post_weight = ParameterOf(call.Find(in::post_weight));
   a.normed = call.Find(out::normed).data;
   a.eps = call[setting::eps];
   a.weight_offset = call[setting::weight_offset];
@@ -73,12 +77,13 @@ void Advance(Arguments& a, size_t itemsize) {
   };
   const size_t row_bytes = a.hidden * itemsize;
   skip(a.experts.present ? a.experts.shared : a.x, row_bytes);
-  skip(a.residual, row_bytes);
+  skip(a.residual, a.wide_sum ? a.hidden * sizeof(float) : row_bytes);
+  skip(a.wide_sum, a.hidden * sizeof(float));
   skip(a.sum, row_bytes);
   skip(a.normed, row_bytes);
   skip(a.experts.rows, a.experts.per_token);
   for (Parameter* parameter :
-       {&a.weight, &a.bias, &a.norm_bias, &a.coding.scale, &a.experts.gates}) {
+       {&a.weight, &a.bias, &a.norm_bias, &a.post_weight, &a.coding.scale, &a.experts.gates}) {
     skip(parameter->data, parameter->stride * (parameter->wide ? sizeof(float) : itemsize));
   }
   if (a.coding.format == Format::kNone) return;

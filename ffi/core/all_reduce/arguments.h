@@ -60,6 +60,11 @@ struct Arguments {
 
   Parameter bias, norm_bias;
   Experts experts;
+
+  Parameter post_weight;
+  std::byte* wide_sum;  // The new residual, if the residual is float32 and x is not.
+
+  bool extended() const { return post_weight.data || wide_sum; }
 };
 
 // What a kernel knows of its launch at compile time. Time follows the instructions that a warp
@@ -67,7 +72,7 @@ struct Arguments {
 template <int Ranks, bool TwoShot>
 struct Usual {
   static constexpr int kRanks = Ranks;
-  static constexpr bool kTwoShot = TwoShot, kUsual = true, kAligned = true;
+  static constexpr bool kTwoShot = TwoShot, kUsual = true, kAligned = true, kExtended = false;
 
   static bool Describes(const Peers& peers, const Arguments& a) {
     return peers.size == Ranks && a.slot_map.two_shot == TwoShot && a.aligned && !a.layer_norm &&
@@ -78,7 +83,12 @@ struct Usual {
 template <bool Aligned>
 struct Any {
   static constexpr int kRanks = 0;
-  static constexpr bool kTwoShot = false, kUsual = false, kAligned = Aligned;
+  static constexpr bool kTwoShot = false, kUsual = false, kAligned = Aligned, kExtended = false;
+};
+
+// A launch with a post-norm or a float32 residual. No other kernel knows of them.
+struct Extended : Any<true> {
+  static constexpr bool kExtended = true;
 };
 
 // Calls `launch` for each piece of the call that fits the workspace. All ranks cut alike.

@@ -6,6 +6,10 @@
 
 namespace jx::all_reduce {
 
+struct Moments {
+  float mean, inverse_deviation;
+};
+
 // Unless the launch is `Known` to be aligned, a row's last vector may be short, and reads as zeros
 // past its end. `kOnce` rows, which are aligned, are the first to leave the GPU's cache.
 template <NumberLike T, BlockLike Block, class Known, bool kOnce = false>
@@ -56,14 +60,20 @@ class Row {
 
   JX_DEVICE Vector Residual(int v) const { return a_.residual ? Load(a_.residual, v) : Vector{}; }
 
+  JX_DEVICE Vector Biased(int v, const Vector& sum) const {
+    return !Known::kUsual && a_.bias.data ? Pack(Unpack<T>(sum) + Widen(a_.bias, v)) : sum;
+  }
+
   // The new residual.
   JX_DEVICE Vector Accumulate(int v, Vector sum, const Vector& residual) const {
-    if (!Known::kUsual && a_.bias.data) sum = Pack(Unpack<T>(sum) + Widen(a_.bias, v));
+    sum = Biased(v, sum);
     return a_.residual ? Plus<T>(sum, residual) : sum;
   }
 
-  JX_DEVICE float Total(const Vector& h) const {
-    Floats<T> values = Unpack<T>(h);
+  // Here and below, `h` is a `Vector` or its `Floats`.
+  template <class H>
+  JX_DEVICE float Total(const H& h) const {
+    Floats<T> values = FloatsOf(h);
     float total = 0;
     JX_UNROLL
     for (int i = 0; i < N; i++) total += values[i];
@@ -73,7 +83,8 @@ class Row {
   JX_DEVICE float Mean(float total) const { return total / a_.hidden; }
 
   // `mean` is 0 under RMS normalisation.
-  JX_DEVICE float Squares(int v, const Vector& h, float mean) const {
+  template <class H>
+  JX_DEVICE float Squares(int v, const H& h, float mean) const {
     Floats<T> values = Centre(h, mean);
     float total = 0;
     JX_UNROLL
@@ -89,16 +100,12 @@ class Row {
 
   JX_DEVICE Loaded Weight(int v) const { return Fetch(a_.weight, v); }
 
-  JX_DEVICE Floats<T> Gain(const Loaded& weight) const {
-    Floats<T> gain = Widen(a_.weight, weight);
-    JX_UNROLL
-    for (float& value : gain.values) value += a_.weight_offset;
-    return gain;
-  }
+  JX_DEVICE Floats<T> Gain(const Loaded& weight) const { return Gain(a_.weight, weight); }
 
   // The gain comes before the deviation. So this needs no reduction under RMS normalisation, and
   // its largest magnitude is the result's, unless a bias follows.
-  JX_DEVICE Floats<T> Weigh(const Vector& h, float mean, const Floats<T>& gain) const {
+  template <class H>
+  JX_DEVICE Floats<T> Weigh(const H& h, float mean, const Floats<T>& gain) const {
     Floats<T> values = Centre(h, mean);
     JX_UNROLL
     for (int i = 0; i < N; i++) values[i] *= gain[i];
@@ -111,8 +118,62 @@ class Row {
     return Pack(has_norm_bias() ? weighed + Widen(a_.norm_bias, v) : weighed);
   }
 
+  // The rest is for `Extended` launches, which hold the new residual as floats.
+
+  JX_DEVICE Loaded PostWeight(int v) const {
+    return a_.post_weight.data ? Fetch(a_.post_weight, v) : Loaded{};
+  }
+
+  JX_DEVICE Vector PostNormalise(const Vector& sum, const Loaded& weight, Moments moments) const {
+    Floats<T> values = Weigh(sum, moments.mean, Gain(a_.post_weight, weight));
+    JX_UNROLL
+    for (float& value : values.values) value *= moments.inverse_deviation;
+    return Pack(values);
+  }
+
+  JX_DEVICE Loaded OldResidual(int v) const {
+    return a_.residual ? Fetch(LikeResidual(a_.residual), v) : Loaded{};
+  }
+
+  // Stores and returns the new residual.
+  JX_DEVICE Floats<T> AddResidual(int v, const Vector& sum, const Loaded& residual) const {
+    Floats<T> h = Unpack<T>(sum);
+    if (a_.residual) h = h + Widen(LikeResidual(a_.residual), residual);
+    const Vector rounded = Pack(h);
+    Store(a_.sum, v, rounded);
+    if (!a_.wide_sum) return Unpack<T>(rounded);
+    float* to = reinterpret_cast<float*>(a_.wide_sum) + uint32_t(index_ * a_.hidden + v * N);
+    if (Known::kAligned) {
+      *reinterpret_cast<Loaded*>(to) = BitCast<Loaded>(h);
+    } else {
+      JX_UNROLL
+      for (int i = 0; i < N; i++) {
+        if (Has(v, i)) to[i] = h[i];
+      }
+    }
+    return h;
+  }
+
+  JX_DEVICE Floats<T> NewResidual(int v) const {
+    return Widen(LikeResidual(a_.wide_sum ? a_.wide_sum : a_.sum), v);
+  }
+
  private:
   using Bits = typename T::Bits;
+
+  static JX_DEVICE Floats<T> FloatsOf(const Vector& h) { return Unpack<T>(h); }
+  static JX_DEVICE Floats<T> FloatsOf(const Floats<T>& h) { return h; }
+
+  JX_DEVICE Parameter LikeResidual(const std::byte* data) const {
+    return {data, a_.wide_sum != nullptr, uint32_t(a_.hidden)};
+  }
+
+  JX_DEVICE Floats<T> Gain(const Parameter& parameter, const Loaded& weight) const {
+    Floats<T> gain = Widen(parameter, weight);
+    JX_UNROLL
+    for (float& value : gain.values) value += a_.weight_offset;
+    return gain;
+  }
 
   JX_DEVICE bool Has(int v, int i) const { return Known::kAligned || v * N + i < length_; }
 
@@ -148,8 +209,9 @@ class Row {
     return Widen(parameter, Fetch(parameter, v));
   }
 
-  JX_DEVICE Floats<T> Centre(const Vector& h, float mean) const {
-    Floats<T> values = Unpack<T>(h);
+  template <class H>
+  JX_DEVICE Floats<T> Centre(const H& h, float mean) const {
+    Floats<T> values = FloatsOf(h);
     if (layer_norm()) {
       JX_UNROLL
       for (int i = 0; i < N; i++) values[i] -= mean;

@@ -17,10 +17,11 @@ inline const OpSet kNorms = kNorm | kQuant | kExperts;
 namespace in {
 using namespace op;
 inline const Operand x{"x", {kSum, kFloats, From(0)}, {kNorms, kFloats, From(1)}};
-inline const Operand residual{"residual", {kNorms, Like(x), From(1), kOptional}};
+inline const Operand residual{"residual", {kNorms, Like(x) | kFloat32, From(1), kOptional}};
 inline const Operand weight{"weight", {kNorms, Like(x) | kFloat32, From(1)}};
 inline const Operand bias{"bias", {kNorms, Like(x) | kFloat32, From(1), kOptional}};
 inline const Operand norm_bias{"norm_bias", {kNorms, Like(x) | kFloat32, From(1), kOptional}};
+inline const Operand post_weight{"post_weight", {kNorms, Like(x) | kFloat32, From(1), kOptional}};
 inline const Operand scale{"scale", {kQuant, kFloat32, From(1), kOptional}};
 inline const Operand rows{"rows", {kExperts, kInt32, From(1)}};
 inline const Operand gates{"gates", {kExperts, Like(x) | kFloat32, From(1)}};
@@ -34,6 +35,8 @@ inline constexpr Types kCodeTypes = Only(DType::kE4M3) | Only(DType::kInt8) | On
 inline constexpr Types kScaleTypes = kFloat32 | Only(DType::kE8M0) | Only(DType::kE4M3);
 
 inline const Result sum{"sum", {kSum, Like(in::x), From(0)}, {kNorms, Like(in::x), From(1)}};
+// The new residual, if the old one is float32 and x is not. `sum` is then only scratch memory.
+inline const Result wide_sum{"wide_sum", {kNorms, kFloat32, From(1), kOptional}};
 inline const Result normed{
     "normed", {kNorm | kExperts, Like(in::x), From(1)}, {kQuant, Like(in::x), From(1), kOptional}};
 inline const Result values{"values", {kQuant, kCodeTypes, From(1)}};

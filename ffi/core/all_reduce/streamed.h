@@ -10,7 +10,7 @@
 
 namespace jx::all_reduce {
 
-template <NumberLike T, BlockLike Block>
+template <NumberLike T, BlockLike Block, bool kExtended>
 class Streamed {
  public:
   JX_DEVICE Streamed(const Peers& peers, const Arguments& a) : a_(a), exchange_(peers) {}
@@ -77,17 +77,40 @@ class Streamed {
     return Block::Reduce(lane == 0 ? total : 0, plus);
   }
 
-  JX_DEVICE void Finish(const Row& row) {
-    auto h = [&](int v) { return row.Load(a_.sum, v); };
-    ForEachVector(row,
-                  [&](int v) { row.Store(a_.sum, v, row.Accumulate(v, h(v), row.Residual(v))); });
+  template <class H>
+  JX_DEVICE Moments MomentsOf(const Row& row, H h) const {
     const float mean =
         a_.layer_norm ? row.Mean(SumOver(row, [&](int v) { return row.Total(h(v)); })) : 0;
-    const float inverse_deviation =
-        row.InverseDeviation(SumOver(row, [&](int v) { return row.Squares(v, h(v), mean); }));
+    return {mean,
+            row.InverseDeviation(SumOver(row, [&](int v) { return row.Squares(v, h(v), mean); }))};
+  }
 
+  JX_DEVICE void Finish(const Row& row) {
+    auto sum = [&](int v) { return row.Load(a_.sum, v); };
+    auto update = [&](auto value) {
+      ForEachVector(row, [&](int v) { row.Store(a_.sum, v, value(v)); });
+    };
+    if constexpr (kExtended) {
+      if (a_.bias.data) update([&](int v) { return row.Biased(v, sum(v)); });
+      if (a_.post_weight.data) {
+        const Moments moments = MomentsOf(row, sum);
+        update([&](int v) { return row.PostNormalise(sum(v), row.PostWeight(v), moments); });
+      }
+      ForEachVector(row, [&](int v) { row.AddResidual(v, sum(v), row.OldResidual(v)); });
+      // A warp quantises a group, whose vectors other threads stored. The reductions order that.
+      Normalise(row, [&](int v) { return row.NewResidual(v); });
+    } else {
+      update([&](int v) { return row.Accumulate(v, sum(v), row.Residual(v)); });
+      Normalise(row, sum);
+    }
+  }
+
+  template <class H>
+  JX_DEVICE void Normalise(const Row& row, H h) {
+    const Moments moments = MomentsOf(row, h);
     auto normed = [&](int v) {
-      return row.Normalise(v, row.Weigh(h(v), mean, row.Gain(row.Weight(v))), inverse_deviation);
+      const Floats<T> weighed = row.Weigh(h(v), moments.mean, row.Gain(row.Weight(v)));
+      return row.Normalise(v, weighed, moments.inverse_deviation);
     };
     if (a_.normed) ForEachVector(row, [&](int v) { row.Store(a_.normed, v, normed(v)); });
     if (a_.coding.format != Format::kNone) Quantise(row, normed);

@@ -1,4 +1,5 @@
-// `merge_logits`: an all-gather that keeps every bit, through the bulk region.
+// `merge_logits` and `all_gather`: a gather along the last axis that keeps every bit, through the
+// bulk region.
 //
 // The shard is cut into pieces, which the blocks take in turn. For each piece a block
 //  1. writes it into every peer's inbox for that block, and into its own result;
@@ -28,12 +29,14 @@ struct Merge {
 
   // Pieces have from `least` to `most` bytes, and at most `resident` blocks work on them.
   static Merge Plan(const Call& call, const Peers& peers, int resident, size_t least, size_t most) {
-    const Buffer shard = call[in::logits], merged = call[out::merged];
+    const bool any_type = call.Has(in::x);
+    const Buffer shard = call[any_type ? in::x : in::logits];
+    const Buffer merged = call[any_type ? out::whole : out::merged];
     const size_t row = shard.dims.back() * shard.itemsize,
                  merged_row = merged.dims.back() * shard.itemsize;
     // Every rank must cut alike, so the addresses have no say. XLA aligns them.
     if (!IsAligned(shard.data) || !IsAligned(merged.data)) {
-      throw std::invalid_argument("the logits are not aligned to 16 bytes");
+      throw std::invalid_argument("the operand is not aligned to 16 bytes");
     }
     const size_t unit = WithUnit(row | merged_row, [](auto unit) { return sizeof unit; });
     const size_t room = peers.layout.bulk_bytes / (2 * Max(1, peers.size - 1));

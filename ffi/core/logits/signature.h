@@ -11,6 +11,7 @@ inline const Signature kGreedy{"sample_greedy", kInGroup};
 inline const Signature kTopK{"top_k", kInGroup};
 inline const Signature kLogProbs{"log_probs", kInGroup};
 inline const Signature kMerge{"merge_logits", kInGroup};
+inline const Signature kGather{"all_gather", kInGroup};  // It has kMerge's kernel.
 inline const Signature kFragments{"merge_fragments", kLocal};
 inline const OpSet kSamplers = kSample | kGreedy;
 inline const OpSet kRowOps = kSamplers | kTopK | kLogProbs;
@@ -25,6 +26,7 @@ inline const Operand top_k{"top_k", {kSamplers, kInt32, From(0)}};
 inline const Operand top_p{"top_p", {kSamplers, kFloat32, From(0)}};
 inline const Operand min_p{"min_p", {kSamplers, kFloat32, From(0)}};
 inline const Operand targets{"targets", {kLogProbs, kInt32, From(0)}};
+inline const Operand x{"x", {kGather, kAnyType, From(1)}};  // A row has an even number of bytes.
 
 inline const Operand history{"history", {kFragments, kAnyType, Exactly(4)}};
 inline const Operand fragments{"fragments", {kFragments, Like(history), From(3, 4), kList}};
@@ -51,6 +53,7 @@ inline const Result log_sum{"log_sum", {kTopK | kLogProbs, kFloat32, From(0)}};
 inline const Result logprobs{"logprobs", {kLogProbs, kFloat32, From(0)}};
 inline const Result shift{"shift", {kLogProbs, kFloat32, From(0)}};
 inline const Result merged{"merged", {kMerge, Like(in::logits), From(1)}};
+inline const Result whole{"whole", {kGather, Like(in::x), From(1)}};
 
 inline const Result history{"history", {kFragments, Like(in::history), Exactly(4), kInPlace}};
 inline const Result status{"status", {kFragments, kInt32, Exactly(0)}};
@@ -62,6 +65,7 @@ inline const Setting<int64_t> vocab{"vocab", kRowOps | kMerge};
 inline const Setting<double> softcap{"softcap", kSamplers, kOptional};
 inline const Setting<int64_t> listed{"listed", kSamplers};
 inline const Setting<int64_t> k{"k", kTopK};
+inline const Setting<int64_t> ranks{"ranks", kGather};
 }  // namespace setting
 
 }  // namespace jx::logits

@@ -10,14 +10,16 @@ using namespace all_reduce;
 // Enough to make a wait rare, and little enough to stay in cache between the passes.
 constexpr int kBatchVectors = 16384;
 
-template <class T>
+template <class T, bool kExtended>
 [[gnu::flatten]] void RunPiece(const Peers& peers, const Arguments& a) {
-  Streamed<Number<T>, Block>(peers, a).Run(CeilDiv(kBatchVectors, a.vectors));
+  Streamed<Number<T>, Block, kExtended>(peers, a).Run(CeilDiv(kBatchVectors, a.vectors));
 }
 
 void Run(const Call& call, const Context& context) {
   WithFloatType(call[out::sum].dtype, [&]<class T>(T) {
-    ForEachPiece(call, context.peers, [&](const Arguments& a) { RunPiece<T>(context.peers, a); });
+    ForEachPiece(call, context.peers, [&](const Arguments& a) {
+      a.extended() ? RunPiece<T, true>(context.peers, a) : RunPiece<T, false>(context.peers, a);
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-// `merge_logits` and `merge_fragments` on the CPU.
+// `merge_logits`, `all_gather` and `merge_fragments` on the CPU.
 #include "core/logits/merge.h"
 
 #include "core/logits/fragments.h"
@@ -22,6 +22,7 @@ void RunFragments(const Call& call, const Context&) {
 }
 
 const Op<Context> merge_logits(logits::op::kMerge, RunLogits);
+const Op<Context> all_gather(logits::op::kGather, RunLogits);
 const Op<Context> merge_fragments(logits::op::kFragments, RunFragments);
 
 }  // namespace

@@ -109,4 +109,27 @@ struct Epilogue {
   }
 };
 
+// With a post-norm or a float32 residual, for a team that holds a vector a thread. `sum` has its
+// bias.
+template <class T, class Row, class Team>
+JX_DEVICE void ExtendedEpilogue(const Arguments& a, const Row& row, Team& team, Vector sum,
+                                const typename Row::Loaded& post_weight,
+                                const typename Row::Loaded& residual, const Floats<T>& gain) {
+  auto total = [&](float term) {
+    return team.Reduce(row, [&](int) { return cuda::SumAndMax{term}; }).sum;
+  };
+  auto moments_of = [&](const auto& h) {
+    const float mean = row.layer_norm() ? row.Mean(total(row.Total(h))) : 0;
+    return Moments{mean, row.InverseDeviation(total(row.Squares(team.VectorAt(0), h, mean)))};
+  };
+  if (a.post_weight.data) sum = row.PostNormalise(sum, post_weight, moments_of(sum));
+  Floats<T> h{};
+  team.ForEach(row, [&](int, int v) { h = row.AddResidual(v, sum, residual); });
+  const Moments moments = moments_of(h);
+  team.ForEach(row, [&](int, int v) {
+    row.Store(a.normed, v,
+              row.Normalise(v, row.Weigh(h, moments.mean, gain), moments.inverse_deviation));
+  });
+}
+
 }  // namespace jx::all_reduce

@@ -10,10 +10,10 @@
 
 namespace jx::all_reduce {
 
-template <class T>
+template <class T, bool kExtended>
 __global__ void __launch_bounds__(1024, 1)
     AllReduceStreamed(const __grid_constant__ Peers peers, const __grid_constant__ Arguments a) {
-  Streamed<T, cuda::Block>(peers, a).Run(1);
+  Streamed<T, cuda::Block, kExtended>(peers, a).Run(1);
 }
 
 template <class T>
@@ -65,15 +65,20 @@ void LaunchStriding(const cuda::Context& context, const Arguments& a, int chunks
   cuda::Launch<kKernel>(context, grid, plan, context.peers, a);
 }
 
+// False, with nothing launched, unless the latency kernel can take the launch.
+template <class T, class Known, Codes kCodes>
+bool LaunchIfSmall(const cuda::Context& context, const Arguments& a) {
+  const int chunks = a.slot_map.row_slots / kChunk;
+  const std::optional<int> shift = QuickShift(context, a.rows, chunks);
+  if (!shift) return false;
+  return *shift ? LaunchQuick<T, Known, kCodes, true>(context, a, chunks, *shift)
+                : LaunchQuick<T, Known, kCodes, false>(context, a, chunks, 0);
+}
+
 template <class T, class Known, Codes kCodes>
 void LaunchResident(const cuda::Context& context, const Arguments& a) {
+  if (LaunchIfSmall<T, Known, kCodes>(context, a)) return;
   const int chunks = a.slot_map.row_slots / kChunk;
-  if (const std::optional<int> shift = QuickShift(context, a.rows, chunks)) {
-    if (*shift ? LaunchQuick<T, Known, kCodes, true>(context, a, chunks, *shift)
-               : LaunchQuick<T, Known, kCodes, false>(context, a, chunks, 0)) {
-      return;
-    }
-  }
   if constexpr (Known::kTwoShot || Known::kRanks == 2) {
     LaunchStriding<T, Known, kCodes>(context, a, chunks);
   } else {
@@ -106,13 +111,27 @@ void LaunchCodes(const cuda::Context& context, const Arguments& a) {
   }
 }
 
+template <class T, bool kExtended>
+void LaunchStreamed(const cuda::Context& context, const Arguments& a) {
+  constexpr auto kKernel = AllReduceStreamed<T, kExtended>;
+  const int most = context.multiprocessors() * cuda::BlocksThatFit<kKernel>(context, 1, 1024);
+  const cuda::Grid grid{unsigned(Min(a.rows, most)), 1024};
+  cuda::Launch<kKernel>(context, grid, context.peers, a);
+}
+
+// The striding kernel has no registers to spare for these launches.
+template <class T>
+void LaunchExtended(const cuda::Context& context, const Arguments& a) {
+  const bool may_be_quick = FitsRegisters<T>(a) && a.coding.format == Format::kNone;
+  if (may_be_quick && LaunchIfSmall<T, Extended, Codes::kNone>(context, a)) return;
+  LaunchStreamed<T, true>(context, a);
+}
+
 template <class FloatFormat>
 void LaunchPiece(const cuda::Context& context, const Arguments& a) {
   using T = cuda::Number<FloatFormat>;
-  if (!FitsRegisters<T>(a)) {
-    const cuda::Grid grid{unsigned(Min(a.rows, context.multiprocessors())), 1024};
-    return cuda::Launch<AllReduceStreamed<T>>(context, grid, context.peers, a);
-  }
+  if (a.extended()) return LaunchExtended<T>(context, a);
+  if (!FitsRegisters<T>(a)) return LaunchStreamed<T, false>(context, a);
   const Coding& coding = a.coding;
   if (coding.format == Format::kNone) {
     LaunchCodes<T, Codes::kNone>(context, a);

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kQuickThreads, 1)
     AllReduceQuick(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
                    const __grid_constant__ Arguments a) {
   using Row = Row<T, cuda::Block, Known>;
-  using Team = cuda::RowTeam<1, kCluster, kCodes != Codes::kNone>;
+  using Team = cuda::RowTeam<1, kCluster, kCodes != Codes::kNone, Known::kExtended ? 4 : 3>;
   __shared__ typename Team::Shared shared;
   Team team(shared, plan);
   const Row row(a, team.index());
@@ -25,10 +25,14 @@ __global__ void __launch_bounds__(kQuickThreads, 1)
   const bool holds = v < row.vectors();
 
   Vector h[1], residual;
-  typename Row::Loaded weight;
+  typename Row::Loaded weight, post_weight, old_residual;
   if (holds) {
     h[0] = row.Part(v);
-    residual = row.Residual(v);
+    if constexpr (Known::kExtended) {
+      post_weight = row.PostWeight(v), old_residual = row.OldResidual(v);
+    } else {
+      residual = row.Residual(v);
+    }
     if (kCodes != Codes::kNone || a.weight.data) weight = row.Weight(v);
   }
   team.Open();
@@ -44,9 +48,15 @@ __global__ void __launch_bounds__(kQuickThreads, 1)
     } else {
       shots.Complete(place, h, [](int) { return true; });
     }
-    h[0] = row.Accumulate(v, h[0], residual);
+    h[0] = Known::kExtended ? row.Biased(v, h[0]) : row.Accumulate(v, h[0], residual);
   }
-  Epilogue<T, kCodes, Row, Team>{a, row, team, exchange}.Run(h, [&](int) { return gain; });
+  if constexpr (Known::kExtended) {
+    // After a failure NaN spoils the row, for the team's other blocks too.
+    const Vector sum = exchange.Agree() ? h[0] : EmptyVector();
+    ExtendedEpilogue<T>(a, row, team, sum, post_weight, old_residual, gain);
+  } else {
+    Epilogue<T, kCodes, Row, Team>{a, row, team, exchange}.Run(h, [&](int) { return gain; });
+  }
 }
 
 }  // namespace jx::all_reduce

@@ -26,11 +26,11 @@ struct alignas(8) SumAndMax {
 };
 
 // A reduction is `Offer`, a block barrier and `Result`. Without `kLargest` it only adds.
-// A cluster takes one row and so at most three reductions. A lone block takes any number.
-template <int Vectors, bool kCluster, bool kLargest>
+// A cluster takes one row and so at most `Turns` reductions. A lone block takes any number.
+template <int Vectors, bool kCluster, bool kLargest, int Turns = 3>
 class RowTeam {
  public:
-  static constexpr int kVectors = Vectors, kTurns = 3, kLanes = Block::kLanes;
+  static constexpr int kVectors = Vectors, kTurns = Turns, kLanes = Block::kLanes;
 
   struct Shared {
     SumAndMax partials[kTurns][kMaxRowChunks];

@@ -1,4 +1,4 @@
-// `merge_logits` and `merge_fragments` on CUDA.
+// `merge_logits`, `all_gather` and `merge_fragments` on CUDA.
 #include "core/logits/fragments.h"
 #include "core/logits/merge.h"
 #include "cuda/logits/block.cuh"
@@ -46,6 +46,7 @@ void RunFragments(const Call& call, const Context& context) {
 }
 
 const Op<Context> merge_logits(logits::op::kMerge, RunLogits);
+const Op<Context> all_gather(logits::op::kGather, RunLogits);
 const Op<Context> merge_fragments(logits::op::kFragments, RunFragments);
 
 }  // namespace
