@@ -29,6 +29,7 @@ from jax_ext._logits import (
     top_k,
     trace_beams,
 )
+from jax_ext._rewrite import Jitted, jit
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.errors import CollectiveError
 from jax_ext._spec.results import (
@@ -48,6 +49,7 @@ __all__ = [
     "Beams",
     "CollectiveError",
     "Fork",
+    "Jitted",
     "KVLayout",
     "KVLink",
     "KVListener",
@@ -67,6 +69,7 @@ __all__ = [
     "connect_kv",
     "copy_pages",
     "fork_pages",
+    "jit",
     "log_probs",
     "merge_fragments",
     "merge_logits",

@@ -1,4 +1,4 @@
-"""The only importer of JAX's private modules."""
+"""JAX's private names that the ops need. Those of `jx.jit` are in `_compat_jaxpr`."""
 
 import threading
 from typing import Any

@@ -1,0 +1,223 @@
+"""All that `jx.jit` knows of JAX's private and unstable parts.
+
+That is jit's C++ dispatch, the parameters of calls and control flow, and Shardy's passes. Private
+names are looked up when they are used, so a jax that lacks one costs the rewrite and no more.
+"""
+
+import contextlib
+import functools
+import importlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding
+
+_CALLS = ("jit", "closed_call", "core_call")
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_BODIES = {
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "remat2": ("jaxpr",),
+    "shard_map": ("jaxpr",),
+}
+_LIBRARIES = re.compile(r"/(jax/_src|flax|equinox|haiku|einops)/")
+_PIPELINE = "builtin.module(sdy-propagation-pipeline)"
+_TAG = "jax_ext.tag"
+
+
+def _private(module: str) -> Any:
+    return importlib.import_module(f"jax._src.{module}")
+
+
+def fast_dispatch(fun: Any, plain: Any, choose: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs the jit that `choose` gives for the arguments, and asks once for each signature.
+
+    This is jit's own C++ cache, whose signature has the arguments' shardings. `plain` is a jit of
+    `fun` with the same static arguments.
+    """
+    native, info = _private("lib")._jax, plain._jit_info
+    if not callable(plain._cache_miss):
+        raise TypeError("jit has no _cache_miss")
+    dispatch: Callable[..., Any] = native.pjit(
+        plain.__name__,
+        fun,
+        lambda *args, **kwargs: choose(*args, **kwargs)._cache_miss(*args, **kwargs),
+        info.static_argnums,
+        info.static_argnames,
+        (),
+        _private("tree_util").dispatch_registry,
+        _private("interpreters.pxla").cc_shard_arg,
+        native.PjitFunctionCache(),
+    )
+    return dispatch
+
+
+def is_staging() -> bool:
+    """Whether a jit, or control flow, is tracing the caller."""
+    return bool(_private("core").unsafe_am_i_under_a_jit())
+
+
+def context_mesh() -> Any:
+    """The mesh of `jax.set_mesh` or of `with mesh:`. It is empty outside both."""
+    meshes = _private("mesh")
+    mesh = meshes.get_concrete_mesh()
+    return meshes.thread_resources.env.physical_mesh if mesh.empty else mesh
+
+
+def is_mesh_set() -> bool:
+    return not _private("mesh").get_concrete_mesh().empty
+
+
+def has_effects(eqn: Any) -> bool:
+    """Beside the one that only records that a collective names an axis."""
+    return not all(isinstance(e, _private("core").NamedAxisEffect) for e in eqn.effects)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr that may be closed, and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def inlined(eqn: Any, *, transformed: bool) -> Any:
+    """The jaxpr that may stand in place of a call, or None.
+
+    If the program is yet to be `transformed`, what matters to its derivative must stay.
+    """
+    name = eqn.primitive.name
+    if name in _CALLS or (name in _CUSTOM_DERIVATIVES and not transformed):
+        return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    if name == "remat2" and not transformed and not eqn.params["differentiated"]:
+        return eqn.params["jaxpr"]
+    return None
+
+
+def declared_shardings(eqn: Any) -> tuple[list[Any], list[Any]]:
+    """A call's `in_shardings` and `out_shardings`, with None for each that was not given."""
+
+    def named(key: str, count: int) -> list[Any]:
+        given = eqn.params.get(key, [None] * count)
+        return [s if isinstance(s, NamedSharding) else None for s in given]
+
+    return named("in_shardings", len(eqn.invars)), named("out_shardings", len(eqn.outvars))
+
+
+def bodies(eqn: Any) -> list[Any]:
+    if eqn.primitive.name == "cond":
+        return list(eqn.params["branches"])
+    return [eqn.params[key] for key in _BODIES.get(eqn.primitive.name, ())]
+
+
+def structure(eqn: Any) -> dict[str, Any]:
+    """Control flow's parameters, under names that do not change between versions of jax."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "scan":
+        body = opened(params["jaxpr"])[0]
+
+        def unstacked(outer: Any, inner: Any) -> int:
+            ranks = [[getattr(v.aval, "ndim", 0) for v in side] for side in (outer, inner)]
+            return sum(a == b for a, b in zip(*ranks, strict=True))
+
+        carries = unstacked(eqn.outvars, body.outvars)
+        counts = {"consts": unstacked(eqn.invars, body.invars) - carries, "carries": carries}
+        return counts | {key: params[key] for key in ("length", "reverse", "unroll")}
+    if name == "while":
+        return {"cond_consts": params["cond_nconsts"], "consts": params["body_nconsts"]}
+    if name == "shard_map":
+        kept = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+        return kept | {"axis_names": params["newly_manual_axes"]}
+    return dict(params)
+
+
+def bind(eqn: Any, args: Sequence[Any], new_bodies: Sequence[Callable[..., Any]] = ()) -> list[Any]:
+    """Binds an equation again. `new_bodies` have the types of its own."""
+    params = eqn.params
+    if new_bodies:
+        traced = []
+        for old, new in zip(bodies(eqn), new_bodies, strict=True):
+            # The jit keeps the constants, which not all control flow can hold.
+            closed = jax.make_jaxpr(jax.jit(new))(*(v.aval for v in opened(old)[0].invars))
+            traced.append(closed if isinstance(old, type(closed)) else closed.jaxpr)
+        keys = _BODIES.get(eqn.primitive.name)
+        params = params | (
+            dict(zip(keys, traced, strict=True)) if keys else {"branches": tuple(traced)}
+        )
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def weakly_typed(x: Any) -> Any:
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+
+@contextlib.contextmanager
+def context_of(eqn: Any, names: Any) -> Iterator[None]:
+    """The mesh, the settings and the source that an equation was traced with."""
+    source_info_util = _private("source_info_util")
+    stack = source_info_util.current_name_stack() + names
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=stack),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def mesh_of(eqn: Any) -> Any:
+    with eqn.ctx.manager:
+        return jax.sharding.get_abstract_mesh()
+
+
+def is_library_code(jaxpr: Any) -> bool:
+    """Such a function is traced once for all its callers, so its own lines say nothing."""
+    return bool(_LIBRARIES.search(jaxpr.debug_info.func_src_info or ""))
+
+
+def file_and_line(eqn: Any) -> str:
+    frames = list(_private("source_info_util").user_frames(eqn.source_info.traceback))
+    frames = [frame for frame in frames if not _LIBRARIES.search(frame.file_name)] or frames
+    return f"{frames[0].file_name}:{frames[0].start_line}" if frames else "<unknown>"
+
+
+@functools.cache
+def _tag_primitive() -> core.Primitive:
+    def lower(ctx: Any, x: Any, *, number: int) -> list[Any]:
+        op = importlib.import_module("jaxlib.mlir.dialects.stablehlo").NegOp(x)
+        op.attributes[_TAG] = mlir.ir.StringAttr.get(str(number))
+        return [op.result]
+
+    primitive = core.Primitive("jax_ext_tag")
+    primitive.def_abstract_eval(lambda x, *, number: x)
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    return primitive
+
+
+def tag(x: Any, number: int) -> Any:
+    """Marks a value for `propagated`. It is an elementwise op, in a program that never runs."""
+    return _tag_primitive().bind(x, number=number)
+
+
+def propagated(lowered: jax.stages.Lowered) -> dict[int, tuple[tuple[str, ...], ...]]:
+    """The axes that Shardy gives each dimension of each tag. Part of an axis has a `:` in it."""
+    if not jax.config.values.get("jax_use_shardy_partitioner", True):
+        raise NotImplementedError("the Shardy partitioner is switched off")
+    module, found = lowered.compiler_ir(), {}
+    assert module is not None
+
+    def visit(op: Any) -> Any:
+        if op.name == "stablehlo.negate" and _TAG in op.attributes:
+            dims: list[str] = [""] * op.results[0].type.rank
+            if dims and "sdy.sharding" in op.attributes:
+                text = str(op.attributes["sdy.sharding"])
+                dims = re.findall(r"{(.*?)}", re.findall(r", \[({.*?}(?:p\d+)?)\]", text)[0])
+            axes = (re.findall(r'"(.*?)"(:?)', dim) for dim in dims)
+            found[int(op.attributes[_TAG].value)] = tuple(tuple(map("".join, a)) for a in axes)
+        return mlir.ir.WalkResult.ADVANCE
+
+    with module.context:
+        passes = importlib.import_module("jaxlib.mlir.passmanager").PassManager
+        passes.parse(_PIPELINE).run(module.operation)
+        module.operation.walk(visit)
+    return found

@@ -1,0 +1,134 @@
+"""The node that sums the ranks' parts, with as much of what follows as one call can do."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ext._all_reduce import all_reduce, all_reduce_norm
+from jax_ext._rewrite.graph import Graph, Layout, Node, Origin, Value, replace
+from jax_ext._rewrite.norms import Form
+from jax_ext._rewrite.placement import layout, unsplit
+from jax_ext._rewrite.target import Target
+from jax_ext._setup.workspace import Workspace
+
+_WORDS = {"bias": "bias", "post": "post-norm", "residual": "residual"}
+
+
+class Plan(NamedTuple):
+    """An exchange's static part."""
+
+    what: str  # Is summed, in words.
+    dims: Layout  # Of the sum.
+    post: Form | None = None
+    norm: Form | None = None
+    dtypes: frozenset[Any] = frozenset()  # As a `Tail` has them.
+
+
+def operands_of(node: Node) -> dict[str, Value]:
+    """By the names of `all_reduce_norm`'s arguments. `x` is the parts, stacked."""
+    return dict(zip(node.params["names"], node.inputs, strict=True))
+
+
+def kernel_dtype(x: Any, plan: Plan, has_residual: bool, total: Any, normed: Any) -> Any:
+    """The dtype to send. Parts are never narrowed, and no result is coarser than the program's."""
+    if total == x:
+        enough = normed == x or x == jnp.bfloat16
+    else:
+        enough = total == jnp.float32 and normed == x and has_residual and plan.dtypes <= {x}
+    return x if enough else jnp.dtype(jnp.float32)
+
+
+def put_exchange(
+    target: Target,
+    graph: Graph,
+    origin: Origin,
+    plan: Plan,
+    operands: dict[str, Value],
+    results: list[Value],
+) -> Node:
+    """Has a new exchange give `results`: the new residual, and its norm if the plan has one."""
+    x, total = operands["x"], results[0]
+
+    def dims(name: str, value: Value) -> Layout:
+        if name == "x":
+            return layout(x)
+        return plan.dims if name == "residual" else unsplit(len(value.shape))
+
+    dtype = x.dtype
+    if plan.norm or plan.post:
+        dtype = kernel_dtype(dtype, plan, "residual" in operands, total.dtype, results[-1].dtype)
+    node = target.per_rank(
+        graph,
+        origin,
+        exchange,
+        [(value, dims(name, value)) for name, value in operands.items()],
+        [(target.whole_type(value), plan.dims) for value in results],
+        names=tuple(operands),
+        plan=plan,
+        dtypes=(dtype, total.dtype),
+    )
+    node.whole = range(1, len(operands))
+    node.notes = [(origin, f"{plan.what} became {_in_words(plan, operands)}")]
+    for new in node.outputs:
+        if new.shape != total.shape:
+            new.layout = None
+    # The norm first, or its steps would be left as users of the new residual.
+    for old, new in reversed(list(zip(results, node.outputs, strict=True))):
+        if old.users:
+            replace(old, target.typed_like(origin, new, old))
+    return node
+
+
+def _in_words(plan: Plan, operands: dict[str, Value]) -> str:
+    if not plan.norm:
+        return f"all_reduce_norm, with its {plan.post}" if plan.post else "all_reduce"
+    present = [*operands, *["post"] * bool(plan.post)]
+    parts = [word for name, word in _WORDS.items() if name in present]
+    return f"all_reduce_norm, with its {', '.join(parts)}{' and ' * bool(parts)}{plan.norm}"
+
+
+def exchange(
+    ws: Workspace, *arrays: Array, names: tuple[str, ...], plan: Plan, dtypes: tuple[Any, Any]
+) -> list[Array]:
+    given = dict(zip(names, arrays, strict=True))
+    x, residual = given.pop("x")[0].astype(dtypes[0]), given.pop("residual", None)
+    vectors = {
+        name: vector.ravel().astype(x.dtype if vector.dtype == x.dtype else jnp.float32)
+        for name, vector in given.items()
+    }
+
+    def gain(name: str, form: Form, offset: float) -> Array:
+        """The weight to pass beside `weight_offset=offset`."""
+        if name not in vectors:
+            return jnp.full(x.shape[-1], 1 - offset, x.dtype)
+        weight = vectors.pop(name)
+        return (
+            weight if form.offset == offset else weight.astype(jnp.float32) + form.offset - offset
+        )
+
+    if not (form := plan.norm or plan.post):
+        bias = vectors.get("bias")
+        return [_added(all_reduce(x, ws), bias, residual)]
+    kind = "layer" if form.variance.centred else "rms"
+    call: Any = functools.partial(
+        all_reduce_norm, x, ws=ws, norm=kind, eps=form.variance.eps, weight_offset=form.offset
+    )
+    post_weight = gain("post_weight", plan.post, form.offset) if plan.post else None
+    if not plan.norm:
+        return [_added(call(post_weight, **vectors).normed, residual)]
+    if residual is not None and not residual.dtype == dtypes[1] == x.dtype:
+        residual = residual.astype(jnp.float32)
+    weight = gain("weight", form, form.offset)
+    normed, total = call(weight, residual=residual, post_weight=post_weight, **vectors)
+    return [total, normed]
+
+
+def _added(total: Array, *terms: Array | None) -> Array:
+    for term in terms:
+        if term is not None:
+            total = total.astype(jnp.float32) + jnp.broadcast_to(term, total.shape).astype(
+                jnp.float32
+            )
+    return total

@@ -1,0 +1,99 @@
+"""Layouts, and how they meet JAX's specs and types."""
+
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_ext import _compat_jaxpr as compat
+from jax_ext._rewrite.graph import Layout, Origin, Value, add
+
+
+def entries(spec: P, ndim: int) -> list[Any]:
+    """A spec's entry for each dimension: a tuple of axes, or `P.UNCONSTRAINED`."""
+    padded = [*spec.partitions, *[None] * (ndim - len(spec.partitions))]
+    return [
+        e if e is P.UNCONSTRAINED or isinstance(e, tuple) else () if e is None else (e,)
+        for e in padded
+    ]
+
+
+def layout_of(spec: P, mesh: Any, ndim: int) -> Layout:
+    return tuple(
+        () if axes is P.UNCONSTRAINED else tuple(a for a in axes if mesh.shape[a] > 1)
+        for axes in entries(spec, ndim)
+    )
+
+
+def typed_layout(value: Value) -> Layout:
+    """The Explicit axes."""
+    sharding = getattr(value.aval, "sharding", None)
+    return layout_of(sharding.spec, sharding.mesh, len(value.shape)) if sharding else ()
+
+
+def layout(value: Value) -> Layout:
+    """Where Auto axes are not known, it takes them to split nothing."""
+    return typed_layout(value) if value.layout is None else value.layout
+
+
+def unsplit(ndim: int) -> Layout:
+    return ((),) * ndim
+
+
+def axes_in(dims: Iterable[tuple[str, ...]]) -> list[str]:
+    return [axis for axes in dims for axis in axes]
+
+
+def without(dims: Iterable[Any], axes: Collection[Hashable]) -> tuple[Any, ...]:
+    return tuple(d if d is P.UNCONSTRAINED else tuple(a for a in d if a not in axes) for d in dims)
+
+
+def spec_of(dims: Iterable[Any]) -> P:
+    return P(*(d if d is P.UNCONSTRAINED else d or None for d in dims))
+
+
+def varying(aval: Any) -> frozenset[Hashable]:
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def is_ordinary(value: Value) -> bool:
+    """Whether it is an array, and typed as neither unreduced nor reduced."""
+    if not isinstance(value.aval, jax.core.ShapedArray):
+        return False
+    kinds = value.aval.sharding.spec, value.aval.manual_axis_type
+    return not any(kind.unreduced or kind.reduced for kind in kinds)
+
+
+def retyped(aval: Any, dims: Layout, shape: Iterable[int] | None = None, **changes: Any) -> Any:
+    """`aval` with the Explicit axes among `dims`."""
+    mesh = aval.sharding.mesh
+    explicit = spec_of(without(dims, set(axes_in(dims)) - set(mesh.explicit_axes)))
+    shape = aval.shape if shape is None else tuple(shape)
+    return aval.update(shape=shape, sharding=NamedSharding(mesh, explicit), **changes)
+
+
+def conform(x: jax.Array, aval: Any) -> jax.Array:
+    """The same elements with the type `aval`."""
+    explicit = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    x = lax.convert_element_type(x, aval.dtype)
+    if x.shape != aval.shape:
+        x = lax.reshape(x, aval.shape, out_sharding=explicit)
+    if explicit and jax.typeof(x).sharding.spec != explicit.spec:
+        x = jax.reshard(x, explicit)
+    if missing := varying(aval) - varying(jax.typeof(x)):
+        x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
+    return compat.weakly_typed(x) if aval.weak_type else x
+
+
+def conformed(origin: Origin, value: Value, aval: Any) -> Value:
+    return add("conform", origin, [value], [aval], lambda x: [conform(x, aval)]).output
+
+
+def constraint(origin: Origin, value: Value, sharding: NamedSharding) -> Value:
+    def run(x: jax.Array) -> list[jax.Array]:
+        return [lax.with_sharding_constraint(x, sharding)]
+
+    return add("sharding_constraint", origin, [value], [value.aval], run, sharding=sharding).output
