@@ -1,0 +1,170 @@
+"""A Llama-3-8B-shaped greedy step in plain JAX: under jax.jit, under jx.jit, and fused by hand.
+
+    python benchmarks/jit_step.py --json jit.json
+    tests/split_gpu/split-gpu 4 benchmarks/xla_kernels/with-xla-kernels \\
+        python benchmarks/jit_step.py
+    JAX_NUM_CPU_DEVICES=4 python benchmarks/jit_step.py --tiny --serial --batch 1
+
+Weights are random bf16. "stock" needs XLA's all-reduce: where that cannot run, pass --no-stock. On
+the split GPU its lookup and its argmax are psums, in place of XLA's all-gathers.
+
+"s to compile" is from the function to the executable. Unless --serial is given, the programs
+compile side by side. Dispatch is the host's time for a call with 300 arguments, against jax.jit of
+the same small program fused by hand.
+"""
+
+import argparse
+import functools
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from decode_step import WAITING_KERNELS
+from harness import is_split_gpu, microseconds, report, table
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jit_step_models import TINY, Shape, arguments, jitted
+from traces import keep_graphs_while_tracing, trace_each
+
+import jax_ext as jx
+
+
+def filled(shapes, position):
+    """Arrays made on the devices. Gains are near 1, and a matrix keeps the size of its input."""
+
+    @functools.cache
+    def maker(like):
+        def make(seed):
+            if like.dtype == jnp.int32:
+                return jnp.arange(like.size).reshape(like.shape) + position
+            noise = (jax.random.uniform(jax.random.key(seed), like.shape) - 0.5) * 12**0.5
+            scale = like.shape[0] ** -0.5 if like.ndim < 3 else 1
+            return ((like.ndim == 1) + scale * noise).astype(like.dtype)
+
+        return jax.jit(make, out_shardings=like.sharding)
+
+    seeds = itertools.count()
+    return jax.tree.map(lambda like: maker(like)(next(seeds)), shapes)
+
+
+def timed(function, *args):
+    start = time.perf_counter()
+    return function(*args), time.perf_counter() - start
+
+
+def dispatch_microseconds(ws, mesh, count=300, calls=200):
+    """Of jax.jit and of jx.jit."""
+
+    def plain(x, w, *others):
+        return x @ w
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(None, "tp"), P("tp")), out_specs=P())
+    def fused(x, w):
+        return jx.all_reduce(x @ w, ws)
+
+    specs = [NamedSharding(mesh, spec) for spec in [P(None, "tp"), *[P("tp")] * (count - 1)]]
+    args = jax.device_put([np.ones((8, 8), np.float32) for _ in specs], specs)
+    by_hand = jax.jit(lambda x, w, *others: fused(x, w), keep_unused=True)
+    steps, samples = [by_hand, jx.jit(plain, ws, keep_unused=True)], []
+    for _ in range(calls):
+        samples.append([])
+        for step in steps:
+            result, seconds = timed(step, *args)
+            result.block_until_ready()
+            samples[-1].append(seconds * 1e6)
+    return np.median(samples, axis=0).tolist()
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--ranks", type=int, choices=[2, 4, 8], default=jax.device_count())
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--context", type=int, default=256, help="tokens in each row's cache")
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--tiny", action="store_true", help="narrow layers, for CPU devices")
+    parser.add_argument("--serial", action="store_true", help="compile one program at a time")
+    parser.add_argument("--no-stock", action="store_true")
+    parser.add_argument("--json", metavar="PATH")
+    return parser.parse_args()
+
+
+def main():
+    keep_graphs_while_tracing()
+    options = parse_arguments()
+    mesh, shape = Mesh(jax.devices()[: options.ranks], ("tp",)), TINY if options.tiny else Shape()
+    ws = jx.Workspace(mesh, "tp", timeout=10, transport="peer")
+    shapes = {b: arguments(shape, mesh, options.layers, b, options.context) for b in options.batch}
+    variants = ["by hand", "jx.jit"] + ["stock"] * (not options.no_stock)
+    cases = list(itertools.product(options.batch, variants))
+
+    lowered = {}
+    for batch, variant in cases:
+        step = jitted(variant, ws, mesh, shapes[batch], can_gather=not is_split_gpu())
+        lowered[batch, variant] = timed(step.lower, *shapes[batch])
+    with ThreadPoolExecutor(1 if options.serial else len(cases)) as pool:
+        compiled = dict(
+            zip(cases, pool.map(lambda c: timed(lowered[c][0].compile), cases), strict=True)
+        )
+    weights = filled(shapes[options.batch[0]][0], 0)
+    states = {batch: filled(shapes[batch][1], options.context - 1) for batch in options.batch}
+    rows = {
+        case: {
+            "ranks": mesh.size,
+            "batch": case[0],
+            "variant": case[1],
+            "s to lower": lowered[case][1],
+            "s to compile": lowered[case][1] + compiled[case][1],
+        }
+        for case in cases
+    }
+
+    def run(batch, variant):
+        states[batch] = compiled[batch, variant][0](weights, states[batch])
+        return states[batch][1]
+
+    def first_tokens(batch, variant):
+        cache, _, position = states[batch]
+        states[batch] = cache, filled(shapes[batch][1][1], 0), position
+        return np.array(run(batch, variant))
+
+    def measure(cases):
+        # The programs take turns, so that a drift in the card's clocks touches them all.
+        runs = [functools.partial(run, *case) for case in cases]
+        samples = [[microseconds(each, seconds=0.3) for each in runs] for _ in range(3)]
+        for case, us in zip(cases, np.median(samples, axis=0).tolist(), strict=True):
+            same = first_tokens(*case) == first_tokens(case[0], "by hand")
+            rows[case] |= {"ms a token": us / 1e3, "tokens as by hand": f"{same.sum()}/{same.size}"}
+        ws.check()
+
+    def count_graphs(cases):
+        runs = [functools.partial(run, *case) for case in cases]
+        for case, trace in zip(cases, trace_each(runs, mesh.size, WAITING_KERNELS), strict=True):
+            rows[case] |= {"kernels": round(trace.total("launches")), "graphs": round(trace.graphs)}
+
+    # What needs none of XLA's collectives comes first, and is shown at once.
+    ours = [case for case in cases if case[1] != "stock"]
+    by_jax, by_jx = dispatch_microseconds(ws, mesh)
+    print(f"Dispatch: jax.jit {by_jax:.1f} us, jx.jit {by_jx:.1f} us, ratio {by_jx / by_jax:.3f}")
+    measure(ours)
+    count_graphs(ours)
+    if not options.no_stock:
+        print(f"{table([rows[case] for case in ours])}\n", flush=True)
+        measure(cases)
+        count_graphs([case for case in cases if case not in ours])
+    for (batch, _), row in rows.items():
+        for name, column in (
+            ("time / jx.jit's", "ms a token"),
+            ("compile / jx.jit's", "s to compile"),
+        ):
+            row[name] = row[column] / rows[batch, "jx.jit"][column]
+    title = f"Greedy step, {options.layers} layers of {shape}, context {options.context}"
+    report(title, list(rows.values()), options.json)
+
+
+if __name__ == "__main__":
+    main()
