@@ -34,7 +34,7 @@ def operands_of(node: Node) -> dict[str, Value]:
 def kernel_dtype(x: Any, plan: Plan, has_residual: bool, total: Any, normed: Any) -> Any:
     """The dtype to send. Parts are never narrowed, and no result is coarser than the program's."""
     if total == x:
-        enough = normed == x or x == jnp.bfloat16
+        enough = normed == x
     else:
         enough = total == jnp.float32 and normed == x and has_residual and plan.dtypes <= {x}
     return x if enough else jnp.dtype(jnp.float32)

@@ -157,3 +157,11 @@ def test_a_residual_that_is_added_in_float32_and_kept_narrow():
     mesh = mesh_with()
     assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == FUSED
     assert "xf32>" not in jx.jit(function, workspace(mesh)).lower(*block(mesh, BF16)[1]).as_text()
+
+
+def test_a_float32_norm_of_narrow_rows_keeps_its_precision():
+    def make(mesh):
+        table, gain = array(mesh, (F, D), P("tp"), BF16), array(mesh, (D,))
+        return lambda table, gain: rms(wide(table[np.arange(B) * 9]), gain), (table, gain)
+
+    assert check(make, mesh_with()) == FUSED
