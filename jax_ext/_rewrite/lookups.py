@@ -39,7 +39,7 @@ def as_lookup(node: Node) -> Lookup | None:
     if 0 not in starts or collapsed not in ((), (0,)):
         return None
     if mode == _MODES.FILL_OR_DROP and starts == (0,):
-        return Lookup(0, not collapsed, repr(float(node.params["fill_value"])))
+        return Lookup(0, not collapsed, repr(complex(node.params["fill_value"]).real))
     clamps = mode in (_MODES.CLIP, _MODES.PROMISE_IN_BOUNDS)
     return Lookup(starts.index(0), not collapsed, None) if clamps else None
 

@@ -16,6 +16,7 @@ from jax_ext._rewrite.patterns import (
     vector_in,
     with_offset,
 )
+from jax_ext._rewrite.placement import varying
 
 _POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 _BINARY = ("add", "add_any", "sub", "mul", "div", "pow", "max")
@@ -136,7 +137,10 @@ class _Terms:
             by_row = self.is_full(out) and value.shape == (*out.shape[:-1], 1)
             return self.known[value] if by_row or value.shape == out.shape else None
         vector = vector_in(value) if self.is_full(out) else None
-        return algebra.symbol(vector) if vector and vector.size == self._width else None
+        if not vector or vector.size != self._width:
+            return None
+        # One call gives `h` too, which would come to vary as the vector does.
+        return algebra.symbol(vector) if varying(vector.aval) <= varying(self._h.aval) else None
 
     def _term(self, node: Node) -> Polynomial | None:
         name, first, out = node.name, node.inputs[0], node.output

@@ -188,3 +188,10 @@ def test_a_second_mesh_for_experts():
     step = jx.jit(function, workspace(mesh))
     assert_close(step(*args), jax.jit(function)(*args))
     assert census(step.lower(*args).compile()) == {"all_reduce_norm": 1, "all-reduce": 1}
+    assert_close(jx.jit(function, workspace(mesh))(*args), jax.jit(function)(*args))
+
+
+def test_a_complex_lookup_is_left():
+    mesh = mesh_with()
+    step = jx.jit(lambda table: jnp.take(table, np.arange(2), 0, fill_value=1j), workspace(mesh))
+    assert "it is in complex64" in step.explain(array(mesh, (V, D), P("tp"), np.complex64))

@@ -269,3 +269,16 @@ def test_a_lookup_of_one_row_as_equinox_has(mapped):
         return jax.vmap(embed, (None, 0)) if mapped else embed, (table, tokens)
 
     assert check(make, mesh_with()) == FUSED
+
+
+def test_a_gain_that_differs_between_replicas_where_the_sum_does_not():
+    mesh = mesh_with(shape=(2, 2))
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("tp"), P("dp")), out_specs=(P(), P("dp")))
+    def function(x, gain):
+        return (h := lax.psum(x, "tp")), rms(h, gain)
+
+    args = array(mesh, (2, D), P("tp")), array(mesh, (2, D), P("dp"))
+    step, total = jx.jit(function, workspace(mesh)), np.asarray(args[0]).sum(0, keepdims=True)
+    assert census(step.lower(*args).compile()) == FUSED
+    assert_close(step(*args), (jnp.asarray(total), rms(total, np.asarray(args[1]))))
