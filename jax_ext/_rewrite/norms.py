@@ -134,7 +134,7 @@ class _Terms:
         if value.number is not None:
             return algebra.number(value.number)
         if value in self.known:
-            by_row = self.is_full(out) and value.shape == (*out.shape[:-1], 1)
+            by_row = self.is_full(out) and value.shape in ((*out.shape[:-1], 1), ())
             return self.known[value] if by_row or value.shape == out.shape else None
         vector = vector_in(value) if self.is_full(out) else None
         if not vector or vector.size != self._width:

@@ -31,6 +31,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 class Reader:
     def __init__(self, *, transformed: bool) -> None:
         self._transformed, self._orders = transformed, itertools.count()
+        self._casts: dict[tuple[Value, Any], list[Value]] = {}
 
     def program(self, closed: Any) -> tuple[Graph, list[Any], list[Any]]:
         """Reads a call of one jit on tracers, which become the graph's inputs.
@@ -93,6 +94,12 @@ class Reader:
                 outputs = outputs if outermost else _constrained(last, outputs, after)
             elif name in ("name", "stop_gradient") and not self._transformed:
                 outputs = inputs
+            elif _narrows(eqn) and not self._transformed:
+                # Each of Flax's layers casts a norm's result for itself, and one call gives all.
+                if (cast := (inputs[0], eqn.outvars[0].aval)) not in self._casts:
+                    nodes.append(self._node(origin, inputs, check_vma))
+                    self._casts[cast] = nodes[-1].outputs
+                outputs = self._casts[cast]
             else:
                 nodes.append(self._node(origin, inputs, check_vma))
                 outputs = nodes[-1].outputs
@@ -113,6 +120,12 @@ class Reader:
         if node.name in _FOLDED and all(value.number is not None for value in inputs):
             node.output.number = _fold(node)
         return node
+
+
+def _narrows(eqn: Any) -> bool:
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    return bool(eqn.outvars[0].aval.dtype.itemsize < eqn.invars[0].aval.dtype.itemsize)
 
 
 def _bound(closed: Any, inputs: Sequence[Value]) -> tuple[Any, dict[Any, Value]]:

@@ -165,3 +165,20 @@ def test_a_float32_norm_of_narrow_rows_keeps_its_precision():
         return lambda table, gain: rms(wide(table[np.arange(B) * 9]), gain), (table, gain)
 
     assert check(make, mesh_with()) == FUSED
+
+
+def test_a_norm_that_each_user_casts_is_computed_once():
+    def function(x, w, residual, gain):
+        y = rms(wide(x @ w + residual), gain)
+        return jnp.sin(y.astype(BF16)), jnp.cos(y.astype(BF16))
+
+    mesh = mesh_with()
+    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == FUSED
+    assert "rsqrt" not in jx.jit(function, workspace(mesh)).lower(*block(mesh, BF16)[1]).as_text()
+
+
+def test_a_lone_row_with_a_scalar_variance():
+    def tail(s, r, g, b):
+        return (h := s.ravel()) * lax.rsqrt(jnp.mean(h * h) + EPS) * g
+
+    assert after_a_product(tail, rows=1) == FUSED
