@@ -9,6 +9,7 @@ from jax import Array
 from jax_ext._rewrite.exchange import Plan, put_exchange
 from jax_ext._rewrite.fuse import fuse, is_plain, norm_after, options, tail_operands
 from jax_ext._rewrite.graph import Graph, Layout, Node, Origin, Value, add
+from jax_ext._rewrite.joins import join
 from jax_ext._rewrite.patterns import last_copy
 from jax_ext._rewrite.placement import (
     axes_in,
@@ -60,11 +61,8 @@ def lift(target: Target, graph: Graph, node: Node) -> None:
         node.outputs[i] = Value(aval, node, layout=stacked)
         plan = Plan(inner.params["plan"].what, dims)
         origin = _moved(inner.origin, node.origin)
-        fuse(
-            target,
-            graph,
-            put_exchange(target, graph, origin, plan, {"x": node.outputs[i]}, [total]),
-        )
+        outside = put_exchange(target, graph, origin, plan, {"x": node.outputs[i]}, [total])
+        fuse(target, graph, join(target, graph, outside))
 
 
 def change_mesh(target: Target, graph: Graph, node: Node) -> None:

@@ -10,6 +10,7 @@ from jax_ext._rewrite.boundaries import change_mesh, lift, rotate
 from jax_ext._rewrite.fuse import fuse, is_plain
 from jax_ext._rewrite.gathers import find_gathers, gathered
 from jax_ext._rewrite.graph import Graph, Node, Value, replace
+from jax_ext._rewrite.joins import join
 from jax_ext._rewrite.parameters import split_vectors
 from jax_ext._rewrite.placement import is_ordinary, layout, layout_of
 from jax_ext._rewrite.propagate import UNMATCHED, propagate
@@ -46,7 +47,7 @@ def rewrite(target: Target, program: Graph, shardings: Sequence[Any]) -> bool:
         elif node.name == "shard_map":
             lift(target, graph, node)
         elif node.name != "reduce_sum" and (exchange := find_sum(target, graph, node)):
-            fuse(target, graph, exchange)
+            fuse(target, graph, join(target, graph, exchange))
         elif node.name == "reshard":
             change_mesh(target, graph, node)
 

@@ -5,7 +5,9 @@ from jax_ext._rewrite.graph import Graph, Node
 
 
 def leave(node: Node, what: str, reason: str) -> None:
-    node.notes.append((node.origin, f"{what} is left to XLA, because {reason}"))
+    note = node.origin, f"{what} is left to XLA, because {reason}"
+    if note not in node.notes:
+        node.notes.append(note)
 
 
 def lines(graph: Graph) -> list[str]:

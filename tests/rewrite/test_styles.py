@@ -1,5 +1,7 @@
 """Models in the styles of other code bases."""
 
+import functools
+
 import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
@@ -79,14 +81,48 @@ def test_an_equinox_model_mapped_over_tokens():
     assert check(make, mesh_with(shape=(2, 2))) == {"all_reduce_norm": 2}
 
 
-def test_parallel_blocks_as_gpt_j_has():
+ONE, TWO = {"all_reduce_norm": 1}, {"all_reduce": 1, "all_reduce_norm": 1}
+PARALLEL = {
+    "gpt-j": (lambda a, b, r, g: a() + b() + r, ONE),
+    "biases and scales": (lambda a, b, r, g: r + (a() * g + g) + (b() / 3 + g[::-1]), ONE),
+    "three": (lambda a, b, r, g: a() + (r + (b() + 2 * a())), ONE),
+    "a scaled bias": (lambda a, b, r, g: a() + 2 * (b() + g), TWO),
+    "used twice": (lambda a, b, r, g: a() + (s := b()) + jnp.tanh(s), TWO),
+    "broadcast": (lambda a, b, r, g: a() + b().reshape(B, 1, D)[:1, 0], TWO),
+}
+
+
+@pytest.mark.parametrize("name", PARALLEL)
+def test_parallel_blocks_share_an_exchange(name):
     def make(mesh):
         def function(x, w, r, g):
-            return rms(jnp.tanh(x) @ w + x @ w + r, g)
+            return rms(PARALLEL[name][0](lambda: jnp.tanh(x) @ w, lambda: x @ w, r, g), g)
 
         return function, block(mesh)[1]
 
-    assert check(make, mesh_with()) == {"all_reduce": 1, "all_reduce_norm": 1}
+    assert check(make, mesh_with()) == PARALLEL[name][1]
+
+
+@pytest.mark.parametrize("style", ["auto", "explicit", "manual"])
+def test_parallel_blocks_in_a_scan(style):
+    def make(mesh):
+        def down(y, w):
+            y = jnp.dot(y, w, out_sharding=P("dp") if style == "explicit" else None)
+            return lax.psum(y, "tp") if style == "manual" else y
+
+        def function(x, up, w, g):
+            def layer(x, _):
+                y = rms(x, g) @ up
+                return down(jnp.tanh(y), w) + g + down(y, w) + x, None
+
+            return rms(lax.scan(layer, x, length=2)[0], g)
+
+        specs = P("dp"), P(None, "tp"), P("tp"), P()
+        args = map(functools.partial(array, mesh), [(B, D), (D, F), (F, D), (D,)], specs)
+        mapped = jax.shard_map(function, in_specs=specs, out_specs=specs[0])
+        return mapped if style == "manual" else function, tuple(args)
+
+    assert check(make, mesh_with(style, (2, 2))) == {"all_reduce_norm": 2}
 
 
 def test_a_residual_split_along_the_sequence():
@@ -157,3 +193,22 @@ def test_the_xla_transport():
     step = jx.jit(function, jx.Workspace(mesh, "tp", transport="xla"))
     assert "post-norm" in step.explain(*args)
     assert_close(step(*args), jax.jit(function)(*args))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_shared_expert_joins_those_in_a_shard_map(order):
+    def make(mesh):
+        @jax.shard_map(in_specs=(P(None, "tp"), P("tp")), out_specs=P())
+        def routed(x, w):
+            return lax.psum(jnp.tanh(x) @ w, "tp")
+
+        def function(x, w, r, g):
+            def layer(h, _):
+                first, second = (f(x * rms(h, g)[:, :1], w) for f in [routed, jnp.dot][::order])
+                return h + (first + second), None
+
+            return rms(lax.scan(layer, r, length=2)[0], g)
+
+        return function, block(mesh)[1]
+
+    assert check(make, mesh_with()) == {"all_reduce_norm": 2}
