@@ -213,7 +213,7 @@ def _sharding(x: Any) -> Any:
 
 def _nothing_found(name: str, ws: Workspace) -> str:
     return (
-        f"jx.jit found nothing to rewrite in {name}: it makes no exchange over the axes of {ws}. "
+        f"jx.jit found nothing to rewrite in {name}, over the axes of {ws}. "
         "Are the weights split over them, and passed as arguments?"
     )
 

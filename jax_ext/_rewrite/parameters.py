@@ -17,7 +17,7 @@ def split_vectors(target: Target, program: Graph) -> list[Value]:
 
 
 def _ends_as_vectors(argument: Value, arguments: set[Value]) -> bool:
-    pending, seen = [argument], {argument}
+    pending, seen, is_used = [argument], {argument}, False
     while pending:
         value = pending.pop()
         for user in value.users:
@@ -31,10 +31,11 @@ def _ends_as_vectors(argument: Value, arguments: set[Value]) -> bool:
                     grows = user.output.size > value.size
                     if not is_vector(value) or not (grows or set(others) - arguments):
                         return False
+                    is_used = True
                     continue
                 onward = user.outputs
             else:
                 return False
             pending += [v for v in onward if v not in seen]
             seen.update(onward)
-    return True
+    return is_used

@@ -195,3 +195,13 @@ def test_a_complex_lookup_is_left():
     mesh = mesh_with()
     step = jx.jit(lambda table: jnp.take(table, np.arange(2), 0, fill_value=1j), workspace(mesh))
     assert "it is in complex64" in step.explain(array(mesh, (V, D), P("tp"), np.complex64))
+
+
+def test_a_weight_that_no_layer_uses_is_not_gathered():
+    def function(x, w, unused):
+        return lax.scan(lambda total, _: (total + x @ w, None), jnp.zeros((B, D)), unused)[0]
+
+    mesh = mesh_with()
+    args = *block(mesh)[1][:2], array(mesh, (2, F, D), P(None, "tp"))
+    (line,) = jx.jit(function, workspace(mesh)).explain(*args).splitlines()
+    assert line.endswith("a product became all_reduce")
