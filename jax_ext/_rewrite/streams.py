@@ -11,7 +11,7 @@ from typing import Any
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_ext._rewrite.graph import Graph, Node, Value, crossings, replace
+from jax_ext._rewrite.graph import Graph, Node, Origin, Value, crossings, replace
 from jax_ext._rewrite.norms import find_norm
 from jax_ext._rewrite.patterns import ELEMENTWISE, PLACEMENTS, is_float, last_copy
 from jax_ext._rewrite.placement import constraint, entries, layout_of, spec_of
@@ -42,6 +42,7 @@ def keep_streams_whole(target: Target, program: Graph) -> Callable[[], None]:
         changed = [_make_whole(target, value, value in inner) for value in stream]
         renamed = {old: new for old, (new, _) in zip(stream, changed, strict=True)}
         seen.update(renamed.values())
+        seen.update(_pin_last_norm(target, program, list(renamed.values())))
         if split := next((sharding for _, sharding in changed if sharding), None):
             splits |= {renamed[value]: split for value in results}
 
@@ -122,8 +123,23 @@ def _make_whole(
     mesh = target.mesh_at(origin)
     if not set(target.axes) <= set(mesh.auto_axes) or not value.users:
         return value, None
-    pinned = target.sharding(origin, [*[P.UNCONSTRAINED] * (ndim - 1), ()])
     split_as = target.sharding(origin, value.layout) if node is None and value.layout else None
-    whole = constraint(origin, value, pinned)
+    return _pin(target, origin, value), split_as
+
+
+def _pin_last_norm(target: Target, program: Graph, stream: list[Value]) -> list[Value]:
+    """A head that is split along the stream's last axis would split the stream, from its end."""
+    for value in sorted(stream, key=lambda v: -v.node.origin.order if v.node else 0):
+        if (norm := find_norm(value, target.axes)) and norm.result.node:
+            origin = norm.result.node.origin
+            is_auto = set(target.axes) <= set(target.mesh_at(origin).auto_axes)
+            is_inner = program.result not in norm.result.users
+            return [_pin(target, origin, norm.result)] if is_auto and is_inner else []
+    return []
+
+
+def _pin(target: Target, origin: Origin, value: Value) -> Value:
+    dims = [*[P.UNCONSTRAINED] * (len(value.shape) - 1), ()]
+    whole = constraint(origin, value, target.sharding(origin, dims))
     replace(value, whole)
-    return whole, split_as
+    return whole

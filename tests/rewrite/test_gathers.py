@@ -87,3 +87,13 @@ def test_a_batch_of_gathers_keeps_to_max_bytes():
 
     shard = D // 2 * np.dtype(F32).itemsize
     assert check(make, mesh_with(), max_bytes=2 * shard) == {"all_gather": 3}
+
+
+@pytest.mark.parametrize(("loop", "calls"), [("unrolled", 4), ("scan", 3)])
+def test_a_tied_table_that_is_split_by_columns(loop, calls):
+    def make(mesh):
+        forward, (weights, tokens) = decoder(mesh, loop=loop)
+        weights["table"] = array(mesh, weights["table"].shape, P(None, "tp"))
+        return lambda w, tokens: forward(w, tokens)[:, -1] @ w["table"].T, (weights, tokens)
+
+    assert check(make, mesh_with()) == {"all_gather": 1, "all_reduce_norm": calls, "all_reduce": 1}
