@@ -12,6 +12,7 @@ from jax_ext._rewrite.gathers import find_gathers, gathered
 from jax_ext._rewrite.graph import Graph, Node, Value, replace
 from jax_ext._rewrite.joins import join
 from jax_ext._rewrite.parameters import split_vectors
+from jax_ext._rewrite.patterns import is_row_sum
 from jax_ext._rewrite.placement import is_ordinary, layout, layout_of
 from jax_ext._rewrite.propagate import UNMATCHED, propagate
 from jax_ext._rewrite.report import leave
@@ -46,7 +47,7 @@ def rewrite(target: Target, program: Graph, shardings: Sequence[Any]) -> bool:
             rotate(target, graph, node)
         elif node.name == "shard_map":
             lift(target, graph, node)
-        elif node.name != "reduce_sum" and (exchange := find_sum(target, graph, node)):
+        elif not is_row_sum(node) and (exchange := find_sum(target, graph, node)):
             fuse(target, graph, join(target, graph, exchange))
         elif node.name == "reshard":
             change_mesh(target, graph, node)
@@ -55,7 +56,7 @@ def rewrite(target: Target, program: Graph, shardings: Sequence[Any]) -> bool:
     for graph, node in program.walk():
         if node.name in ("argmax", "top_k"):
             find_top(target, graph, node)
-        elif node.name == "reduce_sum":
+        elif is_row_sum(node):
             if exchange := find_sum(target, graph, node):
                 fuse(target, graph, exchange, may_wait=False)
         elif is_plain(node):

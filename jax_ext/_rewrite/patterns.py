@@ -52,6 +52,11 @@ def is_reshape(node: Node) -> bool:
     return node.inputs[0].size == node.output.size and dims == sorted(dims)
 
 
+def is_row_sum(node: Node) -> bool:
+    """Whether it sums along the last axis, as a norm does."""
+    return node.name == "reduce_sum" and len(node.inputs[0].shape) - 1 in node.params["axes"]
+
+
 def aligned_shape(node: Node) -> tuple[int, ...] | None:
     """A broadcast's input shape, with a 1 for each dimension that is new."""
     dims = list(node.params["broadcast_dimensions"])

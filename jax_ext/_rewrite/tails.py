@@ -8,7 +8,14 @@ import jax.numpy as jnp
 
 from jax_ext._rewrite.graph import Node, Value
 from jax_ext._rewrite.norms import Norm, find_norm
-from jax_ext._rewrite.patterns import is_float, is_reshape, is_same, last_copy, vector_in
+from jax_ext._rewrite.patterns import (
+    is_float,
+    is_reshape,
+    is_row_sum,
+    is_same,
+    last_copy,
+    vector_in,
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ def linear_tail(total: Value, axes: Any, *, may_scale: bool) -> Tail:
             allowed = may_scale or factor.number is not None
             if not allowed or (user.name == "div" and factor is user.inputs[0]):
                 break
-        elif user.name != "transpose" and not is_reshape(user):
+        elif is_row_sum(user) or not (user.name in ("reduce_sum", "transpose") or is_reshape(user)):
             break
         if not all(map(is_float, [*user.inputs, user.output])):
             break

@@ -212,3 +212,23 @@ def test_a_shared_expert_joins_those_in_a_shard_map(order):
         return function, block(mesh)[1]
 
     assert check(make, mesh_with()) == {"all_reduce_norm": 2}
+
+
+@pytest.mark.parametrize(
+    ("style", "down"), [("auto", P("tp")), ("auto", P(None, "tp")), ("explicit", P(None, "tp"))]
+)
+def test_experts_that_are_weighted_and_added_up(style, down):
+    def make(mesh):
+        def function(x, gates, up, down):
+            def layer(x, _):
+                y = jnp.tanh(jnp.einsum("bd,edf->bef", rms(x, 1), up))
+                y = jnp.einsum("bef,efd->bed", y, down, out_sharding=typed)
+                return x + (y * gates[..., None]).sum(1), None
+
+            return rms(lax.scan(layer, x, length=2)[0], 1)
+
+        typed, up = P("dp") if style == "explicit" else None, P(down[0], None, *down[1:])
+        rows = array(mesh, (B, D), P("dp")), array(mesh, (B, 2), P("dp"))
+        return function, (*rows, array(mesh, (2, D, F), up), array(mesh, (2, F, D), down))
+
+    assert check(make, mesh_with(style, (2, 2))) == {"all_reduce_norm": 2}
