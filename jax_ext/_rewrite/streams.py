@@ -42,7 +42,7 @@ def keep_streams_whole(target: Target, program: Graph) -> Callable[[], None]:
         changed = [_make_whole(target, value, value in inner) for value in stream]
         renamed = {old: new for old, (new, _) in zip(stream, changed, strict=True)}
         seen.update(renamed.values())
-        seen.update(_pin_last_norm(target, program, list(renamed.values())))
+        seen.update(_pin_last_norm(target, program, set(renamed.values())))
         if split := next((sharding for _, sharding in changed if sharding), None):
             splits |= {renamed[value]: split for value in results}
 
@@ -127,9 +127,10 @@ def _make_whole(
     return _pin(target, origin, value), split_as
 
 
-def _pin_last_norm(target: Target, program: Graph, stream: list[Value]) -> list[Value]:
+def _pin_last_norm(target: Target, program: Graph, stream: set[Value]) -> list[Value]:
     """A head that is split along the stream's last axis would split the stream, from its end."""
-    for value in sorted(stream, key=lambda v: -v.node.origin.order if v.node else 0):
+    in_order = [value for _, node in program.walk() for value in node.outputs if value in stream]
+    for value in reversed(in_order):
         if (norm := find_norm(value, target.axes)) and norm.result.node:
             origin = norm.result.node.origin
             is_auto = set(target.axes) <= set(target.mesh_at(origin).auto_axes)
