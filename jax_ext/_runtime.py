@@ -94,13 +94,17 @@ def _owner() -> int:
     return os.getpid()
 
 
-def native(device: JaxDevice) -> Device:
+def _backend_of(device: JaxDevice) -> Backend:
     if _owner() != os.getpid():
         raise RuntimeError(
             "this process was forked from one that used jax_ext, and has none of its memory. "
             'Start it with the "spawn" method of multiprocessing.'
         )
-    return backend(platform_of(device)).device(ordinal_of(device))
+    return backend(platform_of(device))
+
+
+def native(device: JaxDevice) -> Device:
+    return _backend_of(device).device(ordinal_of(device))
 
 
 def cuda_machine() -> "_native.Machine | None":
@@ -110,8 +114,7 @@ def cuda_machine() -> "_native.Machine | None":
 
 def machine_of(device: JaxDevice) -> "_native.Machine | None":
     """None unless the CUDA back end serves this device."""
-    platform = platform_of(device)
-    on_cuda = platform in PLATFORMS and backend(platform) is backends.get("cuda")
+    on_cuda = platform_of(device) in PLATFORMS and _backend_of(device) is backends.get("cuda")
     return cuda_machine() if on_cuda else None
 
 

@@ -78,7 +78,10 @@ def sandwich_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> A
 
 
 def all_gather(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
-    parts = jax.vmap(lambda rank: _noise(stamp, shape[0], rank + jnp.arange(shape[1]), 256))
+    @jax.vmap
+    def parts(rank: Array) -> Array:
+        return _noise(stamp, shape[0], rank + jnp.arange(shape[1]), 256)
+
     whole = jx.all_gather(parts(lax.axis_index(AXIS)[None]).astype(dtype), ws)
     return _differing((whole, parts(jnp.arange(ws.size))))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ext._logits import top_k
+from jax_ext._logits.top_k import top_k
 from jax_ext._rewrite.graph import Graph, Node, add, replace
 from jax_ext._rewrite.patterns import is_float
 from jax_ext._rewrite.placement import layout

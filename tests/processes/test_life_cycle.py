@@ -74,9 +74,13 @@ def fork(child):
         if pid := os.fork():
             return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     signal.alarm(60)
-    code = child()
-    members._close_all()  # Our part of an exit. JAX crashes in its own.
-    os._exit(code)
+    code = 255
+    try:
+        returned = child()
+        members._close_all()  # Our part of an exit. JAX crashes in its own.
+        code = returned
+    finally:
+        os._exit(code)
 
 
 def test_a_forked_child_has_no_part_in_a_workspace(job):
