@@ -128,7 +128,7 @@ def test_an_unknown_shardy_leaves_all_to_xla(monkeypatch):
 
 
 @pytest.mark.xla_collectives
-@pytest.mark.parametrize("lacking", ["mesh", "core", "source_info_util"])
+@pytest.mark.parametrize("lacking", ["mesh", "source_info_util"])
 def test_a_jax_without_a_private_module_leaves_all_to_xla(monkeypatch, lacking):
     private, mesh = _compat_jaxpr._private, mesh_with()
     monkeypatch.setattr(

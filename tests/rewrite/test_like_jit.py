@@ -180,8 +180,9 @@ def test_the_persistent_cache(tmp_path):
     assert "cache_misses" in first
     assert "cache_hits" in second
     assert "cache_misses" not in second
-    assert "all_reduce_norm" in first.splitlines()[-1]
-    assert first.splitlines()[-1] == second.splitlines()[-1]
+    results = [line for line in (first + second).splitlines() if line.startswith("result")]
+    assert "all_reduce_norm" in results[0]
+    assert results[0] == results[1]
 
 
 def test_bad_arguments(mesh):
