@@ -5,8 +5,9 @@
         python benchmarks/jit_step.py
     JAX_NUM_CPU_DEVICES=4 python benchmarks/jit_step.py --tiny --serial --batch 1
 
-Weights are random bf16. "stock" needs XLA's all-reduce: where that cannot run, pass --no-stock. On
-the split GPU its lookup and its argmax are psums, in place of XLA's all-gathers.
+Weights are random bf16. "stock" is the model under jax.jit. On the split GPU its lookup and its
+argmax are psums, in place of XLA's all-gathers. "psum" is the same step in a shard_map, and
+"by hand" that one with our ops. Where XLA's all-reduce cannot run, leave out "stock" and "psum".
 
 "s to compile" is from the function to the executable. Unless --serial is given, the programs
 compile side by side. Dispatch is the host's time for a call with 300 arguments, against jax.jit of
@@ -16,7 +17,9 @@ the same small program fused by hand.
 import argparse
 import functools
 import itertools
+import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -30,6 +33,8 @@ from jit_step_models import TINY, Shape, arguments, jitted
 from traces import keep_graphs_while_tracing, trace_each
 
 import jax_ext as jx
+
+RIVALS = ["by hand", "psum", "stock"]
 
 
 def filled(shapes, position):
@@ -88,7 +93,7 @@ def parse_arguments():
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tiny", action="store_true", help="narrow layers, for CPU devices")
     parser.add_argument("--serial", action="store_true", help="compile one program at a time")
-    parser.add_argument("--no-stock", action="store_true")
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()
 
@@ -99,8 +104,7 @@ def main():
     mesh, shape = Mesh(jax.devices()[: options.ranks], ("tp",)), TINY if options.tiny else Shape()
     ws = jx.Workspace(mesh, "tp", timeout=10, transport="peer")
     shapes = {b: arguments(shape, mesh, options.layers, b, options.context) for b in options.batch}
-    variants = ["by hand", "jx.jit"] + ["stock"] * (not options.no_stock)
-    cases = list(itertools.product(options.batch, variants))
+    cases = list(itertools.product(options.batch, ["jx.jit", *options.rivals]))
 
     lowered = {}
     for batch, variant in cases:
@@ -122,6 +126,7 @@ def main():
         }
         for case in cases
     }
+    print(table(list(rows.values())), file=sys.stderr, flush=True)
 
     def run(batch, variant):
         states[batch] = compiled[batch, variant][0](weights, states[batch])
@@ -132,30 +137,21 @@ def main():
         states[batch] = cache, filled(shapes[batch][1][1], 0), position
         return np.array(run(batch, variant))
 
-    def measure(cases):
-        # The programs take turns, so that a drift in the card's clocks touches them all.
-        runs = [functools.partial(run, *case) for case in cases]
-        samples = [[microseconds(each, seconds=0.3) for each in runs] for _ in range(3)]
-        for case, us in zip(cases, np.median(samples, axis=0).tolist(), strict=True):
-            same = first_tokens(*case) == first_tokens(case[0], "by hand")
-            rows[case] |= {"ms a token": us / 1e3, "tokens as by hand": f"{same.sum()}/{same.size}"}
-        ws.check()
-
-    def count_graphs(cases):
-        runs = [functools.partial(run, *case) for case in cases]
-        for case, trace in zip(cases, trace_each(runs, mesh.size, WAITING_KERNELS), strict=True):
-            rows[case] |= {"kernels": round(trace.total("launches")), "graphs": round(trace.graphs)}
-
-    # What needs none of XLA's collectives comes first, and is shown at once.
-    ours = [case for case in cases if case[1] != "stock"]
+    # The programs take turns, so that a drift in the card's clocks touches them all.
+    runs, samples = {case: functools.partial(run, *case) for case in cases}, defaultdict(list)
+    for case in cases * 3:
+        samples[case].append(microseconds(runs[case], seconds=0.2) / 1e3)
+        print(*case, f"{samples[case][-1]:.3f} ms", file=sys.stderr, flush=True)
+    for case in cases:
+        same = first_tokens(*case) == first_tokens(case[0], "jx.jit")
+        rows[case]["ms a token"] = float(np.median(samples[case]))
+        rows[case]["tokens as jx.jit's"] = f"{same.sum()}/{same.size}"
+    ws.check()
     by_jax, by_jx = dispatch_microseconds(ws, mesh)
     print(f"Dispatch: jax.jit {by_jax:.1f} us, jx.jit {by_jx:.1f} us, ratio {by_jx / by_jax:.3f}")
-    measure(ours)
-    count_graphs(ours)
-    if not options.no_stock:
-        print(f"{table([rows[case] for case in ours])}\n", flush=True)
-        measure(cases)
-        count_graphs([case for case in cases if case not in ours])
+    traces = trace_each(runs.values(), mesh.size, WAITING_KERNELS)
+    for case, trace in zip(cases, traces, strict=True):
+        rows[case] |= {"kernels": round(trace.total("launches")), "graphs": round(trace.graphs)}
     for (batch, _), row in rows.items():
         for name, column in (
             ("time / jx.jit's", "ms a token"),

@@ -74,23 +74,24 @@ def attention(y, w, cache, position):
     return mixed.reshape(batch, -1) @ w["o"], (keys, values)
 
 
-def forward(add_and_norm, x, weights, cache, position):
-    """`add_and_norm(x, gain, residual)` gives the normalised rows and the new residual."""
+def forward(sum_and_norm, x, weights, cache, position):
+    """`sum_and_norm(x, gain, residual)` gives the normalised rows and the new residual."""
     residual, new_cache = None, []
     for w, old in zip(weights["layers"], cache, strict=True):
-        y, residual = add_and_norm(x, w["attention_gain"], residual)
+        y, residual = sum_and_norm(x, w["attention_gain"], residual)
         x, new = attention(y, w, old, position)
-        y, residual = add_and_norm(x, w["mlp_gain"], residual)
+        y, residual = sum_and_norm(x, w["mlp_gain"], residual)
         x = (jax.nn.silu(y @ w["gate"]) * (y @ w["up"])) @ w["down"]
         new_cache.append(new)
-    return add_and_norm(x, weights["gain"], residual)[0] @ weights["head"], new_cache
+    return sum_and_norm(x, weights["gain"], residual)[0] @ weights["head"], new_cache
+
+
+def add_and_norm(x, gain, residual):
+    residual = x if residual is None else residual + x
+    return rms_norm(residual, gain), residual
 
 
 def plain_step(weights, state, lookup=operator.getitem, argmax=jnp.argmax):
-    def add_and_norm(x, gain, residual):
-        residual = x if residual is None else residual + x
-        return rms_norm(residual, gain), residual
-
     cache, tokens, position = state
     logits, cache = forward(
         add_and_norm, lookup(weights["table"], tokens), weights, cache, position
@@ -109,26 +110,23 @@ def lookup_by_psum(mesh, table, tokens):
     return jax.shard_map(lambda *args: lax.psum(own_rows(*args), "tp"), **specs)(table, tokens)
 
 
+def best_by_psum(shard):
+    rank = lax.axis_index("tp")
+    own = jnp.stack([shard.max(-1), shard.argmax(-1) + rank * shard.shape[-1]], dtype="float32")
+    values, ids = lax.psum(jnp.where(jnp.arange(512) == rank, own[..., None], 0), "tp")
+    winner = values[:, : lax.axis_size("tp")].argmax(-1, keepdims=True)
+    return jnp.take_along_axis(ids, winner, -1)[:, 0].astype(jnp.int32)
+
+
 def argmax_by_psum(mesh, logits, axis):
-    @jax.shard_map(mesh=mesh, in_specs=COLUMNS, out_specs=P())
-    def best(shard):
-        rank = lax.axis_index("tp")
-        own = jnp.stack([shard.max(-1), shard.argmax(-1) + rank * shard.shape[-1]], dtype="float32")
-        values, ids = lax.psum(jnp.where(jnp.arange(8) == rank, own[..., None], 0), "tp")
-        winner = values[:, : mesh.size].argmax(-1, keepdims=True)
-        return jnp.take_along_axis(ids, winner, -1)[:, 0].astype(jnp.int32)
-
-    return best(logits)
+    return jax.shard_map(best_by_psum, mesh=mesh, in_specs=COLUMNS, out_specs=P())(logits)
 
 
-def fused_step(ws, weights, state):
-    def add_and_norm(x, gain, residual):
-        return jx.all_reduce_norm(x, gain, ws, residual=residual, eps=EPS)
-
+def rank_step(sum_and_norm, best, weights, state):
     cache, tokens, position = state
     x = own_rows(weights["table"], tokens)
-    logits, cache = forward(add_and_norm, x, weights, cache, position)
-    return cache, jx.top_k(logits, 1, ws).ids[:, 0], position
+    logits, cache = forward(sum_and_norm, x, weights, cache, position)
+    return cache, best(logits), position
 
 
 def jitted(variant, ws, mesh, shapes, *, can_gather=True):
@@ -140,6 +138,13 @@ def jitted(variant, ws, mesh, shapes, *, can_gather=True):
         sums = {} if can_gather else {"lookup": lookup_by_psum, "argmax": argmax_by_psum}
         sums = {name: functools.partial(function, mesh) for name, function in sums.items()}
         return jax.jit(functools.partial(plain_step, **sums), **options)
+    exchanges = {
+        "psum": (lambda x, *others: add_and_norm(lax.psum(x, "tp"), *others), best_by_psum),
+        "by hand": (
+            lambda x, gain, residual: jx.all_reduce_norm(x, gain, ws, residual=residual, eps=EPS),
+            lambda logits: jx.top_k(logits, 1, ws).ids[:, 0],
+        ),
+    }
     specs = jax.tree.map(lambda x: x.sharding.spec, shapes)
-    step = functools.partial(fused_step, ws)
+    step = functools.partial(rank_step, *exchanges[variant])
     return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=specs[1]), **options)
