@@ -1,6 +1,6 @@
 """Plots the JSON files of benchmarks/decode_step.py, one panel for each.
 
-python benchmarks/plot_decode_step.py w2.json w4.json --output docs/decode_step.png
+python benchmarks/plot_decode_step.py decode.json --output docs/decode_step.png
 """
 
 import argparse
