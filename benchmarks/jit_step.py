@@ -1,9 +1,9 @@
 """A Llama-3-8B-shaped greedy step in plain JAX: under jax.jit, under jx.jit, and fused by hand.
 
     python benchmarks/jit_step.py --json jit.json
-    tests/split_gpu/split-gpu 4 benchmarks/xla_kernels/with-xla-kernels \\
-        python benchmarks/jit_step.py
     JAX_NUM_CPU_DEVICES=4 python benchmarks/jit_step.py --tiny --serial --batch 1
+
+docs/jit.md has the command for the split GPU.
 
 Weights are random bf16. "stock" is the model under jax.jit. On the split GPU its lookup and its
 argmax are psums, in place of XLA's all-gathers. "psum" is the same step in a shard_map, and

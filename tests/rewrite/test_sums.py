@@ -238,7 +238,8 @@ def test_a_lookup_keeps_its_bits_and_its_mode(mode, dtype):
 
     step, args = jx.jit(lookup, workspace(mesh)), (put(table, mesh, P("tp")), ids)
     assert census(step.lower(*args).compile()) == {"all_reduce": 1}
-    assert_same_bits(step(*args), jax.jit(lookup)(table, ids))
+    # Adding -0.0 changes no number, but a GPU's adder gives a NaN bits of its own.
+    assert_same_bits(step(*args), jax.jit(lookup)(table, ids) + np.array(-0.0).astype(dtype))
 
 
 def test_calls_of_our_ops_pass_through():
