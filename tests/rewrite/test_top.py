@@ -39,7 +39,8 @@ def compare(function, x, mesh, spec=ROWS):
     with jax.set_mesh(mesh):
         compiled = jx.jit(function, workspace(mesh)).lower(put(x, mesh, spec)).compile()
         got = compiled(put(x, mesh, spec))
-    jax.tree.map(assert_same_bits, got, jax.jit(function)(x))
+    # On a GPU, JAX's argmax is any of a row's NaNs, and its top_k changes a bfloat16 NaN's bits.
+    jax.tree.map(assert_same_bits, got, jax.jit(function)(jax.device_put(x, jax.devices("cpu")[0])))
     return census(compiled)
 
 
