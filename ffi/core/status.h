@@ -15,6 +15,7 @@ enum Status : int32_t {
   kDuplicate,
   kBadIndex,
   kBroken,
+  kCancelled,
 };
 
 }  // namespace jx

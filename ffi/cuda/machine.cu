@@ -44,13 +44,19 @@ std::vector<std::string> Machine::Uuids() {
 
 int Machine::Capability(int gpu) { return DeviceAt<Device>(gpu).capability(); }
 
-size_t Machine::FreeBytes(int gpu) {
+static CUcontext ContextOf(int gpu) {
   DeviceAt<Device>(gpu);  // It keeps the primary context alive.
   const CUdevice device = DeviceOf(gpu);
   CUcontext context;
   JX_DRIVER(cuDevicePrimaryCtxRetain, &context, device);
   JX_DRIVER(cuDevicePrimaryCtxRelease, device);
-  Current current(context);
+  return context;
+}
+
+void Machine::MakeCurrent(int gpu) { JX_DRIVER(cuCtxPushCurrent, ContextOf(gpu)); }
+
+size_t Machine::FreeBytes(int gpu) {
+  Current current(ContextOf(gpu));
   size_t free, total;
   JX_DRIVER(cuMemGetInfo, &free, &total);
   return free;

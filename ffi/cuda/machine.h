@@ -17,6 +17,8 @@ struct Machine {
   static std::vector<std::string> Uuids();
   static int Capability(int gpu);
   static size_t FreeBytes(int gpu);
+  // For the rest of this thread's life, as another library expects.
+  static void MakeCurrent(int gpu);
 
   // Both are for two different physical GPUs.
   static bool HasPeerAccess(int user, int owner);

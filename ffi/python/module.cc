@@ -160,6 +160,7 @@ void BindBackends(nb::module_& m) {
       .def_static("uuids", Machine::Uuids, Unlocked())
       .def_static("capability", Machine::Capability, Unlocked())
       .def_static("free_bytes", Machine::FreeBytes, Unlocked())
+      .def_static("make_current", Machine::MakeCurrent, Unlocked())
       .def_static("has_peer_access", Machine::HasPeerAccess, Unlocked())
       .def_static("has_native_atomics", Machine::HasNativeAtomics, Unlocked());
   m.attr("machine") = Machine();

@@ -1,4 +1,4 @@
-"""Every state of the model of a KV link's slots, as it is and with a fault planted."""
+"""Every state of the models of a KV link's slots and lock, as they are and with a fault planted."""
 
 import re
 
@@ -33,3 +33,18 @@ def test_the_protocol_holds(mode, tmp_path):
 def test_a_planted_fault_is_found(fault, tmp_path):
     number = re.search(rf"#define {fault} (\d+)", (TESTS / "models" / MODEL).read_text())[1]
     assert COMPLAINTS[fault] in str(first_error(MODEL, tmp_path, FAULT=number, EVICTS=True))
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (0, None),
+        pytest.param(1, "lock_is_exclusive|last_hold_is_seen", marks=pytest.mark.slow),
+        pytest.param(2, "last_hold_is_seen", marks=pytest.mark.slow),
+        (3, "lock_is_exclusive|last_hold_is_seen"),
+        pytest.param(4, "invalid end state", marks=pytest.mark.slow),
+    ],
+)
+def test_the_lock_of_three_parties(fault, complaint, tmp_path):
+    error = first_error("kv_lock.pml", tmp_path, FAULT=fault)
+    assert re.search(complaint, str(error)) if fault else error is None

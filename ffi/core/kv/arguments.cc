@@ -1,4 +1,5 @@
-// A link's attachments are its directory, its board, and each holder's device tier, then host tier.
+// A link's attachments are its board, each lane's directory, and its buffers by tier, lane and
+// holder.
 #include "core/kv/arguments.h"
 
 #include "core/kv/signature.h"
@@ -8,7 +9,7 @@ namespace {
 
 PageList ReadPages(const Call& call, const Operand& name) {
   Buffer pages = call[name];
-  return {pages.as<int32_t>(), int32_t(pages.count()), int32_t(call[setting::pool])};
+  return {pages.as<int32_t>(), int32_t(pages.dims.back()), int32_t(call[setting::pool])};
 }
 
 PageSet ReadSet(const Call& call) {
@@ -16,31 +17,53 @@ PageSet ReadSet(const Call& call) {
   return {set.as<int32_t>(), uint32_t(set.count())};
 }
 
+void Require(bool holds, const char* complaint) {
+  if (!holds) throw std::invalid_argument(complaint);
+}
+
 }  // namespace
 
+Entries ReadEntries(const Call& call) {
+  const Buffer requests = call[in::request], statuses = call[out::status], to = call.Find(in::to);
+  const size_t count = requests.count();
+  Require(count <= kMaxEntries, "the call has too many requests");
+  Require(statuses.count() == count && (!to || to.count() == count) &&
+              call[in::pages].count() == count * call[in::pages].dims.back(),
+          "request, pages, to and status must have equally many entries");
+  return {requests.as<int32_t>(), statuses.as<int32_t>(), int32_t(count), !requests.dims.empty()};
+}
+
 Transfer ReadTransfer(const Call& call, const Caller& caller) {
-  const std::vector<int64_t>&capacity = call[setting::capacity], &parts = call[setting::parts];
+  const std::vector<std::byte*>& attachments = caller.view->attachments;
   Transfer transfer{};
   transfer.peers = caller.peers;
-  transfer.directory = {reinterpret_cast<Directory::Header*>(caller.view->attachments.at(0)),
-                        {int32_t(capacity.at(kDevice)), int32_t(capacity.at(kHost))}};
-  transfer.board = reinterpret_cast<Board*>(caller.view->attachments.at(1));
+  for (Tier tier : {kDevice, kHost}) transfer.capacity[tier] = call[setting::capacity].at(tier);
+  for (End end : {kSource, kTarget}) {
+    transfer.parts[end] = call[setting::parts].at(end);
+    transfer.replicas[end] = call[setting::replicas].at(end);
+    Require(transfer.replicas[end] <= kMaxReplicas, "the link has too many replicas");
+  }
+  transfer.board = reinterpret_cast<Board*>(attachments.at(0));
+  for (int lane = 0; lane < transfer.replicas[kTarget]; lane++) {
+    transfer.lanes[lane] = reinterpret_cast<Directory::Header*>(attachments.at(1 + lane));
+  }
   transfer.side = call[setting::side];
+  transfer.replica = call.Find(in::replica).as<int32_t>();
   transfer.timeout_ns = Min(call[setting::timeout] * 1e9, 1e18);
   transfer.other_call = call[setting::other_call];
-  transfer.request = call[in::request].as<int32_t>();
+  transfer.entries = ReadEntries(call);
+  transfer.to = call.Find(in::to).as<int32_t>();
   transfer.pages = ReadPages(call, in::pages);
-  transfer.status = call[out::status].as<int32_t>();
-  transfer.work = call[out::work].as<Work>();
-  transfer.max_pieces = Work::PiecesIn(call[out::work].nbytes());
   transfer.evicts = call[setting::evicts];
   transfer.waits = call[setting::wait];
-  for (End end : {kSource, kTarget}) transfer.parts[end] = parts.at(end);
+  transfer.cancels = call.Has(setting::cancel) && call[setting::cancel];
+  transfer.work = call[out::work].as<Work>();
+  transfer.max_pieces = Work::PiecesIn(call[out::work].nbytes());
   transfer.set = ReadSet(call);
-  transfer.found = call.Find(out::found).as<int32_t>();
-  if (call[out::work].nbytes() > caller.peers.layout.bulk_bytes) {
-    throw std::invalid_argument("the pieces of this call do not fit the link's group");
-  }
+  transfer.notes = call[out::notes].as<Note>();
+  transfer.tickets = call[out::tickets].as<uint64_t>();
+  Require(Inbox::Bytes(transfer.max_pieces) <= caller.peers.layout.bulk_bytes,
+          "the pieces of this call do not fit the link's group");
   return transfer;
 }
 
@@ -52,12 +75,11 @@ Pairing ReadPairing(const Call& call) {
 }
 
 void FindBuffers(const Call& call, const Caller& caller, size_t offset,
-                 std::byte* (&buffers)[2][kMaxRanks]) {
-  const std::vector<std::byte*>& attachments = caller.view->attachments;
-  const size_t holders = call[setting::holders];
-  for (size_t i = 0; i + 2 < attachments.size(); i++) {
-    buffers[i / holders][i % holders] = attachments[i + 2] + offset;
-  }
+                 std::span<std::byte*> buffers) {
+  const auto attached =
+      std::span(caller.view->attachments).subspan(1 + call[setting::replicas].at(kTarget));
+  Require(attached.size() <= buffers.size(), "the link has too many buffers");
+  for (size_t i = 0; i < attached.size(); i++) buffers[i] = attached[i] + offset;
 }
 
 }  // namespace jx::kv

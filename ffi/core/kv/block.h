@@ -5,9 +5,11 @@
 
 namespace jx::kv {
 
-// Both are atomic within the block, and return the old value.
 template <class B>
 concept KvBlockLike = BlockLike<B> && requires(int32_t* at, int32_t expected, int32_t desired) {
+  // The block's one object of a plain type, in its quickest memory. It starts as anything.
+  { B::template Shared<int32_t>() } -> std::same_as<int32_t&>;
+  // Both are atomic within the block, and return the old value.
   { B::AtomicIncrement(at) } -> std::same_as<int32_t>;
   { B::AtomicCas(at, expected, desired) } -> std::same_as<int32_t>;
 };

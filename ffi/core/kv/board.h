@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/kv/block.h"
+#include "core/kv/work.h"
 
 namespace jx::kv {
 
@@ -24,7 +25,8 @@ struct Presences {
 
 struct Board {
   uint32_t presence[2];
-  Counts counts;  // The directory's, as of the last call that changed them.
+  uint8_t finished[kMaxReplicas];  // For the hosts: each source replica that has closed.
+  Counts counts[kMaxReplicas];     // Each lane's, as of the last call that changed them.
 
   static size_t OffsetOfPresence(int side) {
     return offsetof(Board, presence) + side * sizeof(Presence);
@@ -43,11 +45,11 @@ struct Board {
 
   // For one thread, under the lock.
   template <KvBlockLike Block>
-  JX_DEVICE void Show(const Counts& current) {
+  JX_DEVICE void Show(int lane, const Counts& current) {
     struct Words {
       uint64_t words[sizeof(Counts) / sizeof(uint64_t)];
     } const shown = BitCast<Words>(Counts(current));
-    uint64_t* to = &counts.requests;
+    uint64_t* to = &counts[lane].requests;
     JX_UNROLL
     for (uint64_t word : shown.words) Block::Store(to++, word);
   }

@@ -1,9 +1,10 @@
-// What a link knows of its requests. It lies on the first target rank's device, starts as zeros and
-// holds no pointer, so that any process can map it:
+// What a link knows of the requests for one replica of the target, which is called a lane. It lies
+// on that replica's first device, starts as zeros and holds no pointer, so that any process can map
+// it:
 //
-//   | Header | a Slot for each page of the device tier, then of the host tier | evicted ids |
+//   | Header | a Slot for each page of the device tier, then of the host tier | two Rings |
 //
-// Only the first rank of each side touches it, under the lock (docs/kv_protocol.md).
+// Only the first rank of each replica touches it, under the lock (docs/kv_protocol.md).
 #pragma once
 
 #include "core/kv/board.h"
@@ -11,50 +12,85 @@
 
 namespace jx::kv {
 
-// kFree -> kWriting -> kReady -> kReading -> kFree. Release and eviction free a kReady slot.
-enum class State : uint64_t { kFree, kWriting, kReady, kReading };
+// kFree -> kWriting -> kReady -> kReading -> kFree. Release and eviction free a kReady slot. A
+// cancel turns kWriting into kDropped, which its sender frees.
+enum class State : uint64_t { kFree, kWriting, kReady, kReading, kDropped };
 
 // All slots of a request are in one tier and one state.
 struct alignas(16) Slot {
   int32_t request;
   int32_t position;  // In the sender's list of pages. kSkipped holds the place of an empty request.
-  uint64_t stamp;    // The age, which orders sends, and the state.
+  // The state, and the age, which orders sends. A receive puts its own ticket in the age's place.
+  uint64_t stamp;
 
-  static JX_DEVICE uint64_t Stamp(uint64_t age, State state) { return age << 2 | uint64_t(state); }
-  JX_DEVICE uint64_t age() const { return stamp >> 2; }
-  JX_DEVICE State state() const { return State(stamp & 3); }
+  static JX_DEVICE uint64_t Stamp(uint64_t age, State state) { return age << 3 | uint64_t(state); }
+  JX_DEVICE uint64_t age() const { return stamp >> 3; }
+  JX_DEVICE State state() const { return State(stamp & 7); }
+};
+
+struct alignas(16) Ledger : Counts {
+  uint64_t ages, claims, cancellations;  // Given out so far.
+  int32_t top;                           // Every slot from here on is free.
+};
+
+// The lock's holder works on this copy, since the directory may be a long way off.
+template <KvBlockLike Block>
+JX_DEVICE Ledger& LedgerOf() {
+  return Block::template Shared<Ledger>();
+}
+
+// A counter that starts as 0, and is cheaper than a reduction. A barrier.
+template <KvBlockLike Block>
+JX_DEVICE int32_t& NewTally() {
+  int32_t& tally = Block::template Shared<int32_t>();
+  if (Block::Thread() == 0) tally = 0;
+  Block::Sync();
+  return tally;
+}
+
+// The last ids that were evicted, or cancelled. An entry is an id plus one, or 0.
+struct Ring {
+  uint32_t* entries;
+  int32_t size;
+
+  // `number` counts from 0.
+  JX_DEVICE uint32_t& At(uint64_t number) const { return entries[number % size]; }
+  JX_DEVICE void Record(uint64_t number, int32_t request) const { At(number) = request + 1u; }
+
+  // Forgets each id for which `body` is true. `recorded` is how many there have ever been.
+  template <KvBlockLike Block, class Body>
+  JX_DEVICE void Visit(uint64_t recorded, Body body) const {
+    ForEach<Block>(0, int32_t(Min<uint64_t>(recorded, size)), [&](int32_t index) {
+      const uint32_t entry = entries[index];
+      if (entry && body(int32_t(entry - 1))) entries[index] = 0;
+    });
+  }
 };
 
 struct Directory {
-  struct alignas(128) Header : Counts {
-    uint32_t wants_lock[2];
-    uint64_t ages;   // Given out so far. Two threads' sends may overlap, so it is not `sends`.
-    uint64_t sends;  // That have finished. A waiting receive watches it.
-    int32_t top;     // Every slot from here on is free.
+  struct alignas(128) Header {
+    uint64_t sends;                         // That have finished. A waiting receive watches it.
+    uint32_t wants_lock[kMaxReplicas + 1];  // Each replica of the source, and then the target.
+    Ledger ledger;
   };
-  static_assert(sizeof(Header) == 128);
 
   Header* header;
   int32_t capacity[2];
 
   static size_t Bytes(size_t capacity, size_t host_capacity) {
-    return sizeof(Header) + (capacity + host_capacity) * sizeof(Slot) + capacity * sizeof(uint32_t);
+    return sizeof(Header) + (capacity + host_capacity) * sizeof(Slot) +
+           2 * capacity * sizeof(uint32_t);
   }
 
-  JX_HOST_DEVICE int32_t First(Tier tier) const { return tier == kHost ? capacity[kDevice] : 0; }
-  JX_HOST_DEVICE Tier TierOf(int32_t slot) const {
-    return slot < capacity[kDevice] ? kDevice : kHost;
+  JX_DEVICE int32_t First(Tier tier) const { return tier == kHost ? capacity[kDevice] : 0; }
+  JX_DEVICE Tier TierOf(int32_t slot) const { return slot < capacity[kDevice] ? kDevice : kHost; }
+  JX_DEVICE Slot* slots() const { return reinterpret_cast<Slot*>(header + 1); }
+  JX_DEVICE Ring evicted() const {
+    return {reinterpret_cast<uint32_t*>(slots() + capacity[kDevice] + capacity[kHost]),
+            capacity[kDevice]};
   }
-  JX_HOST_DEVICE Slot* slots() const { return reinterpret_cast<Slot*>(header + 1); }
-
-  // A ring of the last capacity[kDevice] evictions. An entry is an id plus one, or 0.
-  JX_HOST_DEVICE uint32_t* evicted() const {
-    return reinterpret_cast<uint32_t*>(slots() + capacity[kDevice] + capacity[kHost]);
-  }
-
-  // `number` counts evictions from 0.
-  JX_DEVICE void RecordEviction(uint64_t number, int32_t request) const {
-    evicted()[number % capacity[kDevice]] = request + 1u;
+  JX_DEVICE Ring cancelled() const {
+    return {evicted().entries + capacity[kDevice], capacity[kDevice]};
   }
 
   // Gives `body` the index and a copy of each slot. Several loads are in flight at once, since the
@@ -63,6 +99,7 @@ struct Directory {
   JX_DEVICE void ForEachSlot(int32_t begin, int32_t end, Body body) const {
     constexpr int kInFlight = 6;
     const int32_t stride = Block::Threads();
+    JX_NO_UNROLL
     for (int32_t first = begin + Block::Thread(); first < end; first += kInFlight * stride) {
       Slot batch[kInFlight]{};
       JX_UNROLL
@@ -71,59 +108,113 @@ struct Directory {
       }
       JX_UNROLL
       for (int i = 0; i < kInFlight; i++) {
-        if (first + i * stride < end) body(first + i * stride, batch[i]);
+        if (first + i * stride >= end) break;
+        body(first + i * stride, batch[i]);
       }
     }
   }
 
   template <KvBlockLike Block, class Body>
   JX_DEVICE void ForEachUsed(Body body) const {
-    ForEachSlot<Block>(0, header->top, [&](int32_t index, const Slot& slot) {
+    ForEachSlot<Block>(0, LedgerOf<Block>().top, [&](int32_t index, const Slot& slot) {
       if (slot.state() != State::kFree) body(index, slot);
     });
   }
 
-  template <KvBlockLike Block, class Body>
-  JX_DEVICE void ForEachEvicted(int32_t request, Body body) const {
-    ForEach<Block>(0, Min<uint64_t>(header->evictions, capacity[kDevice]), [&](int32_t index) {
-      if (evicted()[index] == uint32_t(request) + 1) body(evicted()[index]);
-    });
-  }
-
-  template <KvBlockLike Block>
-  JX_DEVICE void ForgetEviction(int32_t request) const {
-    ForEachEvicted<Block>(request, [](uint32_t& entry) { entry = 0; });
-  }
-
-  template <KvBlockLike Block>
-  JX_DEVICE void Advance(int32_t request, State from, State to) const {
+  // Puts each slot that is in use into the state `next(index, slot)`. A barrier.
+  template <KvBlockLike Block, class Next>
+  JX_DEVICE void Sweep(Next next) const {
+    struct Swept {
+      int32_t device, host, top;
+    } swept{};
     ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
-      if (slot.request != request || slot.state() != from) return;
-      slots()[index].stamp = Slot::Stamp(slot.age(), to);
+      const State state = next(index, slot);
+      if (state != slot.state()) slots()[index].stamp = Slot::Stamp(slot.age(), state);
+      swept.device += state == State::kFree && TierOf(index) == kDevice;
+      swept.host += state == State::kFree && TierOf(index) == kHost;
+      if (state != State::kFree) swept.top = index + 1;
     });
-  }
-
-  // Frees the request if it is in this state. A barrier.
-  template <KvBlockLike Block>
-  JX_DEVICE void Free(int32_t request, State state) const {
-    struct Freed {
-      int32_t slots[2];
-    } freed{};
-    ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
-      if (slot.request != request || slot.state() != state) return;
-      slots()[index].stamp = 0;
-      freed.slots[kDevice] += TierOf(index) == kDevice;
-      freed.slots[kHost] += TierOf(index) == kHost;
+    swept = Block::Reduce(swept, [](const Swept& a, const Swept& b) {
+      return Swept{a.device + b.device, a.host + b.host, Max(a.top, b.top)};
     });
-    freed = Block::Reduce(freed, [](const Freed& a, const Freed& b) {
-      return Freed{{a.slots[0] + b.slots[0], a.slots[1] + b.slots[1]}};
-    });
-    if (Block::Thread() == 0 && freed.slots[kDevice] + freed.slots[kHost] > 0) {
-      header->requests--;
-      header->used[kDevice] -= freed.slots[kDevice];
-      header->used[kHost] -= freed.slots[kHost];
+    if (Block::Thread() == 0) {
+      Ledger& ledger = LedgerOf<Block>();
+      ledger.used[kDevice] -= swept.device;
+      ledger.used[kHost] -= swept.host;
+      ledger.top = swept.top;
     }
     Block::Sync();
+  }
+
+  // Makes `count` free slots into `make(0, index)`, `make(1, index)` and so on. It takes low slots,
+  // which keeps `top`, and so every search, small. `tally` starts as 0. A barrier.
+  template <KvBlockLike Block, class Make>
+  JX_DEVICE void Take(Tier tier, int32_t count, int32_t& tally, Make make) const {
+    Ledger& ledger = LedgerOf<Block>();
+    // So many slots are sure to have enough free ones among them.
+    const int32_t end = First(tier) + ledger.used[tier] + count;
+    ForEachSlot<Block>(First(tier), end, [&](int32_t index, const Slot& slot) {
+      if (slot.state() != State::kFree) return;
+      const int32_t taken = Block::AtomicIncrement(&tally);
+      if (taken < count) slots()[index] = make(taken, index);
+    });
+    Block::Sync();
+    if (Block::Thread() == 0) {
+      ledger.top = Max(ledger.top, end);
+      ledger.used[tier] += count;
+    }
+    Block::Sync();
+  }
+
+  // For one thread: wakes a receive that waits.
+  template <KvBlockLike Block>
+  JX_DEVICE void Announce() const {
+    Block::Store(&header->sends, header->sends + 1);
+  }
+
+  // Ends the writing of the requests that have one of `count` ages from `first` on. A barrier.
+  template <KvBlockLike Block>
+  JX_DEVICE void Publish(uint64_t first, int32_t count) const {
+    int32_t& pages = NewTally<Block>();
+    Sweep<Block>([&](int32_t, const Slot& slot) {
+      const bool is_unfinished = slot.state() == State::kWriting || slot.state() == State::kDropped;
+      if (!is_unfinished || slot.age() - first >= uint64_t(count)) return slot.state();
+      if (slot.position != kSkipped) Block::AtomicIncrement(&pages);
+      return slot.state() == State::kWriting ? State::kReady : State::kFree;
+    });
+    if (Block::Thread() != 0) return;
+    LedgerOf<Block>().pages_sent += pages;
+    Announce<Block>();
+  }
+
+  // Drops a request that is ready, or with `even_unfinished` one that is being written. True if the
+  // id was here in any state. A barrier.
+  template <KvBlockLike Block>
+  JX_DEVICE bool Drop(int32_t request, bool even_unfinished) const {
+    Ledger& ledger = LedgerOf<Block>();
+    evicted().Visit<Block>(ledger.evictions, [&](int32_t id) { return id == request; });
+    bool absent = true, kept = true;
+    Sweep<Block>([&](int32_t, const Slot& slot) {
+      State state = slot.state();
+      if (slot.request != request) return state;
+      if (state == State::kReady) state = State::kFree;
+      if (state == State::kWriting && even_unfinished) state = State::kDropped;
+      absent = false;
+      kept &= state == slot.state();
+      return state;
+    });
+    if (!Block::All(kept) && Block::Thread() == 0) ledger.requests--;
+    return !Block::All(absent);
+  }
+
+  // Drops a request, or if it is not here refuses its next send.
+  template <KvBlockLike Block>
+  JX_DEVICE void Cancel(int32_t request) const {
+    if (Drop<Block>(request, true)) return;
+    Ledger& ledger = LedgerOf<Block>();
+    cancelled().Visit<Block>(ledger.cancellations, [&](int32_t id) { return id == request; });
+    Block::Sync();
+    if (Block::Thread() == 0) cancelled().Record(ledger.cancellations++, request);
   }
 };
 

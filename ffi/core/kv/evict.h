@@ -42,6 +42,19 @@ JX_DEVICE Candidate Oldest(const Directory& directory) {
   return Block::Reduce(oldest, older);
 }
 
+// The request must be ready. A barrier.
+template <KvBlockLike Block>
+JX_DEVICE void Evict(const Directory& directory, int32_t request) {
+  if (Block::Thread() == 0) {
+    Ledger& ledger = LedgerOf<Block>();
+    directory.evicted().Record(ledger.evictions++, request);
+    ledger.requests--;
+  }
+  directory.Sweep<Block>([&](int32_t, const Slot& slot) {
+    return slot.request == request ? State::kFree : slot.state();
+  });
+}
+
 // A radix search for the least age such that a tier would hold `size` without the ready requests
 // from age `first` up to it. `room` grows by their slots. It gives 0 if there is no such age.
 template <KvBlockLike Block>
@@ -52,7 +65,7 @@ JX_DEVICE uint64_t LastAgeToEvict(const Directory& directory, uint64_t first, in
     Room of[kDigits];
   };
   int shift = 0;
-  while ((directory.header->ages - first) >> shift >= kDigits) shift += kBits;
+  while ((LedgerOf<Block>().ages - first) >> shift >= kDigits) shift += kBits;
   JX_NO_UNROLL
   for (;; shift -= kBits) {
     Bins bins{};
@@ -84,22 +97,17 @@ JX_DEVICE uint64_t LastAgeToEvict(const Directory& directory, uint64_t first, in
   }
 }
 
-// An evicted request, which borrows the place of a piece.
-struct alignas(16) Victim {
-  uint64_t age;
-  int64_t request;
-};
-
-// A bitonic network in which every comparison ascends, so that it takes any count. A barrier.
+// Sorts notes of victims. A bitonic network in which every comparison ascends, so that it takes any
+// count. A barrier.
 template <KvBlockLike Block>
-JX_DEVICE void SortByAge(Piece* victims, uint32_t count) {
+JX_DEVICE void SortByAge(Note* victims, uint32_t count) {
   for (uint32_t sorted = 1; sorted < count; sorted *= 2) {
     for (uint32_t gap = sorted; gap > 0; gap /= 2) {
       ForEach<Block>(0, count, [&](uint32_t low) {
         const uint32_t high = low ^ (gap == sorted ? 2 * gap - 1 : gap);
         if (high < low || high >= count) return;
-        const Piece a = victims[low], b = victims[high];
-        if (BitCast<Victim>(a).age < BitCast<Victim>(b).age) return;
+        const Note a = victims[low], b = victims[high];
+        if (a.value < b.value) return;
         victims[low] = b;
         victims[high] = a;
       });
@@ -109,64 +117,55 @@ JX_DEVICE void SortByAge(Piece* victims, uint32_t count) {
 }
 
 // Evicts the ready requests of `tier` up to age `last`. Each was needed for at least one slot, so
-// they are no more than the send's pages, and fit in its set and its list of pieces. A barrier.
+// they are no more than the send's pages, and fit in its set and its notes. A barrier.
 template <KvBlockLike Block>
-JX_DEVICE void EvictUpTo(const Transfer& t, Tier tier, uint64_t last) {
-  const Directory& directory = t.directory;
-  Directory::Header& header = *directory.header;
-  Piece* victims = t.work->pieces();
-  const uint64_t evictions = header.evictions;
+JX_DEVICE void EvictUpTo(const Transfer& t, const Directory& directory, Tier tier, uint64_t last) {
+  Ledger& ledger = LedgerOf<Block>();
+  int32_t& victims = TalliesOf<Block>().notes;
+  const uint64_t evictions = ledger.evictions;
+  if (Block::Thread() == 0) victims = 0;
   t.set.Clear<Block>();
-  int32_t slots = 0;
-  directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
-    if (slot.state() != State::kReady || slot.age() > last) return;
-    if (directory.TierOf(index) != tier) return;
-    directory.slots()[index].stamp = 0;
-    slots++;
-    if (!t.set.Insert<Block>(slot.request)) return;
-    victims[Block::AtomicIncrement(&t.work->tally)] =
-        BitCast<Piece>(Victim{slot.age(), slot.request});
+  directory.Sweep<Block>([&](int32_t index, const Slot& slot) {
+    const bool goes =
+        slot.state() == State::kReady && slot.age() <= last && directory.TierOf(index) == tier;
+    if (goes && t.set.Insert<Block>(slot.request)) {
+      t.notes[Block::AtomicIncrement(&victims)] = {slot.request, 0, slot.age()};
+    }
+    return goes ? State::kFree : slot.state();
   });
-  slots = Sum<Block>(slots);
-  const int32_t count = t.work->tally, remembered = Min(count, directory.capacity[kDevice]);
-  SortByAge<Block>(victims, count);
-  ForEach<Block>(count - remembered, count, [&](int32_t i) {
-    directory.RecordEviction(evictions + i, BitCast<Victim>(victims[i]).request);
-  });
-  Block::Sync();
+  const int32_t count = victims, remembered = Min(count, directory.capacity[kDevice]);
+  SortByAge<Block>(t.notes, count);
+  ForEach<Block>(count - remembered, count,
+                 [&](int32_t i) { directory.evicted().Record(evictions + i, t.notes[i].subject); });
   if (Block::Thread() == 0) {
-    t.work->tally = 0;
-    header.evictions += count;
-    header.requests -= count;
-    header.used[tier] -= slots;
+    ledger.evictions += count;
+    ledger.requests -= count;
   }
   Block::Sync();
 }
 
-// Frees `size` slots in one tier, or changes nothing and gives false. Requests are passed over from
-// the oldest on until a tier would have room, and only those in that tier are evicted.
 template <KvBlockLike Block>
-JX_DEVICE bool MakeRoom(const Transfer& t, int32_t size, Tier& tier) {
-  const Directory& directory = t.directory;
-  Directory::Header& header = *directory.header;
-  Room room{int32_t(directory.capacity[kDevice] - header.used[kDevice]),
-            int32_t(directory.capacity[kHost] - header.used[kHost])};
-  if (!room.Holds(size)) {
-    if (!t.evicts) return false;
-    const Candidate oldest = Oldest<Block>(directory);
-    if (!oldest.slots.Holds(1)) return false;
-    if ((room + oldest.slots).Holds(size)) {
-      room = room + oldest.slots;
-      if (Block::Thread() == 0) directory.RecordEviction(header.evictions++, oldest.request);
-      directory.Free<Block>(oldest.request, State::kReady);
-    } else {
-      const uint64_t last = LastAgeToEvict<Block>(directory, oldest.age, size, room);
-      if (!last) return false;
-      EvictUpTo<Block>(t, room.TierFor(size), last);
-    }
+JX_DEVICE Room FreeRoom(const Directory& directory) {
+  const Ledger& ledger = LedgerOf<Block>();
+  return {int32_t(directory.capacity[kDevice] - ledger.used[kDevice]),
+          int32_t(directory.capacity[kHost] - ledger.used[kHost])};
+}
+
+// Frees `size` slots in one tier, which has fewer, or changes nothing and gives false. Requests are
+// passed over from the oldest on until a tier would have room, and only those in that tier are
+// evicted. A barrier.
+template <KvBlockLike Block>
+JX_DEVICE bool MakeRoom(const Transfer& t, const Directory& directory, int32_t size) {
+  Room room = FreeRoom<Block>(directory);
+  const Candidate oldest = Oldest<Block>(directory);
+  if (!oldest.slots.Holds(1)) return false;
+  if ((room + oldest.slots).Holds(size)) {
+    Evict<Block>(directory, oldest.request);
+    return true;
   }
-  tier = room.TierFor(size);
-  return true;
+  const uint64_t last = LastAgeToEvict<Block>(directory, oldest.age, size, room);
+  if (last) EvictUpTo<Block>(t, directory, room.TierFor(size), last);
+  return last != 0;
 }
 
 }  // namespace jx::kv

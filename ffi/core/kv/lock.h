@@ -1,68 +1,87 @@
-// The lock on a link's directory, between the first rank of each side.
+// The lock on a lane's directory, among the first rank of each source replica and of the target's.
 //
-// Each raises its flag, fences, and looks at the other's. If both are up, the target backs off. It
-// takes no atomic operation, which peers over PCIe do not have. Nobody holds it across a copy, a
-// wait or the end of a kernel.
+// Each raises its flag, fences, and looks at the others'. Of two whose flags are up, the later in
+// that order backs off. It takes no atomic operation, which peers over PCIe do not have. Nobody
+// holds it across a copy, a wait or the end of a kernel.
 #pragma once
 
-#include "core/kv/arguments.h"
-#include "core/watchdog.h"
+#include "core/kv/directory.h"
 
 namespace jx::kv {
 
 // However short a link's timeout, a holder that the system has paused is not yet lost.
 inline constexpr uint64_t kLockGraceNs = 250'000'000;
 
-// A wait for the other side. It is false at the deadline, or once `is_futile(presences)`.
+// One user of one lane.
+struct Party {
+  Directory directory;
+  Board* board;
+  int32_t lane;
+  int32_t index;    // A source replica's number, or `sources` for the target.
+  int32_t sources;  // How many replicas the source has.
+  uint64_t timeout_ns;
+  uint64_t* waited_at;  // Where it shows the host that it is in a long wait.
+};
+
+// A wait for another party. It is false at the deadline, or once `is_futile(presences)`.
 template <KvBlockLike Block, class Ready, class Futile>
-JX_DEVICE bool WaitUntil(const Transfer& t, uint64_t deadline, Ready ready, Futile is_futile) {
+JX_DEVICE bool WaitUntil(const Party& party, uint64_t deadline, Ready ready, Futile is_futile) {
   JX_NO_UNROLL
   for (uint32_t spins = 1; !ready(); spins++) {
     if (Block::Spin(spins)) continue;
-    ShowWaiting<Block>(t.peers);
-    if (Block::Now() > deadline || is_futile(t.board->Look<Block>())) return ready();
+    Block::Store(party.waited_at, Block::Now());
+    if (Block::Now() > deadline || is_futile(party.board->Look<Block>())) return ready();
   }
   return true;
 }
 
 // For one thread. A side that keeps the lock past the deadline is lost, and the lock with it.
 template <KvBlockLike Block>
-JX_DEVICE bool TakeLock(const Transfer& t) {
-  uint32_t* wants_lock = t.directory.header->wants_lock;
-  const End other = End(1 - t.side);
-  auto is_free = [&] { return !Block::LoadAcquire(&wants_lock[other]); };
-  auto is_lost = [&](Presences sides) { return sides[other] == kLost; };
-  JX_NO_UNROLL
-  while (true) {
-    Block::Store(&wants_lock[t.side], 1u);
+JX_DEVICE bool TakeLock(const Party& party) {
+  uint32_t* wants_lock = party.directory.header->wants_lock;
+  auto lower = [&] { Block::StoreRelease(&wants_lock[party.index], 0u); };
+  auto raise = [&] {
+    Block::Store(&wants_lock[party.index], 1u);
     Block::Fence();
-    if (is_free()) return true;
-    if (t.side == kTarget) Block::StoreRelease(&wants_lock[t.side], 0u);
-    if (!WaitUntil<Block>(t, Block::Now() + t.timeout_ns + kLockGraceNs, is_free, is_lost)) break;
-    if (t.side == kSource) return true;
+  };
+  raise();
+  JX_NO_UNROLL
+  for (int other = 0; other <= party.sources; other++) {
+    auto is_free = [&] { return !Block::LoadAcquire(&wants_lock[other]); };
+    if (other == party.index || is_free()) continue;
+    const End side = other < party.sources ? kSource : kTarget;
+    auto is_lost = [&](Presences sides) { return sides[side] == kLost; };
+    const bool backs_off = other < party.index;
+    if (backs_off) lower();
+    const uint64_t deadline = Block::Now() + party.timeout_ns + kLockGraceNs;
+    if (!WaitUntil<Block>(party, deadline, is_free, is_lost)) {
+      party.board->MarkLost<Block>(side);
+      lower();
+      return false;
+    }
+    if (!backs_off) continue;
+    raise();
+    other = -1;
   }
-  t.board->MarkLost<Block>(other);
-  Block::StoreRelease(&wants_lock[t.side], 0u);
-  return false;
+  return true;
 }
 
-// Runs `body`, which gives every thread the same status, with the whole block under the lock. The
-// hosts are then shown the counts if `shows(status)`.
-template <KvBlockLike Block, class Body, class Shows>
-JX_DEVICE Status Locked(const Transfer& t, Body body, Shows shows) {
-  const bool first = Block::Thread() == 0;
-  if (!Block::All(!first || TakeLock<Block>(t))) return kBroken;
-  const Status status = body();
-  Block::Sync();
-  if (!first) return status;
-  if (shows(status)) t.board->Show<Block>(*t.directory.header);
-  Block::StoreRelease(&t.directory.header->wants_lock[t.side], 0u);
-  return status;
-}
-
+// Runs `body` with the whole block under the lock, or gives false. If `body` returns true, the
+// hosts are then shown the counts. A barrier.
 template <KvBlockLike Block, class Body>
-JX_DEVICE Status Locked(const Transfer& t, Body body) {
-  return Locked<Block>(t, body, [](Status) { return true; });
+JX_DEVICE bool Locked(const Party& party, Body body) {
+  Directory::Header& header = *party.directory.header;
+  Ledger& ledger = LedgerOf<Block>();
+  const bool first = Block::Thread() == 0, held = !first || TakeLock<Block>(party);
+  if (first && held) ledger = header.ledger;
+  if (!Block::All(held)) return false;
+  const bool shows = body();
+  Block::Sync();
+  if (!first) return true;
+  header.ledger = ledger;
+  if (shows) party.board->Show<Block>(party.lane, ledger);
+  Block::StoreRelease(&header.wants_lock[party.index], 0u);
+  return true;
 }
 
 }  // namespace jx::kv

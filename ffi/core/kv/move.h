@@ -12,7 +12,7 @@
 namespace jx::kv {
 
 // A Move is a kernel argument, and these keep it under 4 KiB. More take several launches.
-inline constexpr int kMaxLoops = 8, kMaxLeaves = 320, kMaxRoutes = 64;
+inline constexpr int kMaxLoops = 8, kMaxLeaves = 256, kMaxRoutes = 48;
 inline constexpr int kBatch = 8;
 
 // Divides numbers below 2^31 with a multiplication.
@@ -78,11 +78,12 @@ struct Move {
   } batch;
 
   bool in_buffer[2];
-  std::byte* buffers[2][kMaxRanks];  // By tier and holder: the first leaf in the first slot.
+  uint32_t holders;                     // In each lane.
+  std::byte* buffers[2 * kMaxHolders];  // By tier, lane and holder: the first slot's first leaf.
   Route routes[kMaxRoutes];
   std::byte* leaves[kMaxLeaves];
 
-  JX_HOST_DEVICE Step Find(const Piece& piece, Tier tier, uint32_t index) const {
+  JX_HOST_DEVICE Step Find(const Piece& piece, uint32_t index) const {
     int64_t offset[2] = {};
     int accesses = batch.accesses;
     JX_UNROLL
@@ -95,9 +96,11 @@ struct Move {
     }
     const Route& route = routes[over_routes.length.Remainder(index)];
     auto start = [&](End end) {
-      return (in_buffer[end] ? buffers[tier][route.holder] : leaves[index]) + offset[end] +
-             uint32_t(route.bundle[end]) * over_routes.stride[end] + index * leaf_stride[end] +
-             uint32_t(piece.page[end]) * page_stride[end] +
+      const uint32_t buffer = in_buffer[end] ? uint32_t(piece.page[end]) >> kSlotBits : 0;
+      const uint32_t page = piece.page[end] - (buffer << kSlotBits);
+      return (in_buffer[end] ? buffers[buffer * holders + route.holder] : leaves[index]) +
+             offset[end] + uint32_t(route.bundle[end]) * over_routes.stride[end] +
+             index * leaf_stride[end] + page * page_stride[end] +
              uint32_t(piece.part[end]) * part_stride[end];
     };
     return {{start(kSource), start(kTarget)}, accesses};

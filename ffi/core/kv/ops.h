@@ -4,10 +4,11 @@
 //   Run<Phase>(context, transfer)     Phase::Run on one block
 //   Pair(context, pairing)            PairPages on one block
 //   Copy(context, move, max_pieces)
-//   SetStatus(context, to, status)
+//   Break(context, entries)           BreakAll on one block
 #pragma once
 
 #include "core/kv/receive.h"
+#include "core/kv/release.h"
 #include "core/kv/schedule.h"
 #include "core/kv/send.h"
 #include "core/kv/signature.h"
@@ -33,7 +34,7 @@ class Ops {
   }
 
   static void RunClosed(const Call& call, const Context& context) {
-    Kernels::SetStatus(context, call[out::status].as<int32_t>(), kBroken);
+    Kernels::Break(context, ReadEntries(call));
   }
 
   static void RunPairPages(const Call& call, const Context& context) {

@@ -1,6 +1,8 @@
 // Checking lists of pages, with one block.
 #pragma once
 
+#include <type_traits>
+
 #include "core/kv/block.h"
 #include "core/kv/work.h"
 
@@ -8,14 +10,13 @@ namespace jx::kv {
 
 inline constexpr int32_t kSkipped = -1;
 
-template <KvBlockLike Block, class Body>
-JX_DEVICE void ForEach(int64_t begin, int64_t end, Body body) {
-  for (int64_t i = begin + Block::Thread(); i < end; i += Block::Threads()) body(i);
-}
-
-template <KvBlockLike Block>
-JX_DEVICE int32_t Sum(int32_t value) {
-  return Block::Reduce(value, [](int32_t a, int32_t b) { return a + b; });
+// Neither bound is negative. A one-block kernel's time follows its instructions, so the index is no
+// wider than `end`.
+template <KvBlockLike Block, class Bound, class Body>
+JX_DEVICE void ForEach(std::type_identity_t<Bound> begin, Bound end, Body body) {
+  using Index = std::make_unsigned_t<Bound>;
+  JX_NO_UNROLL
+  for (Index i = Index(begin) + Block::Thread(); i < Index(end); i += Block::Threads()) body(i);
 }
 
 template <KvBlockLike Block>
@@ -37,36 +38,13 @@ struct PageList {
   JX_DEVICE bool InPool(int32_t page) const { return page >= 0 && page < pool; }
 };
 
-struct PageListSummary {
-  uint32_t listed;
-  uint32_t out_of_range;
-  uint32_t checksum[2];  // Of the entries, in their order.
-};
-
-template <KvBlockLike Block>
-JX_DEVICE PageListSummary Summarise(const PageList& pages) {
-  auto combine = [](const PageListSummary& a, const PageListSummary& b) {
-    return PageListSummary{a.listed + b.listed,
-                           a.out_of_range | b.out_of_range,
-                           {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]}};
-  };
-  PageListSummary own{};
-  ForEach<Block>(0, pages.length, [&](int64_t i) {
-    int32_t page = pages.entries[i];
-    if (page == kSkipped) return;
-    uint64_t hash = Scramble((i + 1) << 32 | uint32_t(page));
-    own = combine(own, {1, !pages.InPool(page), {uint32_t(hash), uint32_t(hash >> 32)}});
-  });
-  return Block::Reduce(own, combine);
-}
-
 // A hash set in scratch memory, so that its cost follows the list and not the pool.
 struct PageSet {
   int32_t* table;
   uint32_t size;
 
   // Over half of it stays empty.
-  static size_t SizeFor(size_t listed) { return 2 * listed + 1; }
+  static JX_HOST_DEVICE size_t SizeFor(size_t listed) { return 2 * listed + 1; }
 
   template <KvBlockLike Block>
   JX_DEVICE void Clear() const {
@@ -93,16 +71,6 @@ struct PageSet {
   JX_DEVICE uint32_t Home(int32_t page) const { return (Scramble(page) >> 32) * size >> 32; }
   JX_DEVICE uint32_t Next(uint32_t at) const { return at + 1 == size ? 0 : at + 1; }
 };
-
-template <KvBlockLike Block>
-JX_DEVICE bool AllDiffer(const PageList& pages, const PageSet& set) {
-  set.Clear<Block>();
-  bool differ = true;
-  ForEach<Block>(0, pages.length, [&](int64_t i) {
-    if (pages.entries[i] != kSkipped) differ &= set.Insert<Block>(pages.entries[i]);
-  });
-  return Block::All(differ);
-}
 
 // The arguments of `PairPages`.
 struct Pairing {

@@ -23,6 +23,7 @@ void ForEachWord(PlannedMove& move, size_t longest, Word word) {
   };
   word(move.width), word(move.offset);
   pair(move.route_stride), pair(move.leaf_stride), pair(move.page_stride), pair(move.part_stride);
+  pair(move.start);
   list(move.axes, axis);
   axis(move.tile);
   list(move.leaves, word);

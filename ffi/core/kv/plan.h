@@ -21,6 +21,7 @@ struct PlannedMove {
 
   int64_t width, offset;
   Pair route_stride, leaf_stride, page_stride, part_stride;
+  Pair start;  // Of the range that is covered, in each of the cache's leaves.
   std::vector<Axis> axes;
   Axis tile;
   std::vector<int64_t> leaves;

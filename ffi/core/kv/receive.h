@@ -1,93 +1,185 @@
-// The directory's half of a receive: claiming a request, and freeing it once it is copied.
+// The directory's half of a receive: claiming requests, and freeing them once they are copied.
+//
+// A note has a slot that was found, its position, and the entry that asked for it.
 #pragma once
 
 #include "core/kv/side_ranks.h"
+#include "core/kv/window.h"
 
 namespace jx::kv {
 
-// Lists in `t.found` the slots that the target's pages could take from, and counts them in the
-// work's tally. False if the request is not ready.
-template <KvBlockLike Block>
-JX_DEVICE bool FindSlots(const Transfer& t) {
-  const int32_t request = *t.request;
-  const int64_t parts_listed = int64_t(t.pages.length) * t.parts[kTarget];
-  bool absent = true;
-  t.directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
-    if (slot.request != request || slot.state() != State::kReady) return;
-    absent = false;
-    if (slot.position != kSkipped && int64_t(slot.position) * t.parts[kSource] < parts_listed) {
-      t.found[Block::AtomicIncrement(&t.work->tally)] = index;
-    }
+// `body(note, position, parts)` for each part of a range of noted slots that has a target: the
+// position in the target's list, and the part in the page at each end.
+template <KvBlockLike Block, class Body>
+JX_DEVICE void ForEachPart(const Transfer& t, int32_t begin, int32_t end, Body body) {
+  const uint64_t from = t.parts[kSource], into = t.parts[kTarget];
+  ForEach<Block>(begin * from, end * from, [&](uint64_t i) {
+    const Note note = t.notes[i / from];
+    const uint64_t at = note.position * from + i % from, position = at / into;
+    if (position >= uint64_t(t.pages.length)) return;
+    const int32_t page = t.pages.entries[note.value * t.pages.length + position];
+    if (page == kSkipped) return;
+    body(note, int32_t(position),
+         Piece{{note.subject, page}, {int32_t(i % from), int32_t(at % into)}});
   });
-  return !Block::All(absent);
 }
 
-// Makes a piece of each part of those slots that has a target. Returns how many pages get any.
+// Refuses the entries that are bad or list a page twice. It leaves the set empty, for `Claim`. True
+// if any entry is left. A barrier.
 template <KvBlockLike Block>
-JX_DEVICE int32_t CutPieces(const Transfer& t) {
-  Work& work = *t.work;
-  const int32_t slots = work.tally;
-  const Tier tier = slots ? t.directory.TierOf(t.found[0]) : kDevice;
-  t.set.Clear<Block>();
-  if (Block::Thread() == 0) work.tier = tier;
-  int32_t pages = 0;
-  ForEach<Block>(0, slots * t.parts[kSource], [&](uint32_t i) {
-    const int32_t index = t.found[i / t.parts[kSource]], part = i % t.parts[kSource];
-    const uint64_t at = uint64_t(t.directory.slots()[index].position) * t.parts[kSource] + part;
-    const uint64_t position = at / t.parts[kTarget];
-    if (position >= uint64_t(t.pages.length) || t.pages.entries[position] == kSkipped) return;
-    const int32_t page = t.pages.entries[position];
-    pages += t.set.Insert<Block>(page);
-    work.pieces()[Block::AtomicIncrement(&work.count)] = {
-        {index - t.directory.First(tier), page}, {part, int32_t(at - position * t.parts[kTarget])}};
+JX_DEVICE bool CheckLists(const Transfer& t, const Window<Block>& window) {
+  const uint32_t each = PageSet::SizeFor(t.pages.length);
+  PageSet{t.set.table, window.count() * each}.template Clear<Block>();
+  window.ForEachPage(0, window.count(), [&](int32_t i, int32_t, int32_t page) {
+    if (!PageSet{t.set.table + i * each, each}.Insert<Block>(page)) window[i].is_bad = true;
   });
-  return Sum<Block>(pages);
+  Block::Sync();
+  bool none = true;
+  window.ForEachEntry([&](int32_t, Entry& entry) {
+    if (entry.is_bad) entry.status = kBadIndex;
+    none &= entry.status != kPending;
+  });
+  PageSet{t.set.table, uint32_t(window.count() * t.pages.length)}.template Clear<Block>();
+  return !Block::All(none);
 }
 
+// Under the lock, takes the pending entries that are ready. True if any is still pending.
+//
 // A source is marked closed after its last send, so a request that is absent then never comes.
 template <KvBlockLike Block>
-JX_DEVICE Status Claim(const Transfer& t, int32_t listed, Presences sides) {
-  const Directory& directory = t.directory;
-  if (FindSlots<Block>(t)) {
-    if (CutPieces<Block>(t) != listed) return kBadIndex;
-    directory.Advance<Block>(*t.request, State::kReady, State::kReading);
-    return kOk;
-  }
-  bool unknown = true;
-  directory.ForEachEvicted<Block>(*t.request, [&](uint32_t&) { unknown = false; });
-  if (!Block::All(unknown)) return kEvicted;
-  return Block::All(sides.BothAreHere()) ? kNotReady : kBroken;
+JX_DEVICE bool Claim(const Transfer& t, const Directory& directory, const Window<Block>& window,
+                     uint64_t ticket, Presences sides) {
+  int32_t& notes = TalliesOf<Block>().notes;
+  const int32_t noted = notes;
+  const int64_t parts_listed = int64_t(t.pages.length) * t.parts[kTarget];
+  const bool may_come = Block::All(sides.BothAreHere());
+  bool absent = true;
+  directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
+    const int32_t i = slot.state() == State::kReady ? window.Find(slot.request) : -1;
+    if (i < 0 || window[i].status != kPending) return;
+    window[i].is_present = true;
+    absent = false;
+    if (slot.position == kSkipped || int64_t(slot.position) * t.parts[kSource] >= parts_listed) {
+      return;
+    }
+    t.notes[Block::AtomicIncrement(&notes)] = {index, slot.position, uint64_t(window.first() + i)};
+  });
+  directory.evicted().Visit<Block>(LedgerOf<Block>().evictions, [&](int32_t request) {
+    if (const int32_t i = window.Find(request); i >= 0) window[i].is_in_ring = true;
+    return false;
+  });
+  absent = Block::All(absent);
+
+  // The set's table has a mark for each listed page.
+  ForEachPart<Block>(t, noted, notes, [&](const Note& note, int32_t position, const Piece&) {
+    const int32_t i = note.value - window.first();
+    int32_t* mark = t.set.table + i * t.pages.length + position;
+    if (Block::AtomicCas(mark, kSkipped, 0) == kSkipped) Block::AtomicIncrement(&window[i].filled);
+  });
+  Block::Sync();
+  bool settled = true;
+  window.ForEachEntry([&](int32_t, Entry& entry) {
+    if (entry.status != kPending) return;
+    entry.status = entry.is_present   ? (entry.filled == entry.listed ? kOk : kBadIndex)
+                   : entry.is_in_ring ? kEvicted
+                   : may_come         ? kPending
+                                      : kBroken;
+    settled &= entry.status != kPending;
+  });
+  settled = Block::All(settled);
+  if (absent) return !settled;
+  directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
+    const int32_t i = slot.state() == State::kReady ? window.Find(slot.request) : -1;
+    if (i < 0 || window[i].status != kOk) return;
+    directory.slots()[index].stamp = Slot::Stamp(ticket, State::kReading);
+  });
+  return !settled;
 }
 
-// Looks for the request again after each send. It polls its own device, without the lock.
+// Looks for a window's requests again after each send, and returns the status of those that are
+// left. It polls its own directory, without the lock.
 template <KvBlockLike Block>
-JX_DEVICE Status AwaitRequest(const Transfer& t, int32_t listed, Presences sides) {
-  const Directory::Header& header = *t.directory.header;
-  const uint64_t deadline = Block::Now() + t.timeout_ns;
+JX_DEVICE Status AwaitRequests(const Transfer& t, const Party& party, const Window<Block>& window,
+                               uint64_t deadline, uint64_t& ticket, Presences& sides) {
+  const uint64_t* sends = &party.directory.header->sends;
+  JX_NO_UNROLL
   while (true) {
-    uint64_t sends = 0;
+    uint64_t seen = 0;
+    bool pending = false;
     auto claim = [&] {
-      sends = header.sends;
-      return Claim<Block>(t, listed, sides);
+      Ledger& ledger = LedgerOf<Block>();
+      if (Block::Thread() == 0) seen = *sends;
+      if (!ticket) ticket = ledger.claims + 1;
+      pending = Claim<Block>(t, party.directory, window, ticket, sides);
+      if (Block::Thread() == 0) ledger.claims = Max(ledger.claims, ticket);
+      return false;
     };
-    const Status status = Locked<Block>(t, claim, [](Status) { return false; });
-    if (status != kNotReady || !t.waits) return status;
-    auto has_news = [&] { return Block::Load(&header.sends) != sends; };
+    if (!Locked<Block>(party, claim)) return kBroken;
+    if (!pending || !t.waits) return kNotReady;
+    auto has_news = [&] { return Block::Load(sends) != seen; };
     auto one_is_gone = [&](Presences now) { return !(sides = now).BothAreHere(); };
     const bool in_time =
         Block::Thread() != 0 ||
         (Block::Now() <= deadline &&
-         (WaitUntil<Block>(t, deadline, has_news, one_is_gone) || !sides.BothAreHere()));
+         (WaitUntil<Block>(party, deadline, has_news, one_is_gone) || !sides.BothAreHere()));
     if (!Block::All(in_time)) return kTimeout;
+  }
+}
+
+// Makes a piece of each part that an entry has claimed. Where entries have a target in common, the
+// last one's part is kept: they are then cut again one by one, backwards.
+template <KvBlockLike Block>
+JX_DEVICE void CutPieces(const Transfer& t, int32_t lane) {
+  Tallies& tallies = TalliesOf<Block>();
+  const int32_t count = t.entries.count;
+  JX_NO_UNROLL
+  for (int32_t only = count; only >= 0; only--) {  // `count` stands for all.
+    if (count > 1 && only >= count - 1) {
+      if (Block::Thread() == 0) tallies.pieces = 0;
+      PageSet{t.set.table, uint32_t(PageSet::SizeFor(t.max_pieces))}.template Clear<Block>();
+    }
+    bool apart = true;
+    ForEachPart<Block>(t, 0, tallies.notes, [&](const Note& note, int32_t, Piece piece) {
+      const int32_t entry = note.value;
+      if ((only < count && entry != only) || t.entries.statuses[entry] != kOk) return;
+      const PageSet targets{t.set.table, uint32_t(PageSet::SizeFor(t.max_pieces))};
+      if (count > 1 &&
+          !targets.Insert<Block>(piece.page[kTarget] * t.parts[kTarget] + piece.part[kTarget])) {
+        apart = false;
+        return;
+      }
+      piece.page[kSource] = t.PageOf(lane, piece.page[kSource]);
+      t.work->pieces()[Block::AtomicIncrement(&tallies.pieces)] = piece;
+    });
+    if (Block::All(apart) && only == count) return;
   }
 }
 
 struct OpenReceive {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    SideRanks<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
-      return in_range && AllDiffer<Block>(t.pages, t.set) ? AwaitRequest<Block>(t, listed, sides)
-                                                          : kBadIndex;
+    SideRanks<Block>(t).Open([&](uint32_t, Presences sides) {
+      const Party party = t.PartyIn(t.Replica());
+      const uint64_t deadline = Block::Now() + t.timeout_ns;
+      uint64_t ticket = 0;
+      bool any = false;
+      JX_NO_UNROLL
+      for (int32_t first = 0; first < t.entries.count;) {
+        const Window<Block> window(t, party.lane, first);
+        if (CheckLists<Block>(t, window)) {
+          const Status rest = AwaitRequests<Block>(t, party, window, deadline, ticket, sides);
+          if (rest == kBroken) return kBroken;
+          window.ForEachEntry([&](int32_t, Entry& entry) {
+            if (entry.status == kPending) entry.status = rest;
+          });
+        }
+        any |= window.Report();
+        first += window.count();
+      }
+      if (!any) return kNotReady;
+      if (Block::Thread() == 0) t.tickets[party.lane] = ticket;
+      CutPieces<Block>(t, party.lane);
+      return kOk;
     });
   }
 };
@@ -96,24 +188,17 @@ struct CloseReceive {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     if (t.work->status != kOk) return;
-    SideRanks<Block>(t).Close([&] {
-      t.directory.Free<Block>(*t.request, State::kReading);
-      if (Block::Thread() == 0) t.directory.header->parts_received += t.work->count;
-    });
-  }
-};
-
-// Either side may drop a request that is ready. It is a call with nothing to move or close.
-struct Release {
-  template <KvBlockLike Block>
-  static JX_DEVICE void Run(const Transfer& t) {
-    SideRanks<Block>(t).Open([&](bool in_range, int32_t, Presences) {
-      if (!in_range) return kBadIndex;
-      return Locked<Block>(t, [&] {
-        t.directory.ForgetEviction<Block>(*t.request);
-        t.directory.Free<Block>(*t.request, State::kReady);
-        return kOk;
+    SideRanks<Block>(t).Close([&](const Directory& directory, uint64_t ticket) {
+      int32_t& received = NewTally<Block>();
+      ForEach<Block>(0, t.entries.count, [&](int32_t i) {
+        if (t.entries.statuses[i] == kOk) Block::AtomicIncrement(&received);
       });
+      directory.Sweep<Block>([&](int32_t, const Slot& slot) {
+        return slot.stamp == Slot::Stamp(ticket, State::kReading) ? State::kFree : slot.state();
+      });
+      if (Block::Thread() != 0) return;
+      LedgerOf<Block>().requests -= received;
+      LedgerOf<Block>().parts_received += t.work->count;
     });
   }
 };

@@ -96,9 +96,13 @@ std::vector<Move> Schedule(const Call& call, const Caller& caller, const Work* w
         move.steps *= routes * leaves;
         move.over_routes.length = Divisor::Of(routes);
         std::copy_n(&own[route], routes, move.routes);
-        for (size_t i = 0; i < leaves; i++) move.leaves[i] = cache[plan.leaves[leaf + i]].data;
+        const int64_t start = plan.start[in_buffer == kSource ? kTarget : kSource];
+        for (size_t i = 0; i < leaves; i++) {
+          move.leaves[i] = cache[plan.leaves[leaf + i]].data + start;
+        }
         if (!in_buffer) continue;
         move.in_buffer[*in_buffer] = true;
+        move.holders = call[setting::holders];
         FindBuffers(call, caller, plan.offset + leaf * plan.leaf_stride[*in_buffer], move.buffers);
       }
     }

@@ -1,88 +1,173 @@
-// The directory's half of a send: finding room for a request, and publishing it once it is copied.
+// The directory's half of a send: finding room for requests, and publishing them once copied.
+//
+// A lane's entries are all admitted under one hold of the lock. Until that ends their slots count
+// as ready, so that a later entry can evict an earlier one, as a later call would.
 #pragma once
 
 #include "core/kv/evict.h"
 #include "core/kv/side_ranks.h"
+#include "core/kv/window.h"
 
 namespace jx::kv {
 
-// Lists the pages as pieces. Until `TakeSlots`, a piece's target is its position in the list.
+// A run of a window's entries that needs no eviction.
+struct Admitted {
+  int32_t end;
+  int32_t slots[2];  // By tier.
+};
+
+// Marks the entries whose ids are in use or cancelled. A barrier.
 template <KvBlockLike Block>
-JX_DEVICE void ListPages(const Transfer& t) {
-  ForEach<Block>(0, t.pages.length, [&](int32_t position) {
-    const int32_t page = t.pages.entries[position];
-    if (page == kSkipped) return;
-    t.work->pieces()[Block::AtomicIncrement(&t.work->count)] = {{page, position}, {}};
+JX_DEVICE void LookUp(const Directory& directory, const Window<Block>& window) {
+  window.ForEachEntry([](int32_t, Entry& entry) { entry.is_present = entry.is_in_ring = false; });
+  Block::Sync();
+  directory.ForEachUsed<Block>([&](int32_t, const Slot& slot) {
+    if (const int32_t i = window.Find(slot.request); i >= 0) window[i].is_present = true;
+  });
+  directory.cancelled().Visit<Block>(LedgerOf<Block>().cancellations, [&](int32_t request) {
+    if (const int32_t i = window.Find(request); i >= 0) window[i].is_in_ring = true;
+    return false;
   });
   Block::Sync();
 }
 
-// Takes low slots first, which keeps `top`, and so every search, small. `top` is that of the slots
-// that were in use before.
+// For one thread. Gives the entries from `begin` on their statuses, up to one that must evict.
 template <KvBlockLike Block>
-JX_DEVICE void TakeSlots(const Transfer& t, Tier tier, int32_t size, int32_t top) {
-  const Directory& directory = t.directory;
-  Directory::Header& header = *directory.header;
-  Work& work = *t.work;
-  const uint64_t stamp = Slot::Stamp(header.ages + 1, State::kWriting);
-  // So many slots are sure to have enough free ones among them.
-  const int32_t first = directory.First(tier), end = first + header.used[tier] + size;
-  directory.ForEachSlot<Block>(first, end, [&](int32_t index, const Slot& slot) {
-    if (slot.state() != State::kFree) return;
-    const int32_t taken = Block::AtomicIncrement(&work.tally);
-    if (taken >= size) return;
-    int32_t position = kSkipped;
-    if (taken < work.count) {
-      position = work.pieces()[taken].page[kTarget];
-      work.pieces()[taken].page[kTarget] = index - first;
+JX_DEVICE Admitted Admit(const Transfer& t, const Directory& directory, const Window<Block>& window,
+                         int32_t begin) {
+  Ledger& ledger = LedgerOf<Block>();
+  const Room before = FreeRoom<Block>(directory), all{t.capacity[kDevice], t.capacity[kHost]};
+  Room room = before;
+  int32_t i = begin;
+  for (; i < window.count(); i++) {
+    Entry& entry = window[i];
+    if (entry.status != kPending) continue;
+    const int32_t size = Max(entry.listed, 1);
+    const Status status = entry.is_bad       ? kBadIndex
+                          : !all.Holds(size) ? kTooLarge
+                          : entry.is_present ? kDuplicate
+                          : entry.is_in_ring ? kCancelled
+                          : room.Holds(size) ? kOk
+                                             : kFull;
+    if (status == kFull && t.evicts) break;
+    entry.status = status;
+    if (status != kOk) {
+      ledger.refusals++;
+      continue;
     }
-    directory.slots()[index] = {*t.request, position, stamp};
+    entry.on_host = room.TierFor(size) == kHost;
+    room = room + (entry.on_host ? Room{0, -size} : Room{-size, 0});
+    ledger.requests++;
+    ledger.overflows += entry.on_host;
+  }
+  return {i, {before.device - room.device, before.host - room.host}};
+}
+
+// Gives slots to a run's entries in one tier. A note has an entry and a position. A barrier.
+template <KvBlockLike Block>
+JX_DEVICE void TakeSlots(const Transfer& t, const Directory& directory, const Window<Block>& window,
+                         int32_t begin, const Admitted& run, Tier tier, uint64_t ticket) {
+  Tallies& tallies = TalliesOf<Block>();
+  if (Block::Thread() == 0) tallies.notes = tallies.slots = 0;
+  Block::Sync();
+  auto note = [&](int32_t i, int32_t position, int32_t = 0) {
+    if (window[i].status != kOk || window[i].on_host != (tier == kHost)) return;
+    t.notes[Block::AtomicIncrement(&tallies.notes)] = {i, position};
+  };
+  window.ForEachPage(begin, run.end, note);
+  ForEach<Block>(begin, run.end, [&](int32_t i) {
+    if (!window[i].listed) note(i, kSkipped);
   });
   Block::Sync();
-  if (Block::Thread() != 0) return;
-  work.tier = tier;
-  header.top = Max(top, end);
-  header.ages++;
-  header.requests++;
-  header.used[tier] += size;
-  header.overflows += tier == kHost;
+  directory.Take<Block>(tier, tallies.notes, tallies.slots, [&](int32_t taken, int32_t) {
+    const Note page = t.notes[taken];
+    const uint64_t age = ticket + window.first() + page.subject;
+    return Slot{window[page.subject].request, page.position, Slot::Stamp(age, State::kReady)};
+  });
 }
 
 template <KvBlockLike Block>
-JX_DEVICE Status Reserve(const Transfer& t, bool in_range, int32_t listed, Presences sides) {
-  const Directory& directory = t.directory;
-  const int32_t request = *t.request, size = Max(listed, 1);
-  if (!Block::All(sides[kTarget] == kHere)) return kBroken;
-  if (!in_range) return kBadIndex;
-  if (size > Max(directory.capacity[kDevice], directory.capacity[kHost])) return kTooLarge;
+JX_DEVICE void Reserve(const Transfer& t, const Directory& directory, const Window<Block>& window,
+                       uint64_t ticket) {
+  Ledger& ledger = LedgerOf<Block>();
+  Admitted& run = Block::template Shared<Admitted>();
+  JX_NO_UNROLL
+  for (int32_t begin = 0; begin < window.count();) {
+    LookUp<Block>(directory, window);
+    if (Block::Thread() == 0) run = Admit<Block>(t, directory, window, begin);
+    Block::Sync();
+    const int32_t end = run.end;
+    auto has_got = [&](Status status, int32_t request) {
+      const int32_t i = window.Find(request);
+      return i >= begin && i < end && window[i].status == status;
+    };
+    directory.cancelled().Visit<Block>(ledger.cancellations,
+                                       [&](int32_t id) { return has_got(kCancelled, id); });
+    directory.evicted().Visit<Block>(ledger.evictions,
+                                     [&](int32_t id) { return has_got(kOk, id); });
+    JX_NO_UNROLL
+    for (int tier = kDevice; tier <= kHost; tier++) {
+      if (run.slots[tier]) TakeSlots<Block>(t, directory, window, begin, run, Tier(tier), ticket);
+    }
+    begin = end;
+    if (end == window.count() || MakeRoom<Block>(t, directory, Max(window[end].listed, 1)))
+      continue;
+    if (Block::Thread() == 0) {
+      window[end].status = kFull;
+      ledger.refusals++;
+    }
+    Block::Sync();
+    begin++;
+  }
+}
 
-  bool is_new = true;
-  int32_t top = 0;
+// Under the lock. Entry i gets the age `ticket + i`. True if any entry is kOk.
+template <KvBlockLike Block>
+JX_DEVICE bool ReserveInLane(const Transfer& t, const Party& party) {
+  const Directory& directory = party.directory;
+  Ledger& ledger = LedgerOf<Block>();
+  const uint64_t ticket = ledger.ages + 1;
+  Block::Sync();
+  if (Block::Thread() == 0) ledger.ages += t.entries.count;
+  bool any = false;
+  JX_NO_UNROLL
+  for (int32_t first = 0; first < t.entries.count;) {
+    const Window<Block> window(t, party.lane, first);
+    Reserve<Block>(t, directory, window, ticket);
+    any |= window.Report();
+    first += window.count();
+  }
+  if (!any) return false;
+  if (Block::Thread() == 0) t.tickets[party.lane] = ticket;
   directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
-    is_new &= slot.request != request;
-    top = index + 1;
+    if (slot.state() != State::kReady || slot.age() < ticket) return;
+    directory.slots()[index].stamp = Slot::Stamp(slot.age(), State::kWriting);
+    if (slot.position == kSkipped) return;
+    const int32_t page = t.pages.entries[(slot.age() - ticket) * t.pages.length + slot.position];
+    t.work->pieces()[Block::AtomicIncrement(&TalliesOf<Block>().pieces)] = {
+        {page, t.PageOf(party.lane, index)}, {}};
   });
-  if (!Block::All(is_new)) return kDuplicate;
-  top = Largest<Block>(top);
-
-  Tier tier;
-  if (!MakeRoom<Block>(t, size, tier)) return kFull;
-  directory.ForgetEviction<Block>(request);
-  ListPages<Block>(t);
-  TakeSlots<Block>(t, tier, size, top);
-  return kOk;
+  return true;
 }
 
 struct OpenSend {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    SideRanks<Block>(t).Open([&](bool in_range, int32_t listed, Presences sides) {
-      auto reserve = [&] {
-        const Status status = Reserve<Block>(t, in_range, listed, sides);
-        if (Block::Thread() == 0 && status != kOk) t.directory.header->refusals++;
-        return status;
-      };
-      return Locked<Block>(t, reserve, [](Status status) { return status != kOk; });
+    SideRanks<Block>(t).Open([&](uint32_t lanes, Presences sides) {
+      if (!Block::All(sides[kTarget] == kHere)) return kBroken;
+      Status status = kNotReady;
+      JX_NO_UNROLL
+      for (int32_t lane = 0; lane < t.replicas[kTarget]; lane++) {
+        if (!(lanes >> lane & 1)) continue;
+        const Party party = t.PartyIn(lane);
+        auto reserve = [&] {
+          if (!ReserveInLane<Block>(t, party)) return true;
+          status = kOk;
+          return false;  // The last kernel shows the counts.
+        };
+        if (!Locked<Block>(party, reserve)) return kBroken;
+      }
+      return status;
     });
   }
 };
@@ -91,12 +176,8 @@ struct CloseSend {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     if (t.work->status != kOk) return;
-    SideRanks<Block>(t).Close([&] {
-      t.directory.Advance<Block>(*t.request, State::kWriting, State::kReady);
-      if (Block::Thread() != 0) return;
-      Directory::Header& header = *t.directory.header;
-      header.pages_sent += t.work->count;
-      Block::Store(&header.sends, header.sends + 1);
+    SideRanks<Block>(t).Close([&](const Directory& directory, uint64_t ticket) {
+      directory.Publish<Block>(ticket, t.entries.count);
     });
   }
 };

@@ -1,4 +1,4 @@
-// How the ranks of one side act as one. Rank 0 decides, so that all return the same status.
+// How the ranks of one replica act as one. Rank 0 decides, so that all return the same statuses.
 //
 // A call is three launches: `Open` finds the pieces, the moves copy them, and `Close` records it.
 // The first and the last are one block each.
@@ -6,9 +6,36 @@
 
 #include "core/exchange.h"
 #include "core/kv/arguments.h"
-#include "core/kv/lock.h"
 
 namespace jx::kv {
+
+struct Gist {
+  uint32_t lanes;        // A bit for each that an entry is for.
+  uint32_t checksum[2];  // Of all that the entries say, in their order.
+};
+
+template <KvBlockLike Block>
+JX_DEVICE Gist Summarise(const Transfer& t) {
+  auto combine = [](const Gist& a, const Gist& b) {
+    return Gist{a.lanes | b.lanes, {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]}};
+  };
+  Gist own{};
+  auto add = [&](uint32_t lanes, uint32_t place, uint32_t value) {
+    const uint64_t hash = Scramble(uint64_t(place) << 32 | value);
+    own = combine(own, {lanes, {uint32_t(hash), uint32_t(hash >> 32)}});
+  };
+  const uint32_t count = t.entries.count, length = t.pages.length;
+  ForEach<Block>(0, count, [&](uint32_t entry) {
+    if (t.entries.IsIdle(entry)) return;
+    add(1u << t.LaneOf(entry), 1 + entry, t.entries.requests[entry]);
+    if (t.to) add(0, 1 + count + entry, t.to[entry]);
+  });
+  ForEach<Block>(0, count * length, [&](uint32_t at) {
+    const int32_t page = t.pages.entries[at];
+    if (page != kSkipped && !t.entries.IsIdle(at / length)) add(0, 1 + 2 * count + at, page);
+  });
+  return Block::Reduce(own, combine);
+}
 
 template <KvBlockLike Block>
 class SideRanks {
@@ -17,39 +44,50 @@ class SideRanks {
   JX_DEVICE explicit SideRanks(const Transfer& transfer)
       : t_(transfer), exchange_(transfer.peers) {}
 
-  // 1. Every rank tells rank 0 its request and a checksum of its pages. They must be equal.
-  // 2. Rank 0 runs `decide(in_range, listed, sides)`. That gives a status, and with kOk fills in
-  //    the work. `sides` is from before the lock is taken, and true in thread 0 alone.
-  // 3. Rank 0 hands the work to the others.
+  // 1. Every rank tells rank 0 a checksum of its entries. They must be equal.
+  // 2. Rank 0 runs `decide(lanes, sides)`, which gives each entry that is not idle a status, and
+  //    makes the pieces. It returns kOk if there is something to close, kNotReady if not, or
+  //    kBroken for all entries. `lanes` has a bit for each that an entry is for. `sides` is from
+  //    before any lock is taken, and true in thread 0 alone.
+  // 3. Rank 0 hands the statuses and the work to the others.
   template <class Decide>
   JX_DEVICE void Open(Decide decide) {
     Presences sides{};
     if (Block::Thread() == 0) {
-      *t_.work = {};
+      TalliesOf<Block>() = {};
       // Early, so that step 1 hides its latency.
       if (leads() && exchange_.ok()) sides = t_.board->Look<Block>();
     }
-    const PageListSummary summary = Summarise<Block>(t_.pages);
-    bool ok = RanksMatch(summary);
+    ForEach<Block>(0, t_.replicas[kTarget], [&](int32_t lane) { t_.tickets[lane] = 0; });
+    ForEach<Block>(0, t_.entries.count, [&](int32_t i) { t_.entries.statuses[i] = kNotReady; });
+    const Gist gist = Summarise<Block>(t_);
+    bool ok = RanksMatch(gist);
     if (ok && leads()) {
-      const bool in_range = *t_.request >= 0 && !summary.out_of_range;
       const Status status =
-          Block::All(sides[t_.side] != kLost) ? decide(in_range, summary.listed, sides) : kBroken;
+          Block::All(sides[t_.side] != kLost) ? decide(gist.lanes, sides) : kBroken;
       Block::Sync();
-      if (Block::Thread() == 0 && status != kOk) *t_.work = {status};
-      Block::Sync();
-      for (int peer = 1; peer < exchange_.size(); peer++) CopyWork(*t_.work, Inbox(peer));
+      const Work work{status, status == kOk ? TalliesOf<Block>().pieces : 0};
+      if (Block::Thread() == 0) *t_.work = work;
+      if (status == kBroken) BreakAll<Block>(t_.entries);
+      JX_NO_UNROLL
+      for (int peer = 1; peer < exchange_.size(); peer++) {
+        Inbox& inbox = InboxOf(peer);
+        Copy(work, t_.work->pieces(), t_.entries.statuses, inbox.work, inbox.statuses);
+      }
       SignalOthers();
+      if (status == kBroken) TellIfFailed();
     } else if (ok && (ok = AwaitLeader())) {
-      CopyWork(Inbox(exchange_.rank()), *t_.work);
+      const Inbox& inbox = InboxOf(exchange_.rank());
+      Copy(inbox.work, inbox.work.pieces(), inbox.statuses, *t_.work, t_.entries.statuses);
     }
-    if (Block::Thread() != 0) return;
-    if (!ok) *t_.work = {kBroken};
-    Finish(t_.work->status);
+    if (ok) return;
+    if (Block::Thread() == 0) *t_.work = {kBroken};
+    BreakAll<Block>(t_.entries);
+    TellIfFailed();
   }
 
   // 4. Every rank tells rank 0 that its moves have finished.
-  // 5. Rank 0 runs `record` under the lock.
+  // 5. Rank 0 runs `record(directory, ticket)` under the lock of each lane that has a ticket.
   // 6. It tells the others, so that no rank reports a call before the other side can see it.
   template <class Record>
   JX_DEVICE void Close(Record record) {
@@ -58,28 +96,33 @@ class SideRanks {
     } else if (Block::Thread() == 0) {
       exchange_.Signal(0, exchange_.rank());
     }
-    const bool ok = exchange_.Agree();
-    uint32_t status = kBroken;
+    bool ok = exchange_.Agree();
     if (ok && leads()) {
-      status = Locked<Block>(t_, [&] { return record(), kOk; });
-      ForEachOther([&](int peer) { exchange_.Post(peer, 0, {status}); });
-    } else if (ok && Block::Thread() == 0) {
-      status = Min<uint32_t>(exchange_.Take(0, 0).words[0], kBroken);
+      JX_NO_UNROLL
+      for (int32_t lane = 0; lane < t_.replicas[kTarget] && ok; lane++) {
+        const uint64_t ticket = t_.tickets[lane];
+        if (!ticket) continue;
+        const Party party = t_.PartyIn(lane);
+        ok = Locked<Block>(party, [&] { return record(party.directory, ticket), true; });
+      }
+      ForEachOther([&](int peer) { exchange_.Post(peer, 0, {uint32_t(ok ? kOk : kBroken)}); });
+    } else if (ok) {
+      ok = Block::All(Block::Thread() != 0 || exchange_.Take(0, 0).words[0] == kOk);
     }
-    if (Block::Thread() == 0) Finish(Status(status));
+    if (ok) return;
+    BreakAll<Block>(t_.entries);
+    TellIfFailed();
   }
 
  private:
   JX_DEVICE bool leads() const { return exchange_.rank() == 0; }
 
-  // For one thread. A side that has failed tells the other, which would wait for it or send to it
-  // for ever. A failed group still has its memory, unlike a closed one.
-  JX_DEVICE void Finish(Status status) {
-    *t_.status = status;
-    if (status != kBroken || Block::Load(&t_.peers.control->state) != t_.peers.generation + 1) {
-      return;
+  // A side that has failed tells the other, which would wait for it or send to it for ever. A
+  // failed group still has its memory, unlike a closed one.
+  JX_DEVICE void TellIfFailed() {
+    if (Block::Thread() == 0 && Block::Load(&t_.peers.control->state) == t_.peers.generation + 1) {
+      t_.board->MarkLost<Block>(t_.side);
     }
-    t_.board->MarkLost<Block>(t_.side);
   }
 
   template <class Body>
@@ -87,10 +130,8 @@ class SideRanks {
     ForEach<Block>(1, exchange_.size(), body);
   }
 
-  JX_DEVICE bool RanksMatch(const PageListSummary& summary) {
-    const uint32_t request = *t_.request;
-    const Vector own =
-        Postable({request >> 1, request & 1, summary.checksum[0], summary.checksum[1]});
+  JX_DEVICE bool RanksMatch(const Gist& gist) {
+    const Vector own = Postable({gist.checksum[0], gist.checksum[1]});
     if (!leads() && Block::Thread() == 0) exchange_.Post(0, exchange_.rank(), own);
     if (!exchange_.Agree()) return false;
     if (!leads()) return true;
@@ -124,11 +165,15 @@ class SideRanks {
     return exchange_.Agree();
   }
 
-  JX_DEVICE Work& Inbox(int rank) const { return *reinterpret_cast<Work*>(exchange_.Bulk(rank)); }
+  JX_DEVICE Inbox& InboxOf(int rank) const {
+    return *reinterpret_cast<Inbox*>(exchange_.Bulk(rank));
+  }
 
-  static JX_DEVICE void CopyWork(const Work& from, Work& to) {
-    if (Block::Thread() == 0) to = from;
-    ForEach<Block>(0, from.count, [&](int32_t i) { to.pieces()[i] = from.pieces()[i]; });
+  JX_DEVICE void Copy(Work work, const Piece* pieces, const int32_t* statuses, Work& to,
+                      int32_t* to_statuses) const {
+    if (Block::Thread() == 0) to = work;
+    ForEach<Block>(0, t_.entries.count, [&](int32_t i) { to_statuses[i] = statuses[i]; });
+    ForEach<Block>(0, work.count, [&](int32_t i) { to.pieces()[i] = pieces[i]; });
   }
 
   const Transfer& t_;

@@ -20,8 +20,10 @@ inline const OpSet kReturnCache = kSend | kReceive | kCopy;
 namespace in {
 using namespace op;
 inline const Operand cache{"cache", {kReturnCache | kSendOnly, kAnyType, From(1), kList}};
-inline const Operand pages{"pages", {kOnLink, kInt32, Exactly(1)}};
-inline const Operand request{"request", {kOnLink, kInt32, Exactly(0)}};
+inline const Operand pages{"pages", {kOnLink, kInt32, From(1, 2)}};
+inline const Operand request{"request", {kOnLink, kInt32, From(0, 1)}};
+inline const Operand to{"to", {kSend | kSendOnly | kRelease, kInt32, From(0, 1), kOptional}};
+inline const Operand replica{"replica", {kOnLink, kInt32, Exactly(0), kOptional}};  // The caller's.
 inline const Operand source_pages{"source_pages", {kPair, kInt32, Exactly(1)}};
 inline const Operand target_pages{"target_pages", {kPair, kInt32, Exactly(1)}};
 inline const Operand work{"work", {kCopy, kInt32, Exactly(2)}};
@@ -30,12 +32,11 @@ inline const Operand work{"work", {kCopy, kInt32, Exactly(2)}};
 namespace out {
 using namespace op;
 inline const Result cache{"cache", {kReturnCache, Like(in::cache), From(1), kList | kInPlace}};
-inline const Result status{"status", {kOnLink | kPair, kInt32, Exactly(0)}};
+inline const Result status{"status", {kOnLink, kInt32, From(0, 1)}, {kPair, kInt32, Exactly(0)}};
 inline const Result work{"work", {kOnLink | kPair, kInt32, Exactly(2)}};
 inline const Result set{"set", {kOnLink | kPair, kInt32, Exactly(1)}};
-// A release has it when the target makes the call, and does not use it.
-inline const Result found{
-    "found", {kReceive, kInt32, Exactly(1)}, {kRelease, kInt32, Exactly(1), kOptional}};
+inline const Result notes{"notes", {kOnLink, kInt32, Exactly(2)}};
+inline const Result tickets{"tickets", {kOnLink, kInt32, Exactly(2)}};
 }  // namespace out
 
 namespace setting {
@@ -44,9 +45,11 @@ inline const Choice<End> side{"side", kOnLink, {{"0", kSource}, {"1", kTarget}}}
 inline const Choice<bool> evicts{"mode", kOnLink, {{"put", false}, {"get", true}}};
 inline const Setting<std::vector<int64_t>> capacity{"capacity", kOnLink};    // By tier.
 inline const Setting<std::vector<int64_t>> parts{"parts", kOnLink};          // By side.
+inline const Setting<std::vector<int64_t>> replicas{"replicas", kOnLink};    // By side.
 inline const Setting<std::vector<int64_t>> moves{"moves", kOnLink | kCopy};  // See plan.h.
 inline const Setting<double> timeout{"timeout", kOnLink};
 inline const Setting<int64_t> wait{"wait", kOnLink};
+inline const Setting<int64_t> cancel{"cancel", kRelease};
 inline const Setting<int64_t> holders{"holders", kOnLink};
 inline const Setting<int64_t> pool{"pool", kOnLink | kPair};
 inline const Setting<int64_t> other_call{"other_call", kOnLink};

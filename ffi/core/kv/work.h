@@ -11,7 +11,13 @@ enum End { kSource, kTarget };
 
 enum Tier : int32_t { kDevice, kHost };
 
-// Tokens that lie in one page at each end. In a link's buffer, the page is a slot.
+inline constexpr int kMaxReplicas = 32;   // On each side.
+inline constexpr int kMaxHolders = 64;    // Of one tier, over all of the target's replicas.
+inline constexpr int kMaxEntries = 4096;  // Requests in a call.
+inline constexpr int kSlotBits = 24;
+
+// Tokens that lie in one page at each end. In a link's buffer, the page is a slot in its low
+// `kSlotBits`, and above them the number of its tier and lane.
 struct alignas(16) Piece {
   int32_t page[2];
   int32_t part[2];
@@ -19,10 +25,8 @@ struct alignas(16) Piece {
 
 // Followed in memory by the pieces.
 struct alignas(16) Work {
-  Status status;
+  Status status;  // Of a link's call: kOk if any of its entries is.
   int32_t count;  // Of pieces: 0 unless the status is kOk.
-  Tier tier;
-  int32_t tally;  // A counter for the kernel that fills this in.
 
   static size_t Bytes(size_t pieces) { return sizeof(Work) + pieces * sizeof(Piece); }
   static size_t PiecesIn(size_t nbytes) { return (nbytes - sizeof(Work)) / sizeof(Piece); }

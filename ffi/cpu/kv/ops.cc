@@ -1,20 +1,9 @@
 #include "core/kv/ops.h"
 
-#include "cpu/block.h"
+#include "cpu/kv/block.h"
 
 namespace jx::cpu {
 namespace {
-
-struct KvBlock : Block {
-  static int32_t AtomicIncrement(int32_t* counter) { return (*counter)++; }
-  static int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
-    const int32_t held = *at;
-    if (held == expected) *at = desired;
-    return held;
-  }
-};
-
-static_assert(kv::KvBlockLike<KvBlock>);
 
 struct Memory {
   template <class Word>
@@ -33,7 +22,7 @@ template <class Body>
 void ForEachStep(const kv::Move& move, Body body) {
   const kv::Work& work = *move.work;
   for (const kv::Piece& piece : std::span(work.pieces(), work.count)) {
-    for (uint32_t index = 0; index < move.steps; index++) body(move.Find(piece, work.tier, index));
+    for (uint32_t index = 0; index < move.steps; index++) body(move.Find(piece, index));
   }
 }
 
@@ -59,7 +48,7 @@ struct Kernels {
     });
   }
 
-  static void SetStatus(const Context&, int32_t* to, Status status) { *to = status; }
+  static void Break(const Context&, const kv::Entries& entries) { kv::BreakAll<KvBlock>(entries); }
 };
 
 const kv::Ops<Kernels> registered;

@@ -28,12 +28,12 @@ struct Memory {
 template <class Word, class Element>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Word, Element>)
     KvCopy(const __grid_constant__ kv::Move move, kv::Divisor steps) {
-  const kv::Work work = *move.work;
+  const uint32_t pieces = move.work->count;
   uint32_t piece = blockIdx.x * kThreads + threadIdx.x, piece_stride = gridDim.x * kThreads;
   uint32_t index = steps.Remainder(piece);
   const uint32_t index_stride = steps.Remainder(piece_stride);
-  while (piece < work.count) {
-    move.Copy<Word, Element, Memory>(move.Find(move.work->pieces()[piece], work.tier, index));
+  while (piece < pieces) {
+    move.Copy<Word, Element, Memory>(move.Find(move.work->pieces()[piece], index));
     piece += piece_stride;
     index += index_stride;
     if (index >= move.steps) {

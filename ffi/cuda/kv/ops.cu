@@ -3,11 +3,13 @@
 #include "cuda/kv/copy.h"
 
 namespace jx::cuda {
-namespace {
-
-constexpr unsigned kThreads = 512;
 
 struct KvBlock : Block {
+  template <class T>
+  static JX_DEVICE T& Shared() {
+    __shared__ T object;
+    return object;
+  }
   static JX_DEVICE int32_t AtomicIncrement(int32_t* counter) { return atomicAdd(counter, 1); }
   static JX_DEVICE int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
     return atomicCAS(at, expected, desired);
@@ -15,6 +17,10 @@ struct KvBlock : Block {
 };
 
 static_assert(kv::KvBlockLike<KvBlock>);
+
+namespace {
+
+constexpr unsigned kThreads = 512;
 
 }  // namespace
 
@@ -29,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   kv::PairPages<KvBlock>(pairing);
 }
 
-__global__ void KvSetStatus(int32_t* to, Status status) { *to = status; }
+__global__ void KvBreak(kv::Entries entries) { kv::BreakAll<KvBlock>(entries); }
 
 namespace {
 
@@ -48,8 +54,8 @@ struct Kernels {
 
   static constexpr auto Copy = LaunchCopy;
 
-  static void SetStatus(const Context& context, int32_t* to, Status status) {
-    Launch<KvSetStatus>(context, {1, 1}, to, status);
+  static void Break(const Context& context, const kv::Entries& entries) {
+    Launch<KvBreak>(context, {1, kThreads}, entries);
   }
 };
 

@@ -1,0 +1,121 @@
+// Consecutive entries of a call that have different ids, so that one scan of a directory serves
+// them all. A call goes through its windows in order.
+#pragma once
+
+#include "core/kv/arguments.h"
+
+namespace jx::kv {
+
+// Beside the statuses: an entry that has none yet, and one that is idle or for another lane.
+inline constexpr int32_t kPending = -1, kElsewhere = -2;
+
+struct Entry {
+  int32_t request;  // kIdle if it is kElsewhere.
+  int32_t status;
+  int32_t listed;   // Pages.
+  int32_t filled;   // In a receive, the listed pages of which something was sent.
+  bool is_bad;      // Its id, its lane or a page.
+  bool is_present;  // In the directory.
+  bool is_in_ring;  // Cancelled, for a send, and evicted, for a receive.
+  bool on_host;     // In a send, its tier.
+};
+
+template <KvBlockLike Block>
+class Window {
+ public:
+  // Those that are for `lane` start as kPending. A barrier.
+  JX_DEVICE Window(const Transfer& t, int32_t lane, int32_t first)
+      : t_(t), first_(first), count_(Min(+kWindow, t.entries.count - first)) {
+    Block::Sync();
+    ForEach<Block>(0, kBuckets, [&](int32_t at) { stored().buckets[at] = -1; });
+    ForEachEntry([&](int32_t i, Entry& entry) {
+      const int32_t request = t.entries.requests[first + i];
+      entry = {kIdle, kElsewhere};
+      if (t.entries.IsIdle(first + i) || t.LaneOf(first + i) != lane) return;
+      entry = {request, kPending, 0, 0, request < 0 || t.HasBadLane(first + i)};
+    });
+    Block::Sync();
+    if (count_ > 1) EndAtRepeat();
+    ForEachEntry([&](int32_t i, const Entry& entry) {
+      if (entry.request < 0) return;
+      uint32_t at = Home(entry.request);
+      while (Block::AtomicCas(&stored().buckets[at], -1, i) != -1) at = (at + 1) % kBuckets;
+    });
+    ForEachPage(0, count_, [&](int32_t i, int32_t, int32_t page) {
+      Block::AtomicIncrement(&(*this)[i].listed);
+      if (!t.pages.InPool(page)) (*this)[i].is_bad = true;
+    });
+    Block::Sync();
+  }
+
+  JX_DEVICE int32_t first() const { return first_; }
+  JX_DEVICE int32_t count() const { return count_; }
+  JX_DEVICE Entry& operator[](int32_t i) const { return stored().at[i]; }
+
+  // The entry with this id, or -1.
+  JX_DEVICE int32_t Find(int32_t request) const {
+    JX_NO_UNROLL
+    for (uint32_t at = Home(request);; at = (at + 1) % kBuckets) {
+      const int32_t i = stored().buckets[at];
+      if (i < 0 || (*this)[i].request == request) return i;
+    }
+  }
+
+  // An entry always has the same thread.
+  template <class Body>
+  JX_DEVICE void ForEachEntry(Body body) const {
+    ForEach<Block>(0, count_, [&](int32_t i) { body(i, (*this)[i]); });
+  }
+
+  // `body(entry, position, page)` for all that this lane's entries in a range have listed.
+  template <class Body>
+  JX_DEVICE void ForEachPage(int32_t begin, int32_t end, Body body) const {
+    const uint32_t length = t_.pages.length;
+    const int32_t* pages = t_.pages.entries + first_ * length;
+    ForEach<Block>(begin * length, end * length, [&](uint32_t at) {
+      const int32_t page = pages[at];
+      if (page == kSkipped) return;
+      const int32_t i = at / length;
+      if ((*this)[i].status != kElsewhere) body(i, int32_t(at - i * length), page);
+    });
+  }
+
+  // Gives the call this lane's statuses. True if any is kOk. A barrier.
+  JX_DEVICE bool Report() const {
+    bool none = true;
+    ForEachEntry([&](int32_t i, const Entry& entry) {
+      if (entry.status != kElsewhere) t_.entries.statuses[first_ + i] = entry.status;
+      none &= entry.status != kOk;
+    });
+    return !Block::All(none);
+  }
+
+ private:
+  static constexpr int kBucketBits = 9, kBuckets = 1 << kBucketBits;
+
+  struct Stored {
+    Entry at[kWindow];
+    int32_t buckets[kBuckets];  // A hash table of the entries by id. -1 is empty.
+  };
+
+  static JX_DEVICE Stored& stored() { return Block::template Shared<Stored>(); }
+  static JX_DEVICE uint32_t Home(uint32_t id) { return id * 0x9e3779b1 >> (32 - kBucketBits); }
+
+  JX_DEVICE void EndAtRepeat() {
+    int32_t cut = 0;
+    ForEachEntry([&](int32_t i, const Entry& entry) {
+      bool repeats = false;
+      for (int32_t earlier = 0; earlier < i; earlier++) {
+        repeats |= (*this)[earlier].request == entry.request;
+      }
+      if (repeats && entry.request >= 0) cut = Max(cut, count_ - i);
+    });
+    count_ -= Largest<Block>(cut);
+  }
+
+  const Transfer& t_;
+  const int32_t first_;
+  int32_t count_;
+};
+
+}  // namespace jx::kv

@@ -1,0 +1,25 @@
+// The CPU's block for the KV kernels. core/kv/block.h explains each member.
+#pragma once
+
+#include "core/kv/block.h"
+#include "cpu/block.h"
+
+namespace jx::cpu {
+
+struct KvBlock : Block {
+  template <class T>
+  static T& Shared() {
+    static thread_local T object;
+    return object;
+  }
+  static int32_t AtomicIncrement(int32_t* counter) { return (*counter)++; }
+  static int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
+    const int32_t held = *at;
+    if (held == expected) *at = desired;
+    return held;
+  }
+};
+
+static_assert(kv::KvBlockLike<KvBlock>);
+
+}  // namespace jx::cpu
