@@ -1,9 +1,10 @@
-"""How two independent jobs on one host become one team.
+"""How two independent jobs meet, and on one host become one team.
 
 1. The first process of the calling job dials the address. The two first processes swap
    introductions, and pass them on to their own jobs.
-2. Their connection stays as their channel. Every other pair meets at a socket with a random name,
-   which the listening job gave in its introduction.
+2. Each pair of processes meets at a socket with a random name, which the listening job gave in its
+   introduction. The first two keep their connection instead, unless it is over TCP. Then the caller
+   tries such a socket, and if it cannot get through the jobs stay apart.
 """
 
 import contextlib
@@ -13,9 +14,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax_ext._runtime import JaxDevice, platform_of
+from jax_ext._setup.processes.address import Address
 from jax_ext._setup.processes.meeting import meet
 from jax_ext._setup.processes.message import ChannelClosed, Deadline, Message
 from jax_ext._setup.processes.sockets import Listener, SocketChannel, dial
+from jax_ext._setup.processes.tcp import TcpChannel, TcpListener
 from jax_ext._setup.processes.team import (
     VERSION,
     ForeignDevice,
@@ -26,7 +29,6 @@ from jax_ext._setup.processes.team import (
 )
 from jax_ext._spec.errors import CollectiveError
 
-_MAX_ADDRESS_BYTES = 80
 _REDIAL_SECONDS = 0.02
 _REPLY_SECONDS = 1.0
 
@@ -36,23 +38,36 @@ Swap = Callable[[dict[str, Any]], tuple[SocketChannel, dict[str, Any]] | None]
 
 class OtherJob(NamedTuple):
     team: ProcessTeam
+    """Of both jobs if they are on one host, and otherwise of this one."""
     devices: list[ForeignDevice]
     offer: Any
+    is_near: bool = True
+    line: TcpChannel | None = None
+    """In the first process, if they met over TCP. The caller closes it."""
 
 
-def listen(address: str, devices: Sequence[JaxDevice]) -> Listener | None:
-    """None in all but a job's first process."""
-    name = _name_of(address)
-    if _first(devices).number != devices[0].client.process_index():
-        return None
-    try:
-        return Listener(name)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot listen at {address!r}: {error.strerror}") from None
+def listen(
+    address: Address, devices: Sequence[JaxDevice], timeout: float
+) -> tuple[Listener | TcpListener | None, Address]:
+    """A listener in a job's first process alone, and in all the address with its true port."""
+    is_first = _first(devices).number == devices[0].client.process_index()
+    if isinstance(address.place, str) or address.place[1]:
+        return address.listen() if is_first else None, address
+    team = meet(devices, timeout, "a KVListener")
+    with team.all_or_none(), contextlib.ExitStack() as stack:
+        listener = stack.enter_context(contextlib.closing(address.listen())) if is_first else None
+        port = team.gather(isinstance(listener, TcpListener) and listener.port)[_first(devices)]
+        stack.pop_all()
+    team.close()
+    return listener, Address((address.place[0], port), address.key)
 
 
 def answer(
-    listener: Listener | None, devices: Sequence[JaxDevice], offer: Any, wait: float, timeout: float
+    listener: Listener | TcpListener | None,
+    devices: Sequence[JaxDevice],
+    offer: Any,
+    wait: float,
+    timeout: float,
 ) -> OtherJob | None:
     """The next job to call within `wait` seconds. Each tells the other its `offer`, as JSON."""
 
@@ -78,14 +93,15 @@ def answer(
         return _join(devices, offer, swap, wait, timeout, own)
 
 
-def call(address: str, devices: Sequence[JaxDevice], offer: Any, timeout: float) -> OtherJob | None:
+def call(
+    address: Address, devices: Sequence[JaxDevice], offer: Any, timeout: float
+) -> OtherJob | None:
     """The job that listens at `address`, if it answers in time. It may start after this one."""
-    name = _name_of(address)
 
     def swap(introduction: dict[str, Any]) -> tuple[SocketChannel, dict[str, Any]] | None:
         deadline = Deadline(timeout)
         while not deadline.passed:
-            if channel := dial(name, introduction, deadline):
+            if channel := address.dial(introduction, deadline):
                 with contextlib.suppress(ChannelClosed, TimeoutError):
                     theirs = channel.receive(deadline).body
                     channel.send(Message(None), deadline)
@@ -110,7 +126,7 @@ def _join(
     team, first = meet(devices, timeout, "a link to another job"), _first(devices)
     with team.all_or_none():
         if len(team.neighbours) < len(set(map(process_of, devices))):
-            raise ValueError("a link between jobs needs all of their processes on one host")
+            raise ValueError("a link between jobs needs each job's processes on one host")
         team.agree(**{"the layout and terms": offer})
         listeners = team.gather(listener and listener.name)
         ours = {
@@ -121,20 +137,40 @@ def _join(
             "offer": offer,
         }
         channel, theirs = (team.me == first and swap(ours)) or (None, None)
+        line = channel if isinstance(channel, TcpChannel) else None
         with contextlib.ExitStack() as stack:
             if channel:
-                stack.callback(channel.close)
+                stack.push(lambda kind, error, trace: channel.close(str(error) if line else None))
             theirs = team.gather(theirs, wait + timeout)[first]
             if theirs is None:
                 team.close()
                 return None
             _require_alike(ours, theirs)
             others = [ForeignDevice(*device) for device in theirs["devices"]]
-            if channel:
-                team.admit(_first(others), channel)
+            names = dict(theirs["listeners"])
+            is_near, near = _try_host(line, team, others, names) if line else (True, channel)
+            is_near = team.gather(is_near)[first]
+            if near:
+                team.admit(_first(others), near)
+            if not line:
+                stack.pop_all()
+            if is_near:
+                _meet_the_rest(team, names, listener)
             stack.pop_all()
-        _meet_the_rest(team, dict(theirs["listeners"]), listener)
-    return OtherJob(team, others, theirs["offer"])
+    return OtherJob(team, others, theirs["offer"], is_near, line)
+
+
+def _try_host(
+    line: TcpChannel, team: ProcessTeam, others: list[ForeignDevice], names: dict[int, str | None]
+) -> tuple[bool, SocketChannel | None]:
+    """Whether the first processes are on one host, and if so the caller's channel there."""
+    other, deadline = _first(others), Deadline(team.timeout)
+    near = None
+    if name := names[other.number]:
+        with contextlib.suppress(PermissionError):  # Another user's job shares no memory.
+            near = dial(name, team.me.number, deadline)
+    verdicts = ProcessTeam(team.me, {other: line}, team.timeout).gather(bool(near))
+    return any(verdicts.values()), near
 
 
 def _require_alike(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
@@ -166,11 +202,3 @@ def _meet_the_rest(
 
 def _first(devices: Sequence[JaxDevice]) -> Process:
     return min(map(process_of, devices))
-
-
-def _name_of(address: str) -> str:
-    if not isinstance(address, str):
-        raise TypeError(f"address is {address!r}. Pass a name, such as 'decode-0'.")
-    if not 0 < len(address.encode()) <= _MAX_ADDRESS_BYTES:
-        raise ValueError(f"address is {address!r}. Pass a name of 1 to {_MAX_ADDRESS_BYTES} bytes.")
-    return f"at/{address}"

@@ -30,7 +30,7 @@ from jax_ext._setup.processes.message import (
 _LENGTH = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("iII")
 _MAX_DESCRIPTORS = 253  # Linux's limit for one message.
-_GREETING_SECONDS = 5.0
+GREETING_SECONDS = 5.0
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -44,12 +44,21 @@ def _disown() -> None:
 os.register_at_fork(after_in_child=_disown)
 
 
+def own(connection: socket.socket) -> socket.socket:
+    """Keeps it from a forked child."""
+    _sockets.add(connection)
+    return connection
+
+
+def framed(data: bytes) -> bytes:
+    return _LENGTH.pack(len(data)) + data
+
+
 class SocketChannel:
     """A thread reads all that arrives, so a sender never blocks and a death is seen at once."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        _sockets.add(connection)
+        self._socket = own(connection)
         self._socket.settimeout(None)
         self._inbox: queue.SimpleQueue[Message | str] = queue.SimpleQueue()
         self._closing = threading.Event()
@@ -94,11 +103,14 @@ class SocketChannel:
     def _write(self, data: bytes, deadline: Deadline, *descriptors: Descriptor) -> None:
         # If the other end has gone or stopped, the next `receive` says so.
         with contextlib.suppress(BlockingIOError, ConnectionError):
-            limit = struct.pack("ll", *divmod(int(deadline.remaining * 1e6), 10**6))
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+            self._limit_sends(deadline)
             numbers = [descriptor.number for descriptor in descriptors]
             socket.send_fds(self._socket, [_LENGTH.pack(len(data))], numbers)
             self._socket.sendall(data)
+
+    def _limit_sends(self, deadline: Deadline) -> None:
+        limit = struct.pack("ll", *divmod(int(deadline.remaining * 1e6), 10**6))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
 
     def _read_all(self) -> None:
         try:
@@ -135,8 +147,7 @@ class Listener:
     def __init__(self, name: str) -> None:
         self.name = name
         with contextlib.ExitStack() as stack:
-            self._socket = stack.enter_context(socket.socket(socket.AF_UNIX))
-            _sockets.add(self._socket)
+            self._socket = stack.enter_context(own(socket.socket(socket.AF_UNIX)))
             self._socket.bind(_address(name))
             self._socket.listen()
             stack.pop_all()
@@ -149,7 +160,7 @@ class Listener:
             if _user_of(connection) == os.geteuid():
                 channel = SocketChannel(connection)
                 with contextlib.suppress(ChannelClosed, TimeoutError):
-                    patience = Deadline(min(deadline.remaining + 0.1, _GREETING_SECONDS))
+                    patience = Deadline(min(deadline.remaining + 0.1, GREETING_SECONDS))
                     return channel, channel.receive(patience).body
                 channel.close()
             connection.close()

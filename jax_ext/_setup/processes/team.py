@@ -12,7 +12,7 @@ from jax_ext._setup.processes.message import Channel, ChannelClosed, Deadline, M
 from jax_ext._setup.processes.sockets import SocketChannel
 from jax_ext._spec.errors import CollectiveError
 
-VERSION = 2
+VERSION = 3
 """Of all that passes between processes: these messages, memory layouts and kernel protocols.
 Raise it whenever one of them changes."""
 
