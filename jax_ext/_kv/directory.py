@@ -1,4 +1,4 @@
-"""The host's view of a link's directory, which ffi/core/kv/{directory,board}.h lay out."""
+"""The host's view of a link's directories, which ffi/core/kv/{directory,board}.h lay out."""
 
 from typing import NamedTuple
 
@@ -13,16 +13,22 @@ SIDE_NAMES = "source", "target"
 class Directory(NamedTuple):
     """Seen through a device of this process. The methods use only the board, and never wait."""
 
-    segment: Segment
+    segments: list[Segment]  # By lane.
     board: Segment
     device: JaxDevice
-    led: list[int]
-    """The sides whose first rank is in this process."""
+    sources: int
+    led: dict[int, list[int]]
+    """For each side that has any, the replicas whose first rank is in this process."""
 
     def close(self, side: int) -> None:
-        """Left to a side's first rank, since only that knows when its last send is recorded."""
-        if side in self.led and self.presence(side) == Presence.HERE:
-            self.mark(side, Presence.CLOSED)
+        """Left to the first ranks, since only those know when their last send is recorded."""
+        if side not in self.led or self.presence(side) != Presence.HERE:
+            return
+        if side == SOURCE:
+            finished = [Kv.finish(native(self.device), self.board, each) for each in self.led[side]]
+            if finished[-1] < self.sources:
+                return
+        self.mark(side, Presence.CLOSED)
 
     def mark(self, side: int, presence: Presence) -> None:
         Kv.mark(native(self.device), self.board, side, presence)
@@ -31,14 +37,14 @@ class Directory(NamedTuple):
         return Kv.presence(native(self.device), self.board, side)
 
     def stats(self, page_bytes: int, part_bytes: int) -> Stats:
-        counts = Kv.counts(native(self.device), self.board)
+        lanes = Kv.counts(native(self.device), self.board, len(self.segments))
         return Stats(
-            requests=counts.requests,
-            pages_in_use=counts.device_pages,
-            host_pages_in_use=counts.host_pages,
-            bytes_sent=counts.pages_sent * page_bytes,
-            bytes_received=counts.parts_received * part_bytes,
-            overflows=counts.overflows,
-            evictions=counts.evictions,
-            refusals=counts.refusals,
+            requests=sum(lane.requests for lane in lanes),
+            pages_in_use=sum(lane.device_pages for lane in lanes),
+            host_pages_in_use=sum(lane.host_pages for lane in lanes),
+            bytes_sent=sum(lane.pages_sent for lane in lanes) * page_bytes,
+            bytes_received=sum(lane.parts_received for lane in lanes) * part_bytes,
+            overflows=sum(lane.overflows for lane in lanes),
+            evictions=sum(lane.evictions for lane in lanes),
+            refusals=sum(lane.refusals for lane in lanes),
         )

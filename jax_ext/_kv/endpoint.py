@@ -1,23 +1,27 @@
-"""One side of a link: the calls of its ranks, and programs of them for use outside jit."""
+"""One side of a link: the calls of its ranks, and programs of them for use outside jit.
+
+Those programs only copy contiguous ranges, for which XLA builds no kernel. Loading or freeing a
+kernel waits for all that runs on the GPU, and so for any receive that is waiting.
+"""
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_ext._kv.description import pool_size
 from jax_ext._kv.directory import SOURCE
-from jax_ext._kv.indices import never_empty, page_list, request_id
-from jax_ext._kv.layout import KVLayout, checked_leaves, require_placed, specs_of
+from jax_ext._kv.indices import Entries, entries_of
+from jax_ext._kv.layout import KVLayout, checked_leaves, replica_axes, require_placed, specs_of
 from jax_ext._kv.moves import encode
 from jax_ext._kv.plan import Plan
-from jax_ext._kv.status import Status
 from jax_ext._kv.terms import Terms
-from jax_ext._kv.transfers import RECEIVE, RELEASE, SEND_ONLY
+from jax_ext._kv.transfers import RECEIVE, RELEASE, SEND_ONLY, sizes_of
 from jax_ext._primitive.axes import require_bound, varying_axes
 from jax_ext._primitive.op import Op
 from jax_ext._setup.failures import fingerprint
@@ -28,37 +32,63 @@ _LEAST_PADDED = 256
 
 
 class Endpoint:
-    def __init__(self, side: int, layout: KVLayout, group: Group, terms: Terms, plan: Plan) -> None:
-        self.layout, self.group = layout, group
-        self._settings = {
-            "side": side,
+    """`sources` is how many replicas take the source's part in this side's directories."""
+
+    def __init__(
+        self, side: int, layout: KVLayout, group: Group, terms: Terms, plan: Plan, sources: int
+    ) -> None:
+        self.layout, self.group, self.replicas = layout, group, terms.side(side)["replicas"]
+        self._choices = terms.lanes if side == SOURCE else 1
+        self._settings = sizes_of(side, terms, plan) | {
+            "replicas": (sources, terms.lanes),
             "mode": terms.mode,
-            "capacity": (terms.capacity, terms.host_capacity),
             "timeout": terms.timeout,
-            "holders": terms.side(terms.holder)["ranks"],
-            "pool": pool_size(terms.side(side)),
-            "parts": plan.parts,
+            "holders": terms.holders,
             "moves": encode(plan.send if side == SOURCE else plan.recv),
             "other_call": _OTHER_CALL,
         }
-        self._replicated = NamedSharding(layout._mesh, PartitionSpec())
-        self._programs: dict[tuple[Op, bool, str], Callable[..., Any]] = {}
+        across = replica_axes(layout._mesh, layout._axes)
+        self._by_replica = NamedSharding(layout._mesh, PartitionSpec(*[across] * bool(across)))
+        self._programs: dict[tuple[object, ...], Callable[..., Any]] = {}
         # The shardings of the last cache that passed, and the name of its specs.
         self._placement: tuple[list[Any] | None, str] = None, ""
 
-    def call(self, op: Op, cache: Any, pages: Any, request: Any, wait: bool) -> tuple[Any, Any]:
+    def call(
+        self, op: Op, cache: Any, entries: Entries, replica: Any = None, **settings: bool
+    ) -> tuple[Any, Any]:
         """Binds `op` on one rank. Returns the cache, if the op does, and the status."""
         require_bound(op.name, self.group.axes, self.group.size)
-        operands = {
-            "pages": never_empty(page_list(op.name, "pages", pages)),
-            "request": request_id(op.name, request),
+        if self._choices > 1 and entries.to is None:
+            raise TypeError(
+                f"{op.name}: the target has {self._choices} replicas. Name one with `to`."
+            )
+        operands = entries._asdict() | {
+            "replica": self._replica(op.name) if replica is None else replica
         }
         if op is not RELEASE:
-            arrays = checked_leaves(op.name, cache, self.layout, local=True)
+            split = {"ranks": self.group.size, "replicas": self.replicas}
+            arrays = checked_leaves(op.name, cache, self.layout, **split)
             operands["cache"] = self._split_by_head(arrays) if op is RECEIVE else arrays
-        results = op(self.group, operands, wait=wait, **self._settings)
+        if not entries.request.size:
+            return None if op is SEND_ONLY else cache, jnp.asarray(entries.request)
+        results = op(self.group, operands, **{"wait": False} | settings | self._settings)
         cache = self.layout._tree.unflatten(results["cache"]) if "cache" in results else None
         return cache, results["status"]
+
+    def _replica(self, name: str) -> jax.Array | None:
+        """This rank's. Lowering checks that the mesh has the link's replicas in their order."""
+        if self.replicas == 1:
+            return None
+        mesh = jax.sharding.get_abstract_mesh()
+        across = replica_axes(mesh, self.group.axes)
+        if mesh.size != self.layout._mesh.size or not set(across) <= set(mesh.manual_axes):
+            raise ValueError(
+                f"{name} was set up for {self.replicas} replicas, but runs under the mesh "
+                f"{dict(mesh.shape)} with the manual axes {mesh.manual_axes}. Use the mesh that "
+                "the link was made with, and split 'page' over its other axes."
+            )
+        index: jax.Array = jax.lax.axis_index(across)
+        return index
 
     def _split_by_head(self, arrays: list[Any]) -> list[Any]:
         """Ranks receive different heads, even into a cache that was typed as the same on all."""
@@ -70,33 +100,36 @@ class Endpoint:
             for x, leaf in zip(arrays, self.layout._description["leaves"], strict=True)
         ]
 
-    def send(self, cache: Any, pages: Any, request: Any) -> Any:
-        return self._run("KVLink.send", SEND_ONLY, cache, pages, request, False)[1]
+    def send(self, cache: Any, entries: Entries) -> Any:
+        return self._run("KVLink.send", SEND_ONLY, cache, entries)[1]
 
-    def receive(self, cache: Any, pages: Any, request: Any, wait: bool) -> Any:
+    def receive(self, cache: Any, entries: Entries, wait: bool) -> Any:
         """The cache, the status, and a second status that the caller need not give away."""
-        return self._run("KVLink.recv", RECEIVE, cache, pages, request, wait)
+        return self._run("KVLink.recv", RECEIVE, cache, entries, wait=wait)
 
-    def release(self, request: Any) -> Status:
-        """It waits for the call."""
-        status = self._run("KVLink.release", RELEASE, None, [], request, False)[1]
-        return Status(int(jax.device_get(status)))
+    def release(self, request: int, lane: int, cancel: bool) -> bool:
+        """It waits for the call. False if the link is broken."""
+        lead = (self.replicas,) * (self.replicas > 1)
+        arrays = np.zeros((*lead, 0), np.int32), np.full(lead, request), lane
+        entries = entries_of("KVLink.release", *arrays, self.replicas)
+        status = self._run("KVLink.release", RELEASE, None, entries, cancel=cancel)[1]
+        return not np.any(jax.device_get([shard.data for shard in status.addressable_shards]))
 
-    def _run(self, name: str, op: Op, cache: Any, pages: Any, request: Any, wait: bool) -> Any:
-        indices = self._indices(
-            never_empty(page_list(name, "pages", pages)), request_id(name, request)
-        )
-        key = op, wait, "" if op is RELEASE else self._placed(name, cache)
+    def _run(self, name: str, op: Op, cache: Any, entries: Entries, **settings: bool) -> Any:
+        given = [x for x in entries if x is not None]
+        key = op, len(given), *settings.values(), "" if op is RELEASE else self._placed(name, cache)
+        if not entries.request.size:  # XLA can crash on a shard_map with an empty result.
+            return cache, *[jnp.zeros(entries.request.shape, np.int32)] * 2
         if key not in self._programs:
             specs = None if op is RELEASE else specs_of(cache, self.layout)
-            self._programs[key] = self._program(op, wait, specs)
+            self._programs[key] = self._program(op, len(given) - 1, settings, specs)
         ambient = not jax.sharding.get_abstract_mesh().empty
         try:
             with (
                 jax.set_mesh(self.layout._mesh) if ambient else contextlib.nullcontext(),
                 jax.transfer_guard_host_to_device("allow"),  # For lists on the host.
             ):
-                return self._programs[key](cache, indices)
+                return self._programs[key](cache, self._indices(*given), self._replica_numbers)
         except (TypeError, ValueError):
             if op is not RELEASE:
                 require_placed(name, cache, self.layout)
@@ -115,45 +148,67 @@ class Endpoint:
             )
         return placement[1]
 
-    def _indices(self, pages: Any, request: Any) -> tuple[Any, ...]:
-        """The pages and then the request, in one array if both are on the host.
+    @functools.cached_property
+    def _replica_numbers(self) -> Any:
+        return self._place(np.arange(self.replicas, dtype=np.int32)) if self.replicas > 1 else None
+
+    def _indices(self, pages: Any, *numbers: Any) -> tuple[Any, ...]:
+        """The pages and then the entries' numbers, in one array if all are on the host.
 
         A list on the host is padded, so that few lengths are ever compiled.
         """
         if isinstance(pages, np.ndarray):
-            length = max(_LEAST_PADDED, 1 << len(pages).bit_length())
-            listed, pages = pages, np.full(length, -1, np.int32)
-            pages[: len(listed)] = listed
-            if isinstance(request, np.ndarray):
-                pages[-1] = request
-                return (pages,)
-        return tuple(
-            x
-            if getattr(x, "sharding", self._replicated) == self._replicated
-            else jax.device_put(x, self._replicated)
-            for x in (pages, request)
-        )
+            *lead, used = pages.shape
+            length = max(_LEAST_PADDED, 1 << (used + len(numbers) - 1).bit_length())
+            packs = all(isinstance(x, np.ndarray) for x in numbers)
+            listed, pages = pages, np.full((*lead, length - packs * len(numbers)), -1, np.int32)
+            pages[..., :used] = listed
+            if packs:
+                rows = [x.reshape(self.replicas, -1) for x in (pages, *numbers)]
+                pages, numbers = np.concatenate(rows, axis=1).reshape(*lead, length), ()
+        return tuple(map(self._place, (pages, *numbers)))
 
-    def _program(self, op: Op, wait: bool, specs: Any) -> Callable[..., Any]:
-        mesh = self.layout._mesh
+    def _place(self, x: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            return x if x.sharding == self._by_replica else jax.device_put(x, self._by_replica)
+        if self.replicas == 1:
+            return x
+        return jax.make_array_from_callback(x.shape, self._by_replica, x.__getitem__)
+
+    def _program(
+        self, op: Op, numbers: int, settings: dict[str, bool], specs: Any
+    ) -> Callable[..., Any]:
+        mesh, by_replica = self.layout._mesh, self._by_replica
         shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
 
-        def on_rank(cache: Any, indices: tuple[jax.Array, ...]) -> tuple[Any, ...]:
-            pages, request = indices if len(indices) == 2 else (indices[0][:-1], indices[0][-1])
-            cache, status = self.call(op, cache, pages, request, wait)
-            return cache, *[status] * statuses
+        def on_rank(cache: Any, indices: Any, replica: Any) -> tuple[Any, ...]:
+            if self.replicas > 1:
+                indices, replica = [x[0] for x in indices], replica[0]
+            entries = Entries(*indices) if len(indices) > 1 else _unpacked(indices[0], numbers)
+            cache, status = self.call(op, cache, entries, replica, **settings)
+            return cache, *[status[None] if self.replicas > 1 else status] * statuses
 
         returns = op is RECEIVE
         statuses = 2 if returns else 1
         mapped = jax.shard_map(
             on_rank,
             mesh=mesh,
-            in_specs=(specs, PartitionSpec()),
-            out_specs=(specs if returns else None, *[PartitionSpec()] * statuses),
+            in_specs=(specs, by_replica.spec, by_replica.spec),
+            out_specs=(specs if returns else None, *[by_replica.spec] * statuses),
         )
         return jax.jit(
             mapped,
-            in_shardings=(shardings, self._replicated),
-            out_shardings=(shardings if returns else None, *[self._replicated] * statuses),
+            in_shardings=(shardings, by_replica, by_replica),
+            out_shardings=(shardings if returns else None, *[by_replica] * statuses),
             donate_argnums=(0,) if returns else (),
         )
+
+
+def _unpacked(packed: jax.Array, numbers: int) -> Entries:
+    """It has the shape of lists that are longer by `numbers`, but all lists come first."""
+    *lead, length = packed.shape
+    count = math.prod(lead)
+    starts = [count * (length - numbers + i) for i in range(numbers)]
+    flat = packed.reshape(-1)
+    pages = flat[: starts[0]].reshape(*lead, length - numbers)
+    return Entries(pages, *(flat[start : start + count].reshape(lead) for start in starts))

@@ -1,6 +1,6 @@
 """Page lists and request ids as int32, without a wider number wrapping round to a valid one."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,50 @@ from jax_ext._spec.unreduced import require_summed
 
 _LARGEST = np.iinfo(np.int32).max
 _INVALID = -2
+_MOST_LISTED = 2**29
+
+
+class Entries(NamedTuple):
+    """A call's requests. All three may have an axis of replicas, and then one of entries."""
+
+    pages: Any
+    request: Any
+    to: Any = None
+
+
+def entries_of(op: str, pages: Any, request: Any, to: Any, replicas: int = 1) -> Entries:
+    """`replicas` is how many the arrays are for. One has no axis."""
+    _require_below_largest(op, request)
+    pages = _int32(op, "pages", pages, None, "an array of integers")
+    request = _int32(op, "request", request, None, "one integer, or an array of them")
+    lead = (replicas,) * (replicas > 1)
+    if (
+        not pages.ndim
+        or pages.shape[:-1] != request.shape
+        or request.shape[: len(lead)] != lead
+        or request.ndim > len(lead) + 1
+    ):
+        each = f" Both need a leading axis for the {replicas} replicas." * bool(lead)
+        raise TypeError(
+            f"{op}: pages has shape {pages.shape}, and request has shape {request.shape}. Pass "
+            f"pages of shape [m] with one id, or [n, m] with request of shape [n].{each}"
+        )
+    count = request.size // replicas
+    if count > Kv.MAX_ENTRIES or count * pages.shape[-1] > _MOST_LISTED:
+        raise ValueError(
+            f"{op}: pages has shape {pages.shape}, but a call takes at most {Kv.MAX_ENTRIES} "
+            f"requests, and {_MOST_LISTED} entries in all their lists."
+        )
+    if to is not None:
+        to = _int32(op, "to", to, None, "one integer, or one for each request")
+        if to.shape not in ((), request.shape):
+            raise TypeError(
+                f"{op}: to has shape {to.shape}, and request has shape {request.shape}. Pass one "
+                "replica, or one for each request."
+            )
+        with default_modes():
+            to = (jnp if isinstance(to, jax.Array) else np).broadcast_to(to, request.shape)
+    return Entries(never_empty(pages), request, to)
 
 
 def page_list(op: str, name: str, pages: Any) -> Any:
@@ -19,14 +63,18 @@ def page_list(op: str, name: str, pages: Any) -> Any:
 
 
 def never_empty(pages: Any) -> Any:
-    """The kernels need a list of at least one entry."""
-    return pages if len(pages) else np.full(1, -1, np.int32)
+    """The kernels need lists of at least one entry."""
+    return pages if pages.shape[-1] else np.full((*pages.shape[:-1], 1), -1, np.int32)
 
 
-def request_id(op: str, request: Any) -> Any:
-    if isinstance(request, int | np.integer) and request > _LARGEST:
-        raise ValueError(f"{op}: request is {request}. Pass an id below 2**31.")
-    return _int32(op, "request", request, 0, "one integer")
+def one_number(op: str, name: str, number: Any) -> int:
+    _require_below_largest(op, number, name)
+    return int(jax.device_get(_int32(op, name, number, 0, "one integer")))
+
+
+def _require_below_largest(op: str, number: Any, name: str = "request") -> None:
+    if isinstance(number, int | np.integer) and number > _LARGEST:
+        raise ValueError(f"{op}: {name} is {number}. Pass a number below 2**31.")
 
 
 def checked_wait(op: str, wait: bool) -> bool:
@@ -35,10 +83,10 @@ def checked_wait(op: str, wait: bool) -> bool:
     return wait
 
 
-def _int32(op: str, name: str, value: Any, ndim: int, wanted: str) -> Any:
+def _int32(op: str, name: str, value: Any, ndim: int | None, wanted: str) -> Any:
     """What is on the host stays there."""
     array = _array(f"{op}: {name}", value)
-    if array.ndim != ndim or not jnp.issubdtype(array.dtype, jnp.integer):
+    if ndim not in (None, array.ndim) or not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
             f"{op}: {name} has dtype {array.dtype} and shape {array.shape}. Pass {wanted}."
         )
@@ -60,6 +108,8 @@ def _array(name: str, value: Any) -> Any:
     if all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, value))):
         return np.array([_held(int(x)) for x in value], np.int32)
     entries = [_array(name, x) for x in value]
+    if len({x.shape for x in entries}) > 1:
+        raise ValueError(f"{name} has lists of different lengths. Pad them with -1.")
     with default_modes():
         return (jnp if any(isinstance(x, jax.Array) for x in entries) else np).stack(entries)
 

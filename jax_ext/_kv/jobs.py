@@ -1,24 +1,30 @@
-"""Links between independent jobs on one host."""
+"""Links between independent jobs, on one host or two."""
 
 import numbers
+import weakref
 from typing import Any, Literal, Self
 
+from jax_ext._kv.agent import import_nixl
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET
 from jax_ext._kv.layout import KVLayout
-from jax_ext._kv.link import KVLink
+from jax_ext._kv.link import KVLink, cannot_share
 from jax_ext._kv.terms import Terms
 from jax_ext._setup import processes
 from jax_ext._setup.group import checked_timeout, require_outside_trace
-from jax_ext._setup.processes import OtherJob, is_local
+from jax_ext._setup.memory import Unreachable
+from jax_ext._setup.processes import Address, OtherJob, is_local, meet
 
 
 class KVListener:
-    """Waits at an address for other jobs on this host, and makes a `KVLink` with each.
+    """Waits at an address for other jobs, and makes a `KVLink` with each.
 
     Every process with a device in the layout makes it, and calls `accept`.
 
     Args:
-      address: any name of up to 80 bytes. It is no file, and is free again when this process ends.
+      address: for jobs on this host, any name of up to 80 bytes. It is no file, and is free again
+        when this process ends. For jobs anywhere, `(host, port)`, where port 0 picks one.
+      authkey: with `(host, port)`, secret bytes that a caller must hold too. The pages themselves
+        are neither authenticated nor encrypted.
       source, target: this job's layout, as one of the two. The caller brings the other.
       capacity, mode, host_capacity, timeout: as for `KVLink`, for each link.
 
@@ -31,8 +37,9 @@ class KVListener:
 
     def __init__(
         self,
-        address: str,
+        address: str | tuple[str, int],
         *,
+        authkey: bytes | None = None,
         source: KVLayout | None = None,
         target: KVLayout | None = None,
         capacity: int,
@@ -43,8 +50,17 @@ class KVListener:
         self._side, self._layout = _own_side("KVListener()", source, target)
         own = self._layout._description
         self._terms = Terms(own, own, capacity, host_capacity, mode, timeout).checked()
-        self._address, self._closed = address, False
-        self._listener = processes.listen(address, self._layout._devices)
+        wanted, self._closed = Address.checked(address, authkey, listens=True), False
+        self._listener, self._address = processes.listen(
+            wanted, self._layout._devices, self._terms.timeout
+        )
+        self._stop = weakref.finalize(self, self._listener.close if self._listener else bool)
+        self._stop.atexit = False
+
+    @property
+    def address(self) -> str | tuple[str, int]:
+        """What to give `connect_kv`, with the port that was picked."""
+        return self._address.place
 
     def accept(self, timeout: float | None = None) -> KVLink:
         """The link to the next job that connects. After any error, it can be called again.
@@ -63,14 +79,13 @@ class KVListener:
         offer = _offer(self._side, self._layout) | {"buffer": buffer}
         other = processes.answer(self._listener, self._layout._devices, offer, wait, terms.timeout)
         if other is None:
-            raise TimeoutError(f"no job connected to {self._address!r} within {wait:g} s")
-        return _link(self._side, self._layout, other, buffer, terms.timeout)
+            raise TimeoutError(f"no job connected to {self.address!r} within {wait:g} s")
+        return _link(self._side, self._layout, other, buffer, terms.timeout, self._address)
 
     def close(self) -> None:
         """Frees the address. The links stay open."""
         self._closed = True
-        if self._listener:
-            self._listener.close()
+        self._stop()
 
     def __enter__(self) -> Self:
         return self
@@ -80,12 +95,13 @@ class KVListener:
 
     def __repr__(self) -> str:
         side, closed = SIDE_NAMES[self._side], ", closed" * self._closed
-        return f"KVListener({self._address!r}, {side}={self._layout}{closed})"
+        return f"KVListener({self.address!r}, {side}={self._layout}{closed})"
 
 
 def connect_kv(
-    address: str,
+    address: str | tuple[str, int],
     *,
+    authkey: bytes | None = None,
     source: KVLayout | None = None,
     target: KVLayout | None = None,
     timeout: float = 300.0,
@@ -95,6 +111,7 @@ def connect_kv(
     Every process with a device in the layout calls it. The jobs may start in either order.
 
     Args:
+      address, authkey: as the listener has them. Another key is a `CollectiveError`.
       source, target: this job's layout, as one of the two.
       timeout: the seconds to wait for the listener before `TimeoutError`, and this side's timeout.
 
@@ -104,10 +121,12 @@ def connect_kv(
     """
     side, layout = _own_side("connect_kv()", source, target)
     timeout = checked_timeout(timeout)
-    other = processes.call(address, layout._devices, _offer(side, layout), timeout)
+    place = Address.checked(address, authkey, listens=False)
+    other = processes.call(place, layout._devices, _offer(side, layout), timeout)
     if other is None:
-        raise TimeoutError(f"no job on this host accepted at {address!r} within {timeout:g} s")
-    return _link(side, layout, other, other.offer["buffer"], timeout)
+        where = "" if place.is_tcp else " on this host"
+        raise TimeoutError(f"no job{where} accepted at {address!r} within {timeout:g} s")
+    return _link(side, layout, other, other.offer["buffer"], timeout, place)
 
 
 def _own_side(what: str, source: KVLayout | None, target: KVLayout | None) -> tuple[int, KVLayout]:
@@ -126,16 +145,49 @@ def _offer(side: int, layout: KVLayout) -> dict[str, Any]:
     return {"side": side, "description": layout._description}
 
 
-def _link(side: int, layout: KVLayout, other: OtherJob, buffer: Any, timeout: float) -> KVLink:
-    with other.team.all_or_none():
-        if other.offer["side"] == side:
-            raise ValueError(
-                f"both jobs gave their layout as the {SIDE_NAMES[side]}. "
-                f"One must pass {SIDE_NAMES[1 - side]}."
-            )
-        described = {side: layout._description, 1 - side: other.offer["description"]}
-        capacity, host_capacity, mode = buffer
-        terms = Terms(described[SOURCE], described[TARGET], capacity, host_capacity, mode, timeout)
-        link = object.__new__(KVLink)
-        link._open(terms.checked(), {side: layout}, other)
-    return link
+def _link(
+    side: int, layout: KVLayout, other: OtherJob, buffer: Any, timeout: float, address: Address
+) -> KVLink:
+    link, team, line = object.__new__(KVLink), other.team, other.line
+    try:
+        with team.all_or_none():
+            terms = _terms(side, layout, other, buffer, timeout)
+        if other.is_near:
+            try:
+                with team.all_or_none():
+                    devices = {side: layout._devices, 1 - side: other.devices}
+                    link._open(terms, {side: layout}, devices, team)
+            except Unreachable as reason:
+                if not address.is_tcp:
+                    raise cannot_share(reason) from None
+                team = meet(layout._devices, timeout, "a link to another host")
+            else:
+                if line:
+                    line.close()
+                return link
+        with team.all_or_none():
+            if terms.host_capacity:
+                raise ValueError(
+                    f"host_capacity is {terms.host_capacity}, but the jobs cannot share memory. "
+                    "Leave it out."
+                )
+            if line:
+                import_nixl()
+            link._open_relayed(terms, side, layout, team, line)
+        return link
+    except BaseException as error:
+        if line:
+            line.close(str(error) or type(error).__name__)
+        raise
+
+
+def _terms(side: int, layout: KVLayout, other: OtherJob, buffer: Any, timeout: float) -> Terms:
+    if other.offer["side"] == side:
+        raise ValueError(
+            f"both jobs gave their layout as the {SIDE_NAMES[side]}. "
+            f"One must pass {SIDE_NAMES[1 - side]}."
+        )
+    described = {side: layout._description, 1 - side: other.offer["description"]}
+    capacity, host_capacity, mode = buffer
+    terms = Terms(described[SOURCE], described[TARGET], capacity, host_capacity, mode, timeout)
+    return terms.checked()

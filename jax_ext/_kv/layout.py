@@ -1,29 +1,33 @@
 """One side's cache: its shapes, its devices, and the heads that each holds."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_ext._kv.description import DEFAULT_DIMS, describe, local_shape, page_size, pool_size
-from jax_ext._runtime import JaxDevice
-from jax_ext._setup.mesh import mesh_and_axes, size_of, slices
+from jax_ext._kv.description import DEFAULT_DIMS, Leaf, describe, page_size, pool_size, split_shape
+from jax_ext._primitive.region import spec_of
+from jax_ext._runtime import JaxDevice, Kv
+from jax_ext._setup.mesh import Axes, mesh_and_axes, slices
 from jax_ext._spec.unreduced import require_summed
 
 
 class KVLayout:
-    """How a paged cache lies on a group of devices. It holds no memory and no array.
+    """How a paged cache lies on a mesh. It holds no memory and no array.
 
     Args:
       cache: any pytree of global arrays or `ShapeDtypeStruct`s.
-      mesh: a `Mesh` whose other axes have size 1, or for `pmap` a sequence of devices.
+      mesh: a `Mesh`, or for `pmap` a sequence of devices. Each slice along `axis_name` is a
+        replica, numbered in the mesh's order, and `page` is split over the other axes.
       axis_name: the axis, or tuple of axes, that `head` is split over.
       dims: names the axes of the leaves, as one string or a pytree of strings. `page`, `token` and
         `head` have a meaning, and other axes are matched by name. A leaf with no `head` is
         replicated, and one with no `token` moves by whole pages.
       heads: the model's head at each position of the `head` axis, or -1 for padding, which is never
-        written. By default position i holds head i.
+        written. By default position i holds head i. One list for all leaves, or a pytree like
+        `dims` with a list or None for each.
+      part: the range of some other axis that a link covers, such as `{"layer": slice(2, 5)}`.
 
     Example:
       shape = jax.ShapeDtypeStruct((1024, 16, 8, 128), jnp.bfloat16)
@@ -39,32 +43,44 @@ class KVLayout:
         axis_name: Hashable,
         *,
         dims: Any = DEFAULT_DIMS,
-        heads: Sequence[int] | None = None,
+        heads: Any = None,
+        part: Mapping[str, slice] | None = None,
     ) -> None:
         self._mesh, self._axes = mesh_and_axes(mesh, axis_name)
-        for axis, size in self._mesh.shape.items():
-            if axis not in self._axes and size > 1:
-                raise ValueError(
-                    f"Mesh axis {axis!r} has size {size}, but a layout is for one group of ranks "
-                    f"along {axis_name!r}: make a mesh and a layout for each group."
-                )
-        (self._devices,) = slices(self._mesh, self._axes)
+        replicas = slices(self._mesh, self._axes)
+        if len(replicas) > Kv.MAX_REPLICAS:
+            raise ValueError(
+                f"The mesh has {len(replicas)} replicas along {axis_name!r}, and a layout at most "
+                f"{Kv.MAX_REPLICAS}: make a mesh and a layout for each group of them."
+            )
+        self._devices = tuple(device for ranks in replicas for device in ranks)
         self._tree: Any = jax.tree.structure(cache)
-        self._description = describe(cache, dims, size_of(self._mesh, self._axes), heads)
+        self._description = describe(
+            cache, dims, ranks=len(replicas[0]), replicas=len(replicas), heads=heads, part=part
+        )
 
     def __repr__(self) -> str:
         side = self._description
+        replicas = f"replicas={side['replicas']}, " * (side["replicas"] > 1)
         return (
-            f"KVLayout(ranks={side['ranks']}, leaves={len(side['leaves'])}, "
+            f"KVLayout({replicas}ranks={side['ranks']}, leaves={len(side['leaves'])}, "
             f"pages={pool_size(side)}, page_size={page_size(side)})"
         )
 
 
+def replica_axes(mesh: Mesh | AbstractMesh, axes: Axes) -> Axes:
+    """Those of `mesh` that tell its slices along `axes` apart."""
+    return tuple(axis for axis, size in mesh.shape.items() if axis not in axes and size > 1)
+
+
+def spec_for(leaf: Leaf, heads: Axes, pages: Axes) -> PartitionSpec:
+    return spec_of({"head": heads, "page": pages}.get(axis, ()) for axis in leaf["shape"])
+
+
 def partition_specs(layout: KVLayout) -> Any:
-    return layout._tree.unflatten(
-        PartitionSpec(*(layout._axes if axis == "head" else None for axis in leaf["shape"]))
-        for leaf in layout._description["leaves"]
-    )
+    across = replica_axes(layout._mesh, layout._axes)
+    leaves = layout._description["leaves"]
+    return layout._tree.unflatten(spec_for(leaf, layout._axes, across) for leaf in leaves)
 
 
 def specs_of(cache: Any, layout: KVLayout) -> Any:
@@ -79,19 +95,21 @@ def specs_of(cache: Any, layout: KVLayout) -> Any:
     )
 
 
-def checked_leaves(op: str, cache: Any, layout: KVLayout, *, local: bool) -> list[Any]:
-    """The leaves of a cache that fits the layout, as a whole or as one rank's share."""
+def checked_leaves(
+    op: str, cache: Any, layout: KVLayout, *, ranks: int = 1, replicas: int = 1
+) -> list[Any]:
+    """The leaves of a cache that fits the layout, as a share of so many ranks and replicas."""
     arrays, tree = jax.tree.flatten(cache)
     if tree != layout._tree:
         raise ValueError(
             f"{op}: cache is a {tree}, but this side's layout was made for a {layout._tree}."
         )
-    side = layout._description
-    for array, leaf in zip(arrays, side["leaves"], strict=True):
-        shape = tuple((local_shape(side, leaf) if local else leaf["shape"]).values())
+    for array, leaf in zip(arrays, layout._description["leaves"], strict=True):
+        shape = tuple(split_shape(leaf, ranks, replicas).values())
         given = jax.typeof(array)
         if (given.shape, given.dtype.name) != (shape, leaf["dtype"]):
-            where = f" on each rank, with 'head' split over {layout._axes}" if local else ""
+            where = f" on each rank, with 'head' split over {layout._axes}" * (ranks > 1)
+            where += f" when 'page' is split over {replicas} replicas" * (replicas > 1)
             raise ValueError(
                 f"{op}: {leaf['name']} is {given.dtype.name}{list(given.shape)}, but this side's "
                 f"layout has {leaf['dtype']}{list(shape)}{where}. Pass the cache that it describes."
@@ -110,7 +128,7 @@ def checked_leaves(op: str, cache: Any, layout: KVLayout, *, local: bool) -> lis
 
 def require_placed(op: str, cache: Any, layout: KVLayout) -> None:
     """Raises unless global arrays fit the layout and lie where it says. jit would copy them."""
-    arrays = checked_leaves(op, cache, layout, local=False)
+    arrays = checked_leaves(op, cache, layout)
     specs = layout._tree.flatten_up_to(partition_specs(layout))
     for array, spec, leaf in zip(arrays, specs, layout._description["leaves"], strict=True):
         wanted = NamedSharding(layout._mesh, spec)

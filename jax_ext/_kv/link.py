@@ -1,25 +1,24 @@
 """The link between two caches, and what is done with it outside jit."""
 
-import contextlib
-import threading
-from collections import deque
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import jax
 
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Directory, Presence
 from jax_ext._kv.endpoint import Endpoint
-from jax_ext._kv.indices import checked_wait, request_id
+from jax_ext._kv.indices import checked_wait, entries_of, one_number
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import plan_link
-from jax_ext._kv.status import Status
+from jax_ext._kv.receipts import Receipts, own_copies
+from jax_ext._kv.relay import PATIENCE_SECONDS, Relay
+from jax_ext._kv.relay_sides import RELAYS
 from jax_ext._kv.terms import Terms
-from jax_ext._kv.wiring import wire
+from jax_ext._kv.wiring import Buffer, Devices, wire
 from jax_ext._setup.group import require_outside_trace
-from jax_ext._setup.markers import has_run
 from jax_ext._setup.members import close_together, others_than
 from jax_ext._setup.memory import Unreachable
-from jax_ext._setup.processes import OtherJob
+from jax_ext._setup.processes import ProcessTeam, TcpChannel
 from jax_ext._setup.waits import keeps_waiting
 from jax_ext._spec.errors import CollectiveError
 from jax_ext._spec.results import Stats
@@ -30,9 +29,10 @@ class KVLink:
     """A one-way channel for requests' pages, from one cache to another. Make it outside jit.
 
     Args:
-      source, target: the two layouts. They may differ in devices, ranks, heads, axis order, page
-        size and pool size, and may share devices.
-      capacity: the source pages that the link's buffer holds. A request takes at least one.
+      source, target: the two layouts. They may differ in devices, replicas, ranks, heads, axis
+        order, page size and pool size, and may share devices.
+      capacity: the source pages that the link's buffer holds for each of the target's replicas.
+        A request takes at least one.
       mode: "put" keeps the buffer on the target's devices, and answers `FULL` when there is no
         room. "get" keeps it on the source's, and evicts the oldest requests to make room.
       host_capacity: source pages of pinned host memory, for requests that do not fit the buffer.
@@ -63,29 +63,65 @@ class KVLink:
         terms = Terms(
             source._description, target._description, capacity, host_capacity, mode, timeout
         )
-        self._open(terms.checked(), {SOURCE: source, TARGET: target})
+        layouts = {SOURCE: source, TARGET: target}
+        try:
+            self._open(terms.checked(), layouts, {s: layouts[s]._devices for s in layouts})
+        except Unreachable as reason:
+            raise cannot_share(reason) from None
 
     def _open(
-        self, terms: Terms, layouts: dict[int, KVLayout], other: OtherJob | None = None
-    ) -> None:
+        self,
+        terms: Terms,
+        layouts: dict[int, KVLayout],
+        devices: Devices,
+        team: ProcessTeam | None = None,
+    ) -> Sequence[Buffer]:
         self._terms, self._plan = terms, plan_link(terms.source, terms.target, terms.mode)
-        try:
-            directory, groups, self._releaser = wire(terms, self._plan, layouts, other)
-        except Unreachable as reason:
-            raise RuntimeError(f"a KVLink needs devices that share memory, but {reason}") from None
+        directory, groups, self._releaser, buffers = wire(terms, self._plan, layouts, devices, team)
         self._directory: Directory | None = directory
-        self._sides = {s: Endpoint(s, layouts[s], groups[s], terms, self._plan) for s in groups}
-        # Of each `recv` that may still be queued, its request and one of its results.
-        self._receipts: deque[tuple[Any, Any]] = deque()
-        self._listing = threading.Lock()
+        self._relay: Relay | None = None
+        self._is_relayed = len(devices) == 1
+        self._sides = {
+            side: Endpoint(side, layouts[side], group, terms, self._plan, directory.sources)
+            for side, group in groups.items()
+            if directory
+        }
+        self._receipts = Receipts()
+        return buffers
 
-    def send(self, cache: Any, pages: Any, *, request: Any) -> jax.Array:
+    def _open_relayed(
+        self, terms: Terms, side: int, layout: KVLayout, team: ProcessTeam, line: TcpChannel | None
+    ) -> None:
+        """To a job on another host. The process that has `line` relays for its whole job."""
+        buffers = self._open(terms, {side: layout}, {side: layout._devices}, team)
+        members = self._sides[side].group.members
+        try:
+            with team.all_or_none():
+                if line:
+                    relay = RELAYS[side](terms, self._plan.slot_bytes, self._open_directory(), line)
+                    members.after_close.append(relay.close)
+                    self._relay = relay
+                    relay.start(buffers)
+                team.gather(timeout=2 * terms.timeout)
+        except BaseException:
+            self._abort()
+            self.close()
+            raise
+
+    @property
+    def transport(self) -> Literal["peer", "nixl"]:
+        """Whether the sides share memory, or NIXL moves pages between their buffers."""
+        return "nixl" if self._is_relayed else "peer"
+
+    def send(self, cache: Any, pages: Any, *, request: Any, to: Any = None) -> jax.Array:
         """`send_kv` on global arrays, outside jit. The cache is neither copied nor donated.
 
         Returns the status at once. Reading it waits for the send.
         """
         require_outside_trace("KVLink.send()")
-        status: jax.Array = self._side("KVLink.send", SOURCE).send(cache, pages, request)
+        side = self._side("KVLink.send", SOURCE)
+        entries = entries_of("KVLink.send", pages, request, to, side.replicas)
+        status: jax.Array = side.send(cache, entries)
         return status
 
     def recv(
@@ -95,27 +131,40 @@ class KVLink:
         require_outside_trace("KVLink.recv()")
         side = self._side("KVLink.recv", TARGET)
         wait = checked_wait("KVLink.recv", wait)
-        # The caller may donate any array that it has given us, or gets.
-        if on_device := isinstance(request, jax.Array):
-            shard = request.addressable_data(0)
-            own = jax.device_put(shard, shard.sharding, may_alias=False)
-        cache, status, receipt = side.receive(cache, pages, request, wait)
-        with self._listing:
-            while self._receipts and has_run(self._receipts[0][1]):
-                self._receipts.popleft()
-            self._receipts.append((own if on_device else int(request), receipt))
+        entries = entries_of("KVLink.recv", pages, request, None, side.replicas)
+        requests = own_copies(entries.request)
+        cache, status, receipt = side.receive(cache, entries, wait)
+        self._receipts.add(requests, receipt)
         return cache, status
 
-    def release(self, request: Any) -> None:
+    def release(self, request: Any, *, replica: Any = None) -> None:
         """Drops an unread request, if there is one, and frees its room and its id.
 
         It follows the sends that are queued, and any `recv` of this request. Every process of
         one side calls it, or of both if they have a process in common.
+
+        Args:
+          replica: the target's replica that the request is for, if it has several.
         """
-        require_outside_trace("KVLink.release()")
-        request = int(jax.device_get(request_id("KVLink.release", request)))
-        if request < 0:
-            raise ValueError(f"KVLink.release: request is {request}. Ids are not negative.")
+        self._forget("KVLink.release", request, replica, cancel=False)
+
+    def cancel(self, request: Any, *, replica: Any = None) -> None:
+        """`release`, and if the id is not in the link, its next send gives `CANCELLED`.
+
+        The last `capacity` such ids are remembered, each for one send.
+        """
+        self._forget("KVLink.cancel", request, replica, cancel=True)
+
+    def _forget(self, name: str, request: Any, replica: Any, *, cancel: bool) -> None:
+        require_outside_trace(f"{name}()")
+        if (request := one_number(name, "request", request)) < 0:
+            raise ValueError(f"{name}: request is {request}. Ids are not negative.")
+        lanes = self._terms.lanes
+        lane = -(lanes > 1) if replica is None else one_number(name, "replica", replica)
+        if not 0 <= lane < lanes:
+            raise ValueError(
+                f"{name}: replica is {replica}. Pass one of the target's, from 0 to {lanes - 1}."
+            )
         self._open_directory()
         if (side := self._sides.get(self._releaser)) is None:
             return
@@ -123,14 +172,21 @@ class KVLink:
             source = self._sides[SOURCE].group.members
             # Other threads' queues on such a device may hold a waiting receive too.
             source.drain(keeps_waiting(others_than([source], on=source.lone)))
-        with self._listing:
-            receipts = list(self._receipts)
-        for each, receipt in receipts:
-            with contextlib.suppress(RuntimeError):  # The caller of `recv` gets that.
-                if jax.device_get(each) == request:
-                    receipt.block_until_ready()
-        if side.release(request) != Status.OK:
-            self.check()
+        self._receipts.await_those_of(request)
+        members = side.group.members
+        # One replica or one thread acts for all, so other processes' calls need ordering too.
+        meets = side.group.spans_processes and (side.replicas > 1 or self._is_relayed)
+        if meets or self._is_relayed:
+            members.drain(lambda: False)
+        if meets:
+            members.team.gather()
+        if not self._is_relayed:
+            if not side.release(request, lane, cancel):
+                self.check()
+        elif relay := self._relay:
+            relay.forget(lane, request, cancel)
+        if meets:
+            members.team.gather(timeout=members.team.timeout + PATIENCE_SECONDS)
 
     def stats(self) -> Stats:
         """Counts of the calls that have run. It waits for none."""
@@ -150,15 +206,18 @@ class KVLink:
         for index, name in enumerate(SIDE_NAMES):
             if (presence := directory.presence(index)) != Presence.HERE:
                 what = "has closed" if presence == Presence.CLOSED else "stopped answering"
+                if presence == Presence.LOST and self._relay and self._relay.failure:
+                    what += f" ({self._relay.failure})"
                 raise CollectiveError(f"the link's {name} {what}. Close it and make a new one.")
 
     def close(self) -> None:
         """Waits for queued calls and frees the memory. Unread requests are lost.
 
-        A receive that is still waiting, and any later run of a program, gives `BROKEN`.
+        A receive that is still waiting, and any later run of a program, gives `BROKEN`. A source
+        on another host first delivers the requests that the target has room for.
         """
         require_outside_trace("KVLink.close()")
-        self._directory = None
+        self._directory = self._relay = None
         close_together(*(side.group.members for side in self._sides.values()))
 
     def __enter__(self) -> Self:
@@ -166,9 +225,14 @@ class KVLink:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
-            for side in self._sides.values():
-                side.group.members.interrupt()
+            self._abort()
         self.close()
+
+    def _abort(self) -> None:
+        for side in self._sides.values():
+            side.group.members.interrupt()
+        if self._relay:
+            self._relay.abort()
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a KVLink owns device memory, and cannot be pickled")
@@ -199,3 +263,10 @@ class KVLink:
         if (members := self._sides[side].group.members).closed:
             members.finish_closing()  # Or the call could come before the side's last marker.
         return self._sides[side]
+
+
+def cannot_share(reason: Unreachable) -> RuntimeError:
+    return RuntimeError(
+        f"a KVLink needs devices that share memory, but {reason}. Otherwise run the sides as two "
+        "jobs, with a KVListener at (host, port)."
+    )

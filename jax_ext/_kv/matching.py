@@ -5,7 +5,7 @@ from itertools import chain, zip_longest
 from math import gcd
 from typing import NamedTuple
 
-from jax_ext._kv.description import Description, Leaf, heads_by_rank, page_size
+from jax_ext._kv.description import Description, Leaf, covered_shape, heads_by_rank, page_size
 
 
 class Delivery(NamedTuple):
@@ -44,7 +44,7 @@ def _check_axes(sent: Leaf, wanted: Leaf) -> None:
             "Bytes move untouched: use one dtype."
         )
     for axis in sent["shape"] | wanted["shape"]:
-        lengths = sent["shape"].get(axis), wanted["shape"].get(axis)
+        lengths = covered_shape(sent).get(axis), covered_shape(wanted).get(axis)
         if None in lengths:
             raise ValueError(
                 f"Axis {axis!r} of {name} is only in the {'source' if lengths[0] else 'target'}: "
@@ -53,7 +53,7 @@ def _check_axes(sent: Leaf, wanted: Leaf) -> None:
         if axis not in ("page", "token", "head") and lengths[0] != lengths[1]:
             raise ValueError(
                 f"Axis {axis!r} of {name} has length {lengths[0]} in the source but {lengths[1]} "
-                "in the target: only 'page', 'token' and 'head' may differ."
+                "in the target: only 'page', 'token' and 'head' may differ, or choose a `part`."
             )
 
 
@@ -65,7 +65,7 @@ def _check_heads(source: Description, sent: Leaf, target: Description, wanted: L
             f"Axis 'head' of {sent['name']} has heads {sorted(needed - held)} in the target that "
             "the source lacks: mark padding and copies with `heads`."
         )
-    if held - needed and target["heads"] is None:
+    if held - needed and wanted["heads"] is None:
         raise ValueError(
             f"Axis 'head' of {sent['name']} has heads {sorted(held - needed)} in the source that "
             "the target lacks: mark padding and copies with `heads`."

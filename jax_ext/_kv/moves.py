@@ -31,6 +31,7 @@ class Strides(NamedTuple):
     leaf: Pair = (0, 0)
     page: Pair = (0, 0)
     part: Pair = (0, 0)
+    start: Pair = (0, 0)  # Taken once, to the range of a leaf that a layout covers.
 
 
 class Move(NamedTuple):

@@ -9,7 +9,14 @@ from collections.abc import Hashable, Iterable
 from math import gcd, prod
 from typing import NamedTuple
 
-from jax_ext._kv.description import Description, Leaf, heads_by_rank, local_shape, page_size
+from jax_ext._kv.description import (
+    Description,
+    Leaf,
+    covered_shape,
+    heads_by_rank,
+    local_shape,
+    page_size,
+)
 from jax_ext._kv.matching import Delivery, check_match, deliveries
 from jax_ext._kv.moves import Loop, Move, Pair, Route, Strides, make_move, strides_of
 
@@ -30,6 +37,7 @@ class _Family(NamedTuple):
     leaves: list[int]
     itemsize: int
     shapes: tuple[dict[str, int], dict[str, int]]  # On a source and a target rank.
+    ranges: tuple[dict[str, list[int]], dict[str, list[int]]]  # Their layouts' `part`.
     in_slot: dict[str, int]  # The shape of one bundle.
     bundles: int  # The most on one rank.
     routes: tuple[list[Route], list[Route]]  # Of the send and the receive.
@@ -73,7 +81,7 @@ def plan_copy(leaves: list[Leaf]) -> tuple[Move, ...]:
 
 
 def _look(leaf: Leaf) -> Hashable:
-    return leaf["itemsize"], tuple(leaf["shape"].items())
+    return leaf["itemsize"], str([leaf["shape"], leaf["heads"], leaf["part"]])
 
 
 def _alike(looks: Iterable[Hashable]) -> list[list[int]]:
@@ -86,13 +94,16 @@ def _alike(looks: Iterable[Hashable]) -> list[list[int]]:
 def _family(source: Description, target: Description, mode: str, leaves: list[int]) -> _Family:
     sent, wanted = source["leaves"][leaves[0]], target["leaves"][leaves[0]]
     size, found = deliveries(heads_by_rank(source, sent), heads_by_rank(target, wanted))
-    order = (sent if mode == "put" else wanted)["shape"]
+    order = covered_shape(sent if mode == "put" else wanted)
     changed = {"head": size, "token": page_size(source)}
     in_slot = {axis: changed.get(axis, n) for axis, n in order.items() if axis != "page"}
     bundles, send, recv = _routes(found, mode)
     shapes = local_shape(source, sent), local_shape(target, wanted)
     delivered = len({(d.source, d.source_bundle, d.target) for d in found})
-    return _Family(leaves, sent["itemsize"], shapes, in_slot, bundles, (send, recv), delivered)
+    ranges = sent["part"], wanted["part"]
+    return _Family(
+        leaves, sent["itemsize"], shapes, ranges, in_slot, bundles, (send, recv), delivered
+    )
 
 
 def _routes(found: list[Delivery], mode: str) -> tuple[int, list[Route], list[Route]]:
@@ -125,6 +136,7 @@ def _move(family: _Family, cache_end: int, tokens: int, offset: int, slot_bytes:
         leaf=ends(0, family.bundles * family.bundle_bytes),
         page=ends(cache["page"], slot_bytes),
         part=ends(cache.get("token", 0) * tokens, slot.get("token", 0) * tokens),
+        start=ends(sum(cache[a] * start for a, (start, _) in family.ranges[cache_end].items()), 0),
     )
     move = make_move(family.leaves, family.itemsize, loops, strides)
     return move._replace(offset=offset, routes=tuple(family.routes[cache_end]))

@@ -16,7 +16,7 @@ class Status(IntEnum):
 
     OK = STATUSES["OK"]
     NOT_READY = STATUSES["NOT_READY"]
-    """The request has not been sent yet, or is already received or released."""
+    """The request has not been sent yet, or is already received or released, or is idle."""
     TIMEOUT = STATUSES["TIMEOUT"]
     """The request did not come within the link's timeout."""
     EVICTED = STATUSES["EVICTED"]
@@ -31,3 +31,5 @@ class Status(IntEnum):
     """An index out of range, a target listed twice, or a page of which nothing was sent."""
     BROKEN = STATUSES["BROKEN"]
     """A rank is missing or disagrees, or the link is closed."""
+    CANCELLED = STATUSES["CANCELLED"]
+    """The request was cancelled before this send, which took no room."""

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from jax_ext._kv.description import Description
 from jax_ext._kv.directory import SOURCE, TARGET
+from jax_ext._runtime import Kv
 from jax_ext._setup.group import checked_timeout
-
-_MAX_CAPACITY = 2**24
 
 
 class Terms(NamedTuple):
@@ -24,8 +23,13 @@ class Terms(NamedTuple):
         return TARGET if self.mode == "put" else SOURCE
 
     @property
-    def largest_request(self) -> int:
-        return max(self.capacity, self.host_capacity)
+    def holders(self) -> int:
+        """The ranks that have a share of one lane's buffer."""
+        return self.side(self.holder)["ranks"]
+
+    @property
+    def lanes(self) -> int:
+        return self.target["replicas"]
 
     def side(self, side: int) -> Description:
         return self.source if side == SOURCE else self.target
@@ -33,6 +37,11 @@ class Terms(NamedTuple):
     def checked(self) -> "Terms":
         if self.mode not in ("put", "get"):
             raise ValueError(f'mode is {self.mode!r}. Pass "put" or "get".')
+        if self.lanes * self.holders > Kv.MAX_HOLDERS:
+            raise ValueError(
+                f"the link would have {self.holders} buffers for each of {self.lanes} replicas, "
+                f"and the limit is {Kv.MAX_HOLDERS} in all. Make a link for each group of replicas."
+            )
         return self._replace(
             capacity=_pages("capacity", self.capacity, 1),
             host_capacity=_pages("host_capacity", self.host_capacity, 0),
@@ -43,6 +52,6 @@ class Terms(NamedTuple):
 def _pages(name: str, count: int, least: int) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"{name} is {count!r}. Pass a whole number of source pages.")
-    if not least <= count <= _MAX_CAPACITY:
-        raise ValueError(f"{name} is {count}. Pass {least} to {_MAX_CAPACITY} source pages.")
+    if not least <= count <= Kv.MAX_CAPACITY:
+        raise ValueError(f"{name} is {count}. Pass {least} to {Kv.MAX_CAPACITY} source pages.")
     return int(count)

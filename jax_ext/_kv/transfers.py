@@ -2,32 +2,72 @@
 
 from typing import Any
 
+from jax_ext._kv.description import pool_size
 from jax_ext._kv.directory import SOURCE, TARGET
 from jax_ext._kv.indices import scratch
 from jax_ext._kv.moves import Pair
+from jax_ext._kv.plan import Plan
+from jax_ext._kv.terms import Terms
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.op import Op
+from jax_ext._runtime import Kv
+
+
+def sizes_of(side: int, terms: Terms, plan: Plan) -> dict[str, Any]:
+    """The settings that decide how much scratch memory a side's calls need."""
+    return {
+        "side": side,
+        "capacity": (terms.capacity, terms.host_capacity),
+        "parts": plan.parts,
+        "replicas": (terms.source["replicas"], terms.lanes),
+        "pool": pool_size(terms.side(side)),
+    }
+
+
+def most_pieces(*, side: int, capacity: Pair, parts: Pair, replicas: Pair, pool: int) -> int:
+    """In any call. No two pieces have the same slot and part, or in a receive the same target."""
+    if side == SOURCE:
+        return sum(capacity) * replicas[TARGET]
+    return min(sum(capacity) * parts[SOURCE], pool * parts[TARGET])
 
 
 def _results(
-    operands: Named, *, side: int, capacity: Pair, parts: Pair, pool: int, **settings: Any
+    operands: Named,
+    *,
+    side: int,
+    capacity: Pair,
+    parts: Pair,
+    replicas: Pair,
+    pool: int,
+    **settings: Any,
 ) -> Named:
-    (length,) = operands["pages"].shape
+    count, length = operands["request"].size, operands["pages"].shape[-1]
+    most = most_pieces(side=side, capacity=capacity, parts=parts, replicas=replicas, pool=pool)
     if side == SOURCE:
-        most = min(length, max(capacity))  # Pages that are sent, and so requests that are evicted.
-        return scratch(listed=most, pieces=most)
-    listed_parts = min(length, pool) * parts[TARGET]
-    pieces = min(listed_parts, max(capacity) * parts[SOURCE])
-    found = min(-(-length * parts[TARGET] // parts[SOURCE]), max(capacity))
-    return scratch(listed=length, pieces=pieces) | {"found": (found,)}
+        listed = min(length, max(capacity))  # Pages of an entry, and so requests that it evicts.
+        pieces, notes = min(count * listed, most), min(count * listed, max(capacity))
+    else:
+        if count > 1 and pool * parts[TARGET] >= 2**31:
+            raise ValueError("recv_kv: a pool of 2**31 tokens takes one request in a call.")
+        pieces = min(count * length * parts[TARGET], most)
+        notes = count * min(-(-length * parts[TARGET] // parts[SOURCE]), max(capacity))
+        # Each entry of a window has a set of its own, and then one set has all the pieces.
+        listed = length if count == 1 else max(min(count, Kv.WINDOW) * (length + 1), pieces)
+    return scratch(listed=listed, pieces=pieces) | {
+        "status": operands["request"].shape,
+        "notes": (notes, Kv.NOTE_WORDS),
+        "tickets": (replicas[TARGET], 2),
+    }
 
 
-# Neither the status nor another leaf takes on the axes of size 1 that a leaf varies over.
-_INDICES = "pages", "request"
-_FOLLOWS = {"status": _INDICES, "cache": _INDICES}
+def _op(name: str, indices: tuple[str, ...], *, returns_cache: bool) -> Op:
+    """Neither the status nor another leaf takes on the axes of size 1 that a leaf varies over."""
+    follows = dict.fromkeys(["status", *["cache"] * returns_cache], (*indices, "replica"))
+    return Op(name, _results, sharded=["cache"], follows=follows)
 
-SEND = Op("send_kv", _results, sharded=["cache"], follows=_FOLLOWS)
+
+SEND = _op("send_kv", ("pages", "request", "to"), returns_cache=True)
 # For a program of its own, where returning a cache that is not donated would copy it.
-SEND_ONLY = Op("send_kv_only", _results, sharded=["cache"], follows={"status": _INDICES})
-RECEIVE = Op("recv_kv", _results, sharded=["cache"], follows=_FOLLOWS)
+SEND_ONLY = _op("send_kv_only", ("pages", "request", "to"), returns_cache=False)
+RECEIVE = _op("recv_kv", ("pages", "request"), returns_cache=True)
 RELEASE = Op("release_kv", _results)

@@ -5,23 +5,31 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jax_ext._kv.closing import plan_closing
-from jax_ext._kv.description import pool_size
 from jax_ext._kv.directory import SOURCE, TARGET, Directory, Presence
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.terms import Terms
+from jax_ext._kv.transfers import most_pieces, sizes_of
 from jax_ext._runtime import JaxDevice, Kv, Segment
 from jax_ext._setup import memory
 from jax_ext._setup.group import Group
 from jax_ext._setup.members import close_together
-from jax_ext._setup.processes import OtherJob, Process, ProcessTeam, is_local, meet, process_of
+from jax_ext._setup.processes import Process, ProcessTeam, is_local, meet, process_of
 from jax_ext._setup.room import Need, least_nbytes, require_memory
 from jax_ext._setup.topology import warn_unless_promised
 
 # A side's ranks wait for their first, which may itself wait a whole timeout for a request.
 _GRACE_SECONDS = 0.5
 
-Devices = Mapping[int, Sequence[JaxDevice]]  # By side.
+Devices = Mapping[int, Sequence[JaxDevice]]
+"""By side, one replica after another. A link between hosts has this job's side alone."""
+
+
+class Buffer(NamedTuple):
+    """One holder's share of one lane, in one tier."""
+
+    segment: Segment
+    device: JaxDevice
 
 
 class Wiring(NamedTuple):
@@ -29,28 +37,33 @@ class Wiring(NamedTuple):
     groups: dict[int, Group]  # By side.
     releaser: int
     """The side that runs this process's `release`. All of a side's processes choose alike."""
+    buffers: Sequence[Buffer] = ()  # By tier, lane and holder.
 
 
-def wire(terms: Terms, plan: Plan, layouts: dict[int, KVLayout], other: OtherJob | None) -> Wiring:
-    """`layouts` lacks the side that `other` has. It may raise `Unreachable`."""
-    devices: dict[int, Sequence[JaxDevice]] = {s: layout._devices for s, layout in layouts.items()}
-    if other:
-        devices[1 - min(layouts)] = other.devices
-    held = [side for side in (SOURCE, TARGET) if any(map(is_local, devices[side]))]
+def wire(
+    terms: Terms,
+    plan: Plan,
+    layouts: dict[int, KVLayout],
+    devices: Devices,
+    team: ProcessTeam | None = None,
+) -> Wiring:
+    """`layouts` lacks a side that another job has. It may raise `Unreachable`."""
+    held = [side for side in sorted(devices) if any(map(is_local, devices[side]))]
     if not held:
         return Wiring(None, {}, SOURCE)
-    team = other.team if other else _meet(terms, devices)
+    team = team or _meet(terms, devices)
     groups: dict[int, Group] = {}
     try:
         with team.all_or_none():
-            directory = _build(terms, plan, {s: layouts[s] for s in held}, devices, team, groups)
+            layouts = {side: layouts[side] for side in held}
+            directory, buffers = _build(terms, plan, layouts, devices, team, groups)
     except BaseException:
         close_together(*(group.members for group in groups.values()))
         raise
     team.on_death(functools.partial(_report_death, directory, devices))
     plan_closing(directory, {side: group.members for side, group in groups.items()}, team)
-    sources, targets = (set(map(process_of, devices[side])) for side in (SOURCE, TARGET))
-    return Wiring(directory, groups, SOURCE if sources & targets else held[0])
+    sources, targets = (set(map(process_of, devices.get(side, ()))) for side in (SOURCE, TARGET))
+    return Wiring(directory, groups, SOURCE if sources & targets else held[0], buffers)
 
 
 def _meet(terms: Terms, devices: Devices) -> ProcessTeam:
@@ -68,9 +81,15 @@ def _build(
     devices: Devices,
     team: ProcessTeam,
     groups: dict[int, Group],
-) -> Directory:
-    _require_memory(terms, plan, devices, team)
-    attachments = _share_memory(terms, plan, devices, team)
+) -> tuple[Directory, list[Buffer]]:
+    users = list(dict.fromkeys(device for side in sorted(devices) for device in devices[side]))
+    needs = _needs(terms, plan, devices, set(map(process_of, users)) <= set(team.neighbours))
+    flags = [Need(d, _group_bytes(terms, plan, side)) for side in devices for d in devices[side]]
+    what = f"a KVLink with capacity={terms.capacity} and host_capacity={terms.host_capacity}"
+    require_memory(team, what, [*(need for alike in needs for need in alike), *flags])
+    shared = [buffer for alike in needs for buffer in _allocate(alike, users, team)]
+    warn_unless_promised(team, users)
+    attachments = [each.segment for each in shared]
     for side, layout in layouts.items():
         groups[side] = Group(
             layout._mesh,
@@ -78,44 +97,47 @@ def _build(
             nbytes=_group_bytes(terms, plan, side),
             timeout=terms.timeout + _GRACE_SECONDS,
             attachments=lambda device: attachments,
-            terms=terms._replace(timeout=0),
+            numbered=True,
+            terms=(terms._replace(timeout=0), len(devices)),
         )
     team.gather()  # Either both sides have a link, or neither.
-    own = next(filter(is_local, [*devices[TARGET], *devices[SOURCE]]))
-    led = [side for side in layouts if is_local(devices[side][0])]
-    return Directory(attachments[0], attachments[1], own, led)
+    own = next(filter(is_local, [*devices.get(TARGET, ()), *users]))
+    led: dict[int, list[int]] = {}
+    for side in layouts:
+        for replica, first in enumerate(devices[side][:: terms.side(side)["ranks"]]):
+            if is_local(first):
+                led.setdefault(side, []).append(replica)
+    sources = terms.source["replicas"] if SOURCE in devices else 1
+    board, lanes = attachments[0], attachments[1 : 1 + terms.lanes]
+    return Directory(lanes, board, own, sources, led), shared[1 + terms.lanes :]
 
 
-def _require_memory(terms: Terms, plan: Plan, devices: Devices, team: ProcessTeam) -> None:
-    needs = [Need(devices[TARGET][0], Kv.directory_bytes(terms.capacity, terms.host_capacity))]
-    for holder in devices[terms.holder]:
-        needs.append(Need(holder, terms.capacity * plan.slot_bytes))
-        needs.append(Need(holder, terms.host_capacity * plan.slot_bytes, host=True))
-    needs += [Need(d, _group_bytes(terms, plan, side)) for side in devices for d in devices[side]]
-    what = f"a KVLink with capacity={terms.capacity} and host_capacity={terms.host_capacity}"
-    require_memory(team, what, needs)
+def _needs(terms: Terms, plan: Plan, devices: Devices, one_host: bool) -> list[list[Need]]:
+    """The attachments in the kernels' order (ffi/core/kv/arguments.cc), in lists of equal ones."""
+
+    def replica(side: int, lane: int) -> Sequence[JaxDevice]:
+        side = side if side in devices else 1 - side
+        ranks = terms.side(side)["ranks"]
+        return devices[side][lane % terms.side(side)["replicas"] * ranks :][:ranks]
+
+    lanes, relayed = range(terms.lanes), len(devices) == 1
+    nbytes = max(Kv.directory_bytes(terms.capacity, terms.host_capacity), Kv.BOARD_BYTES)
+    needs = [[Need(replica(TARGET, 0)[0], Kv.BOARD_BYTES, one_host)]]
+    needs += [[Need(replica(TARGET, lane)[0], nbytes, relayed)] for lane in lanes]
+    for host, capacity in (False, terms.capacity), (True, terms.host_capacity):
+        for ranks in [replica(terms.holder, lane) for lane in lanes if capacity]:
+            # A job that is not the holder's spreads its copies of their buffers over its own ranks.
+            owners = [ranks[i * len(ranks) // terms.holders] for i in range(terms.holders)]
+            alike = [Need(owner, capacity * plan.slot_bytes, host) for owner in owners]
+            needs += [alike] if len(ranks) >= terms.holders else [[need] for need in alike]
+    return needs
 
 
-def _share_memory(terms: Terms, plan: Plan, devices: Devices, team: ProcessTeam) -> list[Segment]:
-    """The directory, the board, each holder's device tier, and its host tier if there is one."""
-    users = list(dict.fromkeys([*devices[SOURCE], *devices[TARGET]]))
-
-    def allocate(owners: Sequence[JaxDevice], nbytes: int, host: bool = False) -> list[Segment]:
-        segments = memory.allocate(owners, users, nbytes, host=host, team=team)
-        memory.probe(team, dict.fromkeys(owners, users), dict(zip(owners, segments, strict=True)))
-        return segments
-
-    holders = devices[terms.holder]
-    segments = allocate(
-        devices[TARGET][:1], Kv.directory_bytes(terms.capacity, terms.host_capacity)
-    )
-    one_host = set(map(process_of, users)) <= set(team.neighbours)
-    segments += allocate(devices[TARGET][:1], Kv.BOARD_BYTES, host=one_host)
-    segments += allocate(holders, terms.capacity * plan.slot_bytes)
-    if terms.host_capacity:
-        segments += allocate(holders, terms.host_capacity * plan.slot_bytes, host=True)
-    warn_unless_promised(team, users)
-    return segments
+def _allocate(alike: list[Need], users: list[JaxDevice], team: ProcessTeam) -> list[Buffer]:
+    owners = [need.owner for need in alike]
+    segments = memory.allocate(owners, users, alike[0].nbytes, host=alike[0].host, team=team)
+    memory.probe(team, dict.fromkeys(owners, users), dict(zip(owners, segments, strict=True)))
+    return list(map(Buffer, segments, owners))
 
 
 def _report_death(directory: Directory, devices: Devices, dead: Process) -> None:
@@ -126,7 +148,4 @@ def _report_death(directory: Directory, devices: Devices, dead: Process) -> None
 
 def _group_bytes(terms: Terms, plan: Plan, side: int) -> int:
     """Enough for the first rank to hand the pieces of any call to the others."""
-    pieces = terms.largest_request
-    if side == TARGET:
-        pieces = min(pieces * plan.parts[SOURCE], pool_size(terms.target) * plan.parts[TARGET])
-    return least_nbytes(bulk=Kv.work_bytes(pieces))
+    return least_nbytes(bulk=Kv.inbox_bytes(most_pieces(**sizes_of(side, terms, plan))))

@@ -113,3 +113,8 @@ def require_placement(op: str, group: Group | None, ctx: Any) -> None:
             f"{op} runs under a mesh with the group {strangers.pop()} along {group.axes}, but was "
             f"set up for {group.slices}. Use the mesh that the workspace or link was made with."
         )
+    if group.numbered and slices(mesh, group.axes) != group.slices:
+        raise ValueError(
+            f"{op} runs under a mesh with the replicas {slices(mesh, group.axes)}, but was set up "
+            f"for {group.slices}, in that order. Use the mesh that the link was made with."
+        )

@@ -40,6 +40,7 @@ class Group:
       timeout: the deadline of every wait, in seconds.
       attachments: gives, for a local device, further segments that its kernels see and keep alive.
       by_host: kernels exchange only among the ranks of one host, which `hosts` then lists.
+      numbered: a program must have all the slices, in their order.
       terms: whatever else its programs count on.
       vet: may refuse the ranks, in every process alike, before anything is allocated.
     """
@@ -53,6 +54,7 @@ class Group:
         timeout: float,
         attachments: Attachments = lambda device: (),
         by_host: bool = False,
+        numbered: bool = False,
         terms: object = None,
         vet: Callable[[ProcessTeam, PeersByDevice], None] = lambda team, peers_of: None,
     ) -> None:
@@ -60,7 +62,7 @@ class Group:
         free_pinned_memory()
         self.mesh, self.axes, self.nbytes, self.timeout = mesh, axes, nbytes, timeout
         self.size = size_of(mesh, axes)
-        self.slices = slices(mesh, axes)
+        self.slices, self.numbered = slices(mesh, axes), numbered
         team = meet(mesh.devices.flat, timeout, "a group")
         self.spans_processes = not team.alone
         self.members = Members(team)

@@ -80,4 +80,4 @@ class Stats(NamedTuple):
     """Requests that went to the host tier."""
     evictions: int
     refusals: int
-    """Sends whose status was not OK."""
+    """Requests whose send was not OK."""
