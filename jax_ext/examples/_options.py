@@ -46,7 +46,10 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("as a prefill job and a decode job").add_argument
     add("--role", choices=["prefill", "decode"], help="run this side only")
-    add("--address", default="generate", help="the name they meet at (default: %(default)s)")
+    text = "a name on this host, or the HOST:PORT that decode listens at (default: %(default)s)"
+    add("--address", default="generate", help=text)
+    text = "the secret that both jobs need with HOST:PORT (default: $JAX_EXT_AUTHKEY)"
+    add("--authkey-file", metavar="FILE", help=text)
     add = parser.add_argument_group("as one of a job's processes").add_argument
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     add("--processes", type=count, metavar="N")

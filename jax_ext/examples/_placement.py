@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,6 +22,8 @@ def asked_degrees(options: argparse.Namespace) -> dict[str, int | None]:
 
 
 def start_jax(options: argparse.Namespace) -> None:
+    if options.role:
+        meeting_place(options)  # A mistake shows before the model is loaded.
     needed = sum(asked or DEFAULT_DEGREE for asked in asked_degrees(options).values())
     # Used only where there is no GPU.
     jax.config.update("jax_num_cpu_devices", -(-needed // (options.processes or 1)))
@@ -49,12 +53,33 @@ def choose_devices(options: argparse.Namespace) -> dict[str, Sequence[Any]]:
     return chosen
 
 
+def meeting_place(options: argparse.Namespace) -> dict[str, Any]:
+    """The address and key of two jobs. The key is no argument, which other users could read."""
+    key = os.environb.get(b"JAX_EXT_AUTHKEY", b"").strip()
+    if options.authkey_file:
+        key = Path(options.authkey_file).read_bytes().strip()
+    found = re.fullmatch(r"\[?(.+?)\]?:(\d+)", options.address)
+    if found and key:
+        return {"address": (found[1], int(found[2])), "authkey": key}
+    # Without a key, "decode:1" is a name.
+    if options.authkey_file or (found and re.search(r"[.:]|^localhost$", found[1])):
+        raise ValueError(
+            "jobs on two hosts need --address HOST:PORT, and the same secret in JAX_EXT_AUTHKEY or "
+            "in the file that --authkey-file names"
+        )
+    return {"address": options.address}
+
+
 def link_sides(
     options: argparse.Namespace, layouts: dict[str, jx.KVLayout], capacity: int
 ) -> jx.KVLink:
-    if options.role == "prefill":
-        return jx.connect_kv(options.address, source=layouts["prefill"])
-    if options.role == "decode":
-        with jx.KVListener(options.address, target=layouts["decode"], capacity=capacity) as door:
-            return door.accept()
-    return jx.KVLink(layouts["prefill"], layouts["decode"], capacity=capacity)
+    if not options.role:
+        return jx.KVLink(layouts["prefill"], layouts["decode"], capacity=capacity)
+    place = meeting_place(options)
+    try:
+        if options.role == "prefill":
+            return jx.connect_kv(**place, source=layouts["prefill"])
+        with jx.KVListener(**place, target=layouts["decode"], capacity=capacity) as listener:
+            return listener.accept()
+    except ImportError as error:  # Of NIXL. The message says how to get it.
+        raise ValueError(error) from None
