@@ -3,6 +3,7 @@
 The choice also goes into the environment, so that subprocesses inherit it.
 """
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -48,6 +49,9 @@ def pytest_configure(config):
         # With fewer threads, dozens of queued multi-device programs hang jax 0.10 and 0.11.
         PJRT_NPROC=str(2 * CPU_DEVICES),
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
+        # NIXL keeps to loopback, and moves bytes as it would between hosts without RDMA.
+        UCX_NET_DEVICES="lo",
+        UCX_TLS="tcp,self" + ",cuda_copy" * on_gpu,
     )
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
     jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
@@ -78,3 +82,5 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --gpu or --split-gpu")
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
+    if item.get_closest_marker("nixl") and not importlib.util.find_spec("nixl"):
+        (pytest.fail if "JAX_EXT_REQUIRE_NIXL" in os.environ else pytest.skip)("needs NIXL")

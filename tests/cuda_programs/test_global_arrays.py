@@ -1,5 +1,7 @@
 """What XLA's CUDA compiler makes of the ops on global arrays: our calls, and no collective."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,3 +72,20 @@ def test_a_donated_cache_is_never_copied(cuda_mesh, kind):
         text = compiled(step, cuda_mesh, mesh, *arguments, donate_argnums=0)
     assert launches(text) == {"custom-call": 2}
     assert "input_output_alias={ {0}: (0, {}" in text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_replicas_with_many_requests_make_one_call_each_way(cuda_mesh, kind):
+    mesh, cache = grid(kind * 2, (2, 1)), np.zeros((64, 4, 4, 32), np.float32)
+    layout, ids = jx.KVLayout(cache, mesh, "tp"), (np.zeros((2, 32), np.int32), P("dp"))
+
+    def step(cache, pages, request, to):
+        cache, received = jx.recv_kv(cache, pages, link, request=request)
+        return jx.send_kv(cache, pages, link, request=request, to=to), received
+
+    arguments = (cache, P("dp", None, "tp")), (np.zeros((2, 32, 8), np.int32), P("dp")), ids, ids
+    with jx.KVLink(layout, layout, capacity=8) as link:
+        text = compiled(step, cuda_mesh, mesh, *arguments, donate_argnums=0)
+    assert our_calls(text) == {"recv_kv": 1, "send_kv": 1}
+    assert "input_output_alias={ {0}: (0, {}" in text
+    assert not re.search(r"f32\S* copy\(", text)

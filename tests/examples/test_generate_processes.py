@@ -10,7 +10,8 @@ from helpers import run_script
 from plain_llama import PlainLlama
 from processes.jobs import free_address, job_environment, local_device_ids
 
-from jax_ext.examples import _checkpoint
+from jax_ext.examples import _checkpoint, _options
+from jax_ext.examples._placement import meeting_place
 
 PROMPTS = ["a", "a prompt that fills more than one page"]
 STEPS = 5
@@ -81,3 +82,20 @@ def test_a_decode_job_does_not_take_the_pages_of_another_prompt(tiny_model):
     _, decode = run_together(tiny_model(), jobs, returncode=None)
     assert (decode.returncode, decode.stdout) == (1, "")
     assert "could not receive prompt 0, which the prefill side must have too" in decode.stderr
+
+
+def test_the_address_and_the_key(monkeypatch, tmp_path):
+    def place(*arguments):
+        return meeting_place(_options.parse(["--role=decode", *arguments]))
+
+    monkeypatch.delenv("JAX_EXT_AUTHKEY", raising=False)
+    (file := tmp_path / "key").write_text("in a file\n")
+    assert place("--address=decode:1") == {"address": "decode:1"}
+    for arguments in ["--address=127.0.0.1:9"], [f"--authkey-file={file}"]:
+        with pytest.raises(ValueError, match="HOST:PORT, and the same secret"):
+            place(*arguments)
+    monkeypatch.setenv("JAX_EXT_AUTHKEY", "set")
+    assert place() == {"address": "generate"}
+    assert place("--address=decode:1") == {"address": ("decode", 1), "authkey": b"set"}
+    given = place("--address=[::1]:9", f"--authkey-file={file}")
+    assert given == {"address": ("::1", 9), "authkey": b"in a file"}

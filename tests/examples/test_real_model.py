@@ -5,12 +5,14 @@ float32, greedy, 24 tokens, with end-of-text not a stop.
 """
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import run_python
 from plain_llama import PlainLlama
+from processes.jobs import free_address
 
 from jax_ext.examples import _checkpoint, _options
 from jax_ext.examples.generate import generate
@@ -24,10 +26,30 @@ GOLDEN = json.loads((Path(__file__).parent / "smollm2_greedy.json").read_text())
     [(3, 2), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(1, 3), (3, 1), (2, 4)])],
 )
 def test_the_command_reproduces_transformers(prefill, decode):
-    arguments = [f"--prefill-tp={prefill}", f"--decode-tp={decode}", "--max-new-tokens=24"]
-    arguments += ["--ignore-eos", "--json", *(f"--prompt={case['prompt']}" for case in GOLDEN)]
-    bare = {"JAX_NUM_CPU_DEVICES": None, "PJRT_NPROC": None}
-    done = run_python("-m", "jax_ext.examples.generate", *arguments, env=bare, deadline=600)
+    assert_golden(run_command(f"--prefill-tp={prefill}", f"--decode-tp={decode}"))
+
+
+@pytest.mark.nixl
+def test_two_hosts_reproduce_transformers(tmp_path):
+    (tmp_path / "key").write_text("a secret\n")
+    both = "--prefill-tp=1", "--decode-tp=2", f"--address={free_address()}"
+    with ThreadPoolExecutor() as pool:
+        prefill = pool.submit(
+            run_command, "--role=prefill", *both, JAX_EXT_HOST="a", JAX_EXT_AUTHKEY="a secret"
+        )
+        key = f"--authkey-file={tmp_path / 'key'}"
+        assert_golden(run_command("--role=decode", *both, key, JAX_EXT_HOST="b"))
+    assert prefill.result().stdout == ""
+
+
+def run_command(*arguments, **environment):
+    arguments += "--max-new-tokens=24", "--ignore-eos", "--json"
+    arguments += tuple(f"--prompt={case['prompt']}" for case in GOLDEN)
+    bare = {"JAX_NUM_CPU_DEVICES": None, "PJRT_NPROC": None} | environment
+    return run_python("-m", "jax_ext.examples.generate", *arguments, env=bare, deadline=600)
+
+
+def assert_golden(done):
     for got, want in zip(json.loads(done.stdout), GOLDEN, strict=True):
         np.testing.assert_allclose(got.pop("logprobs"), want["logprobs"], atol=2e-4, rtol=0)
         assert got == {name: want[name] for name in ("prompt", "generated_ids", "text")}

@@ -1,4 +1,4 @@
-"""A KV link in NumPy, a token at a time. It shares no code with the library."""
+"""One lane of a KV link in NumPy, a token at a time. It shares no code with the library."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -19,15 +19,30 @@ def by_token(array, dims):
     return array.transpose([names.index(name) for name in order])
 
 
+def head_maps(heads, dims):
+    """One for each leaf, from one list for all that have heads, or from a tuple of them."""
+    return heads if isinstance(heads, tuple) else [heads if "head" in d else None for d in dims]
+
+
 @dataclass
 class Cache:
     arrays: list
     dims: list
-    heads: list | None = None
+    heads: list | tuple | None = None
+    part: dict | None = None
 
     @cached_property
     def views(self):
-        return [by_token(array, dims) for array, dims in zip(self.arrays, self.dims, strict=True)]
+        part = self.part or {}
+        return [
+            by_token(array[tuple(part.get(axis, slice(None)) for axis in dims.split())], dims)
+            for array, dims in zip(self.arrays, self.dims, strict=True)
+        ]
+
+    def replica(self, index, count):
+        """Views of its pages."""
+        pages = slice(index * self.pool // count, (index + 1) * self.pool // count)
+        return Cache(self.arrays, self.dims, self.heads, {"page": pages} | (self.part or {}))
 
     @cached_property
     def pool(self):
@@ -40,8 +55,7 @@ class Cache:
     def cells(self, pages):
         """Yields ((token of the request, leaf, model's head), view, index) for listed pages."""
         for leaf, view in enumerate(self.views):
-            mapped = self.heads is not None and "head" in self.dims[leaf].split()
-            heads = self.heads if mapped else range(view.shape[2])
+            heads = head_maps(self.heads, self.dims)[leaf] or range(view.shape[2])
             for position, page in enumerate(pages):
                 for token, at in np.ndindex(view.shape[1:3]):
                     if page >= 0 and heads[at] >= 0:
@@ -56,11 +70,16 @@ class Waiting:
     cells: dict
 
 
+def without(ring, request):
+    """Its place stays taken."""
+    return deque([None if each == request else each for each in ring], maxlen=ring.maxlen)
+
+
 class Link:
     def __init__(self, capacity, mode="put", host_capacity=0):
         self.capacity, self.mode = {"device": capacity, "host": host_capacity}, mode
         self.waiting = {}  # Oldest first.
-        self.evicted = deque(maxlen=capacity)
+        self.evicted, self.cancelled = deque(maxlen=capacity), deque(maxlen=capacity)
         self.counts = Counter()
 
     def used(self, tier):
@@ -79,6 +98,9 @@ class Link:
             return Status.TOO_LARGE
         if request in self.waiting:
             return Status.DUPLICATE
+        if request in self.cancelled:
+            self.cancelled = without(self.cancelled, request)
+            return Status.CANCELLED
         free = {tier: total - self.used(tier) for tier, total in self.capacity.items()}
         old = iter(list(self.waiting) if self.mode == "get" else [])
         passed = []
@@ -121,8 +143,13 @@ class Link:
 
     def release(self, request):
         self.waiting.pop(request, None)
-        forgotten = [None if each == request else each for each in self.evicted]
-        self.evicted = deque(forgotten, maxlen=self.evicted.maxlen)
+        self.evicted = without(self.evicted, request)
+
+    def cancel(self, request):
+        if request not in self.waiting:
+            self.cancelled = without(self.cancelled, request)
+            self.cancelled.append(request)
+        self.release(request)
 
     def stats(self):
         return {

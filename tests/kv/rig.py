@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from helpers import assert_same_bits, mesh_of, put
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 from kv import model
 
@@ -24,34 +25,57 @@ class Side:
     """A cache of random bits on `ranks` devices from `first` on, wrapping round if they run out.
 
     `leaves` has (dims, dtype) pairs, and `sizes` the lengths of axes that are not the default.
+    `heads` is a list for all leaves, or a tuple with one for each. With a `grid` of the sizes of
+    the mesh's axes by name, `ranks` is how many devices there are, and `page` is a replica's.
     """
 
     def __init__(
-        self, ranks=1, first=0, *, leaves=((DIMS, jnp.bfloat16),) * 2, heads=None, seed=0, **sizes
+        self,
+        ranks=1,
+        first=0,
+        *,
+        leaves=((DIMS, jnp.bfloat16),) * 2,
+        heads=None,
+        part=None,
+        grid=None,
+        kind=AxisType.Auto,
+        seed=0,
+        **sizes,
     ):
         order = range(ranks) if ranks > jax.device_count() else range(first, first + ranks)
         self.mesh = mesh_of(ranks, order=[i % max(ranks, jax.device_count()) for i in order])
-        self.sizes = {"page": 8, "token": 4, "head": len(heads or range(4)), "dim": 8} | sizes
+        if grid:
+            devices = self.mesh.devices.reshape(tuple(grid.values()))
+            self.mesh = Mesh(devices, tuple(grid), (kind,) * len(grid))
+        self.across = tuple(axis for axis in self.mesh.axis_names if axis != "tp") or None
+        self.replicas = ranks // self.mesh.shape["tp"]
+        self.sizes = {"page": 8, "token": 4, "head": 4, "dim": 8} | sizes
+        self.sizes["page"] *= self.replicas
         self.dims = [dims for dims, _ in leaves]
         self.dtypes = [dtype for _, dtype in leaves]
-        self.specs = [P(*("tp" if a == "head" else None for a in d.split())) for d in self.dims]
-        self.heads = heads
+        axes = {"head": "tp", "page": self.across}
+        self.specs = [P(*map(axes.get, dims.split())) for dims in self.dims]
+        self.heads, self.part = heads, part
         self.random = np.random.default_rng(seed)
         self.refill()
-        self.layout = jx.KVLayout(self.cache, self.mesh, "tp", dims=self.dims, heads=heads)
+        heads = list(heads) if isinstance(heads, tuple) else heads
+        self.layout = jx.KVLayout(
+            self.cache, self.mesh, "tp", dims=self.dims, heads=heads, part=part
+        )
 
     def refill(self):
         """New bits, the same in every copy of a head."""
-        arrays = []
-        for dims, dtype in zip(self.dims, self.dtypes, strict=True):
-            arrays.append(random_bits(self.random, [self.sizes[a] for a in dims.split()], dtype))
+        arrays, maps = [], model.head_maps(self.heads, self.dims)
+        for dims, dtype, heads in zip(self.dims, self.dtypes, maps, strict=True):
+            sizes = self.sizes | ({"head": len(heads)} if heads else {})
+            arrays.append(random_bits(self.random, [sizes[a] for a in dims.split()], dtype))
             view = model.by_token(arrays[-1], dims)
-            for at, head in enumerate(self.heads if self.heads and "head" in dims else []):
-                view[:, :, at] = view[:, :, self.heads.index(head)]
+            for at, head in enumerate(heads or []):
+                view[:, :, at] = view[:, :, heads.index(head)]
         self.load(arrays)
 
     def load(self, arrays):
-        self.twin = model.Cache(arrays, self.dims, self.heads)
+        self.twin = model.Cache(arrays, self.dims, self.heads, self.part)
         self.cache = [put(a.copy(), self.mesh, s) for a, s in zip(arrays, self.specs, strict=True)]
 
     def check(self):
@@ -104,6 +128,11 @@ class Checked:
     def release(self, request):
         self.link.release(request)
         self.twin.release(request)
+        self.check()
+
+    def cancel(self, request):
+        self.link.cancel(request)
+        self.twin.cancel(request)
         self.check()
 
     def check(self):

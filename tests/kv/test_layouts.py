@@ -193,10 +193,10 @@ def test_bad_layouts(cache, options, message):
         layout_of(cache, **options)
 
 
-def test_other_mesh_axes_must_have_size_one():
+def test_replicas_must_divide_the_pages():
     devices_of(4)
-    with pytest.raises(ValueError, match="'dp' has size 2"):
-        jx.KVLayout(shaped(), mesh_of((2, 2), ("dp", "tp")), "tp")
+    with pytest.raises(ValueError, match="length 7, which the mesh's 2 replicas do not divide"):
+        jx.KVLayout(shaped(7, 4, 4, 8), mesh_of((2, 2), ("dp", "tp")), "tp")
 
 
 @both_modes

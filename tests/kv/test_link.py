@@ -237,8 +237,8 @@ def test_a_side_that_stops_with_the_lock_breaks_the_link(stuck):
     with checked(capacity=4, timeout=0.3) as rig:
         assert rig.send([3], 1) == Status.OK
         assert rig.recv([0], 2) == Status.NOT_READY
-        segment, device = rig.link._directory.segment, rig.link._directory.device
-        native(device).write(segment, 64 + 4 * stuck, ints(1).tobytes())
+        segment, device = rig.link._directory.segments[0], rig.link._directory.device
+        native(device).write(segment, 8 + 4 * stuck, ints(1).tobytes())
         start = time.monotonic()
         if stuck == SOURCE:
             rig.target.cache, status = rig.link.recv(rig.target.cache, [0], request=1, wait=False)
@@ -256,7 +256,7 @@ def test_sends_that_overlap_have_different_ages():
         assert rig.send([0], 1) == Status.OK
         # The count of finished sends, as a second thread's send finds it while the first copies.
         directory = rig.link._directory
-        native(directory.device).write(directory.segment, 80, bytes(8))
+        native(directory.device).write(directory.segments[0], 0, bytes(8))
         assert rig.send([1], 2) == rig.send([2, 3], 3) == Status.OK
         assert rig.recv([0], 1) == rig.recv([0], 2) == Status.EVICTED
         assert rig.recv([0, 1], 3) == Status.OK

@@ -4,10 +4,12 @@ from random import Random
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import on_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kv import lanes
 from kv.rig import Side, checked
 
 import jax_ext as jx
@@ -26,7 +28,7 @@ def head_maps(draw, heads, ranks):
 
 
 @st.composite
-def side_pairs(draw):
+def side_pairs(draw, replicated=False):
     heads = draw(st.sampled_from([1, 2, 3, 4, 8]))
     sizes = {"dim": draw(st.sampled_from([1, 3, 8, 40, 64])), "kv": 2, "layer": 3}
     page_sizes = [draw(st.sampled_from([1, 2, 3, 4, 8])) for _ in range(2)]
@@ -36,20 +38,31 @@ def side_pairs(draw):
         axes = {"page", "token", "head", *optional}
         axes -= draw(st.sets(st.sampled_from(optional + ["head"] * bool(index))))
         kinds.append((sorted(axes), draw(st.sampled_from(DTYPES)), draw(st.integers(1, 2))))
+    # Only a range of layers may be linked, and each leaf may have its own head map.
+    has_part, layers, by_leaf = draw(st.booleans()), draw(st.integers(1, 3)), draw(st.booleans())
+    kinds = [(sorted({*axes, *["layer"] * has_part}), *rest) for axes, *rest in kinds]
+    counts = [draw(st.integers(1, 5)) if by_leaf else heads for _ in kinds]
     sides = []
     for seed, token in enumerate(page_sizes):
-        ranks = draw(st.integers(1, min(4, jax.device_count())))
-        leaves = []
-        for axes, dtype, copies in kinds:
+        replicas = draw(st.integers(1, min(3, jax.device_count()))) if replicated else 1
+        ranks = draw(st.integers(1, min(4, jax.device_count() // replicas)))
+        leaves, maps = [], ()
+        for (axes, dtype, copies), count in zip(kinds, counts, strict=True):
+            for _ in range(copies):
+                maps += (draw(head_maps(count, ranks)) if "head" in axes else None,)
             order = draw(st.permutations(axes))
             if draw(st.booleans()):
                 order = sorted(order, key=lambda axis: axis == "dim")
             leaves += [(" ".join(order), dtype)] * copies
-        place = {"first": draw(st.integers(0, 4)), "heads": draw(head_maps(heads, ranks))}
-        pool = draw(st.integers(5, 12))
-        sides.append(
-            Side(ranks, leaves=leaves, seed=seed, page=pool, token=token, **place, **sizes)
-        )
+        place = {"first": draw(st.integers(0, 4)), "heads": maps if by_leaf else maps[0]}
+        if has_part:
+            start = draw(st.integers(0, 2))
+            place["part"] = {"layer": slice(start, start + layers)}
+            sizes["layer"] = start + layers + draw(st.integers(0, 1))
+        if replicated:
+            place["grid"] = dict(draw(st.permutations([("dp", replicas), ("tp", ranks)])))
+        place |= {"seed": seed, "page": draw(st.integers(5, 12)), "token": token}
+        sides.append(Side(replicas * ranks, leaves=leaves, **place, **sizes))
     return sides
 
 
@@ -88,6 +101,20 @@ def test_any_layout_reaches_any_layout(sides, mode, data):
         assert random_recv(data.draw, rig, 0, exact=True) == jx.Status.OK
 
 
+@settings(max_examples=5 if on_gpu() else 8)
+@given(side_pairs(replicated=True), st.sampled_from(["put", "get"]), st.data())
+def test_any_replicas_trade_any_entries(sides, mode, data):
+    count, capacity = data.draw(st.integers(2, 6)), data.draw(st.integers(3, 9))
+    random, ids = np.random.default_rng(data.draw(st.integers(0, 2**32))), 6
+    with lanes.lanes(*sides, mode=mode, capacity=capacity) as rig:
+        for _ in range(6):
+            rig.forget("cancel", random.integers(ids), random.integers(rig.target.replicas))
+            lanes.random_send(random, rig, count, 3, ids)
+            rig.source.refill()
+            lanes.random_recv(random, rig, count, 24, ids)
+        assert rig.link.stats().bytes_received > 0
+
+
 # Comparing every byte after each call is a dozen round trips to a GPU.
 @pytest.mark.parametrize("mode", ["put", "get"])
 @settings(max_examples=5 if on_gpu() else 12)
@@ -101,7 +128,7 @@ def test_any_sequence_of_calls(mode, capacity, host_capacity, random, data):
     sides = Side(2), Side(2, 2, seed=1, token=3)
     with checked(*sides, mode=mode, capacity=capacity, host_capacity=host_capacity) as rig:
         for _ in range(40):
-            call = random.choices(["send", "recv", "release"], [6, 3, 1])[0]
+            call = random.choices(["send", "recv", "release", "cancel"], [6, 3, 1, 1])[0]
             request = random.randrange(10)
             if call == "send":
                 random_send(data.draw, rig, request)
@@ -109,7 +136,7 @@ def test_any_sequence_of_calls(mode, capacity, host_capacity, random, data):
             elif call == "recv":
                 random_recv(data.draw, rig, request)
             else:
-                rig.release(request)
+                getattr(rig, call)(request)
         for request in list(rig.twin.waiting):
             assert random_recv(data.draw, rig, request, exact=True) == jx.Status.OK
         assert rig.link.stats().pages_in_use == rig.link.stats().host_pages_in_use == 0

@@ -12,7 +12,7 @@ both_modes = pytest.mark.parametrize("mode", ["put", "get"])
 
 
 def test_the_numbers_are_fixed():
-    names = "OK NOT_READY TIMEOUT EVICTED FULL TOO_LARGE DUPLICATE BAD_INDEX BROKEN"
+    names = "OK NOT_READY TIMEOUT EVICTED FULL TOO_LARGE DUPLICATE BAD_INDEX BROKEN CANCELLED"
     assert [(status.name, int(status)) for status in Status] == [
         (name, number) for number, name in enumerate(names.split())
     ]
