@@ -1,6 +1,6 @@
 """KV transfer beside a contiguous copy of the same bytes.
 
-python benchmarks/kv.py [bandwidth] [copy_pages] [scaling] [eviction] [--json FOLDER]
+python benchmarks/kv.py [bandwidth] [copy_pages] [scaling] [entries] [eviction] [--json FOLDER]
 
 The cache is Llama-3-70B's: 80 layers of K and V, 8 heads of 128, pages of 16 tokens, bfloat16.
 Bandwidth and scaling need 4 devices, and keep the two sides apart if there are 8. The link takes
@@ -12,6 +12,7 @@ import argparse
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 from harness import report
 from kv_caches import Cache, times_of
 
@@ -28,7 +29,7 @@ CASES = {
     "4 to 4, to pages of 64": ({"ranks": 4}, {"ranks": 4, "page_size": 64}),
     "4 to 4, to pages of 4": ({"ranks": 4}, {"ranks": 4, "page_size": 4}),
 }
-REQUESTS = 24
+REQUESTS, ENTRIES = 24, 32
 
 
 def pair(options, source, target, **both):
@@ -109,6 +110,36 @@ def scaling(options):
             }
 
 
+def entries(options):
+    """Calls of one-page requests. With few layers the calls cost more than the bytes."""
+    for layers in options.entry_layers:
+        sides = pair(options, *CASES["4 to 4"], layers=layers, pool_tokens=1024)
+        one, many = (entry_times(*sides, count) for count in (1, ENTRIES))
+        yield {
+            "layers": layers,
+            "send 1 us": one[0],
+            f"send {ENTRIES} us": many[0],
+            "send ratio": many[0] / one[0],
+            "recv 1 us": one[1],
+            f"recv {ENTRIES} us": many[1],
+            "recv ratio": many[1] / one[1],
+            "wrong": one[2] + many[2],
+        }
+
+
+def entry_times(source, target, count, calls=300):
+    pages = [side.shuffled_pages(count * side.page_size) for side in (source, target)]
+    with jx.KVLink(source.layout, target.layout, capacity=calls * count, timeout=5) as link:
+
+        def step(op, listed):
+            ids = np.arange(count, dtype=np.int32)
+            return lambda arrays, i: op(arrays, listed[:, None], link, request=i * count + ids)
+
+        steps = (source, step(jx.send_kv, pages[0])), (target, step(jx.recv_kv, pages[1]))
+        times = times_of(steps, calls, (count,))
+    return *times, target.differences(pages[1], source, pages[0])
+
+
 def eviction(options):
     """Sends of one page into a full link, so that each evicts one request."""
     source, target = pair(options, {"ranks": 1}, {"ranks": 1})
@@ -119,12 +150,15 @@ def eviction(options):
 
 
 def main():
-    suites = {suite.__name__: suite for suite in (bandwidth, copy_pages, scaling, eviction)}
+    suites = {
+        suite.__name__: suite for suite in (bandwidth, copy_pages, scaling, entries, eviction)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", default=list(suites), help=", ".join(suites))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
     parser.add_argument("--modes", nargs="+", choices=["put", "get"], default=["put", "get"])
     parser.add_argument("--layers", type=int, default=80)
+    parser.add_argument("--entry-layers", type=int, nargs="+", default=[2, 8, 32], metavar="N")
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--json", type=Path, metavar="FOLDER")
     options = parser.parse_args()

@@ -103,27 +103,28 @@ def _contiguous_copy_time(mesh, nbytes):
     return times_of([(flat, lambda arrays, i: ([arrays[0] ^ (i + 1)], jnp.int32(0)))], 30)[0]
 
 
-def times_of(steps, calls):
+def times_of(steps, calls, status_shape=()):
     """Microseconds for each `(cache, body)`, where `arrays, status = body(arrays, i)`.
 
     The steps take turns, so that a receive follows its send. Each runs as a loop of `calls` and as
     one a third as long. Both outlast a dispatch, and the difference leaves it out.
     """
     counts = calls // 3, calls
-    programs = compile_all(_loop(*step, count) for count in counts for step in steps)
+    programs = compile_all(_loop(*step, count, status_shape) for count in counts for step in steps)
     caches = [cache for cache, _ in steps] * 2
     samples = [list(map(_time, programs, caches)) for _ in range(7)][2:]
     few, many = np.median(samples, axis=0).reshape(2, -1)
     return (many - few) / (counts[1] - counts[0])
 
 
-def _loop(cache, body, count):
+def _loop(cache, body, count, status_shape):
     def step(i, carry):
         arrays, status = body(carry[0], i)
         return arrays, carry[1] | status
 
     def loop(arrays):
-        return lax.fori_loop(0, count, step, (arrays, jnp.int32(0)), unroll=8 if count > 99 else 1)
+        status = jnp.zeros(status_shape, jnp.int32)
+        return lax.fori_loop(0, count, step, (arrays, status), unroll=8 if count > 99 else 1)
 
     return cache.program(loop).lower(cache.arrays)
 
@@ -133,6 +134,6 @@ def _time(program, cache):
     cache.arrays, status = program(cache.arrays)
     status.block_until_ready()
     elapsed = time.perf_counter() - start
-    assert int(status) == jx.Status.OK, jx.Status(int(status))
+    assert not np.asarray(status).any(), status
     cache.scratch_bytes = program.memory_analysis().temp_size_in_bytes
     return elapsed * 1e6
