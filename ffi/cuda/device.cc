@@ -23,6 +23,7 @@ Device::Device(int ordinal) : jx::Device(ordinal) {
                 fact(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   max_shared_bytes_ = fact(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   shares_host_addresses_ = fact(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);
+  has_rdma_ = fact(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
   JX_DRIVER(cuDevicePrimaryCtxRetain, &context_, device_);
   Current current(context_);
   JX_DRIVER(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
@@ -30,7 +31,7 @@ Device::Device(int ordinal) : jx::Device(ordinal) {
 
 std::shared_ptr<Segment> Device::Allocate(size_t nbytes, Sharing sharing) {
   Current current(context_);
-  return std::make_shared<DeviceSegment>(ordinal_, nbytes, sharing);
+  return std::make_shared<DeviceSegment>(ordinal_, nbytes, sharing, has_rdma_);
 }
 
 std::shared_ptr<Segment> Device::Import(size_t nbytes, const Handle& handle) {

@@ -33,7 +33,7 @@ class Device : public jx::Device {
   CUcontext context_;
   CUstream stream_;  // Our own, which waits for no other.
   int max_shared_bytes_;
-  bool shares_host_addresses_;
+  bool shares_host_addresses_, has_rdma_;
   std::once_flag loaded_;
 };
 

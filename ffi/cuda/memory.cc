@@ -24,16 +24,10 @@ DeviceSegment::DeviceSegment(int ordinal, Sharing sharing) {
             CU_MEM_ALLOC_GRANULARITY_MINIMUM);
 }
 
-DeviceSegment::DeviceSegment(int ordinal, size_t nbytes, Sharing sharing)
+DeviceSegment::DeviceSegment(int ordinal, size_t nbytes, Sharing sharing, bool for_rdma)
     : DeviceSegment(ordinal, sharing) {
   nbytes = RoundUp(nbytes, Max(granularity_, Device::kGranularity));
-  // Without this, a network card cannot reach a link's buffer.
-  CUdevice device;
-  int has_rdma;
-  JX_DRIVER(cuDeviceGet, &device, ordinal);
-  JX_DRIVER(cuDeviceGetAttribute, &has_rdma,
-            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device);
-  properties_.allocFlags.gpuDirectRDMACapable = has_rdma;
+  properties_.allocFlags.gpuDirectRDMACapable = for_rdma;
   CUmemGenericAllocationHandle allocation;
   JX_DRIVER(cuMemCreate, &allocation, nbytes, &properties_, 0);
   Map(allocation, nbytes);

@@ -14,7 +14,8 @@ namespace jx::cuda {
 // The fabric path has run against a fake driver only.
 class DeviceSegment : public Segment {
  public:
-  DeviceSegment(int ordinal, size_t nbytes, Sharing sharing);
+  // Without `for_rdma`, a network card cannot reach it.
+  DeviceSegment(int ordinal, size_t nbytes, Sharing sharing, bool for_rdma);
   DeviceSegment(int ordinal, size_t nbytes, Handle handle);
   ~DeviceSegment() override;
 
