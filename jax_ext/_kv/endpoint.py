@@ -119,7 +119,7 @@ class Endpoint:
         given = [x for x in entries if x is not None]
         key = op, len(given), *settings.values(), "" if op is RELEASE else self._placed(name, cache)
         if not entries.request.size:  # XLA can crash on a shard_map with an empty result.
-            return cache, *[jnp.zeros(entries.request.shape, np.int32)] * 2
+            return cache, *[jax.device_put(entries.request)] * 2
         if key not in self._programs:
             specs = None if op is RELEASE else specs_of(cache, self.layout)
             self._programs[key] = self._program(op, len(given) - 1, settings, specs)

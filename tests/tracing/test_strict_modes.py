@@ -193,3 +193,19 @@ def test_a_tour_of_a_link(mode):
         link.check()
     assert jax.device_get([*statuses, received, *more]) == [jx.Status.OK] * 5
     np.testing.assert_array_equal(target, [values[3], 0 * values[1], values[2], values[3]])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_tour_of_a_link_between_replicas(mode):
+    mesh, values = mesh_of((2, 1), ("dp", "tp")), np.arange(8, dtype=np.float32).reshape(4, 2)
+    cache, to = put(values.copy(), mesh, P("dp")), jax.device_put(np.int32(0))
+    layout, none = jx.KVLayout(cache, mesh, "tp", dims="page dim"), np.zeros((2, 0), int)
+    with under(mode), jx.KVLink(layout, layout, capacity=4, timeout=20) as link:
+        link.cancel(2, replica=0)
+        sent = link.send(cache, [[[0]], [[1]]], request=[[2], [1]], to=to)
+        idle = link.send(cache, none[..., None], request=none, to=0)
+        cache, received = link.recv(cache, [[0], [0]], request=[1, 1], wait=False)
+    statuses = [x.tolist() for x in jax.device_get([sent, idle, received])]
+    ok = jx.Status.OK
+    assert statuses == [[[jx.Status.CANCELLED], [ok]], [[], []], [ok, jx.Status.NOT_READY]]
+    np.testing.assert_array_equal(cache, values[[3, 1, 2, 3]])
