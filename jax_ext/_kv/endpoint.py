@@ -117,12 +117,13 @@ class Endpoint:
 
     def _run(self, name: str, op: Op, cache: Any, entries: Entries, **settings: bool) -> Any:
         given = [x for x in entries if x is not None]
-        key = op, len(given), *settings.values(), "" if op is RELEASE else self._placed(name, cache)
+        form = entries.request.shape[self.replicas > 1 :], len(given) - 1
+        key = op, form, *settings.values(), "" if op is RELEASE else self._placed(name, cache)
         if not entries.request.size:  # XLA can crash on a shard_map with an empty result.
             return cache, *[jax.device_put(entries.request)] * 2
         if key not in self._programs:
             specs = None if op is RELEASE else specs_of(cache, self.layout)
-            self._programs[key] = self._program(op, len(given) - 1, settings, specs)
+            self._programs[key] = self._program(op, *form, settings, specs)
         ambient = not jax.sharding.get_abstract_mesh().empty
         try:
             with (
@@ -153,7 +154,7 @@ class Endpoint:
         return self._place(np.arange(self.replicas, dtype=np.int32)) if self.replicas > 1 else None
 
     def _indices(self, pages: Any, *numbers: Any) -> tuple[Any, ...]:
-        """The pages and then the entries' numbers, in one array if all are on the host.
+        """The pages and then the entries' numbers, in one flat array if all are on the host.
 
         A list on the host is padded, so that few lengths are ever compiled.
         """
@@ -165,7 +166,7 @@ class Endpoint:
             pages[..., :used] = listed
             if packs:
                 rows = [x.reshape(self.replicas, -1) for x in (pages, *numbers)]
-                pages, numbers = np.concatenate(rows, axis=1).reshape(*lead, length), ()
+                pages, numbers = np.concatenate(rows, axis=1).ravel(), ()
         return tuple(map(self._place, (pages, *numbers)))
 
     def _place(self, x: Any) -> Any:
@@ -176,15 +177,17 @@ class Endpoint:
         return jax.make_array_from_callback(x.shape, self._by_replica, x.__getitem__)
 
     def _program(
-        self, op: Op, numbers: int, settings: dict[str, bool], specs: Any
+        self, op: Op, each: tuple[int, ...], numbers: int, settings: dict[str, bool], specs: Any
     ) -> Callable[..., Any]:
         mesh, by_replica = self.layout._mesh, self._by_replica
         shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
 
         def on_rank(cache: Any, indices: Any, replica: Any) -> tuple[Any, ...]:
-            if self.replicas > 1:
-                indices, replica = [x[0] for x in indices], replica[0]
-            entries = Entries(*indices) if len(indices) > 1 else _unpacked(indices[0], numbers)
+            if len(indices) == 1:
+                entries = _unpacked(indices[0], each, numbers)
+            else:
+                entries = Entries(*(x[0] if self.replicas > 1 else x for x in indices))
+            replica = None if replica is None else replica[0]
             cache, status = self.call(op, cache, entries, replica, **settings)
             return cache, *[status[None] if self.replicas > 1 else status] * statuses
 
@@ -204,11 +207,9 @@ class Endpoint:
         )
 
 
-def _unpacked(packed: jax.Array, numbers: int) -> Entries:
-    """It has the shape of lists that are longer by `numbers`, but all lists come first."""
-    *lead, length = packed.shape
-    count = math.prod(lead)
-    starts = [count * (length - numbers + i) for i in range(numbers)]
-    flat = packed.reshape(-1)
-    pages = flat[: starts[0]].reshape(*lead, length - numbers)
-    return Entries(pages, *(flat[start : start + count].reshape(lead) for start in starts))
+def _unpacked(packed: jax.Array, each: tuple[int, ...], numbers: int) -> Entries:
+    """One replica's lists, and then so many arrays of the shape `each`."""
+    count = math.prod(each)
+    starts = range(packed.size - numbers * count, packed.size, count)
+    pages = packed[: starts[0]].reshape(*each, -1)
+    return Entries(pages, *(packed[start : start + count].reshape(each) for start in starts))

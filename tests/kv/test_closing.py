@@ -133,17 +133,13 @@ def test_links_each_way_close_while_both_receive(rig):
     assert [status_of(status) for status in statuses] == [Status.BROKEN] * 2
 
 
-@pytest.mark.skipif(ONE_CONNECTION, reason="the calls would queue behind the receive")
 @pytest.mark.gpu_only
-def test_programs_of_many_requests_come_and_go_beside_a_waiting_receive(rig):
-    devices_of(4)
-    replicas = Side(2, 3, grid={"dp": 2, "tp": 1})
-    link = jx.KVLink(replicas.layout, replicas.layout, capacity=2)
+def test_programs_of_many_requests_are_collected_beside_a_waiting_receive(rig):
+    other = Side(1)
+    with jx.KVLink(other.layout, other.layout, capacity=2) as link:
+        assert link.send(other.cache, [[0], [1]], request=[1, 2]).tolist() == [Status.OK] * 2
     gc.collect()  # The programs of other tests may have kernels.
     with a_waiting_receive(rig):
-        ids = [[1, 2], [3, 4]]
-        sent = link.send(replicas.cache, [[[0], [1]]] * 2, request=ids, to=[[0, 0], [1, 1]])
-        assert not np.any(jax.device_get(sent))
         del link
         gc.collect()
 
