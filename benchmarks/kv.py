@@ -30,6 +30,7 @@ CASES = {
     "4 to 4, to pages of 4": ({"ranks": 4}, {"ranks": 4, "page_size": 4}),
 }
 REQUESTS, ENTRIES = 24, 32
+ENTRY_CALLS = {2: 300, 8: 150, 32: 60, 80: 30}  # By layers.
 
 
 def pair(options, source, target, **both):
@@ -112,9 +113,9 @@ def scaling(options):
 
 def entries(options):
     """Calls of one-page requests. With few layers the calls cost more than the bytes."""
-    for layers in options.entry_layers:
+    for layers, calls in ENTRY_CALLS.items():
         sides = pair(options, *CASES["4 to 4"], layers=layers, pool_tokens=1024)
-        one, many = (entry_times(*sides, count) for count in (1, ENTRIES))
+        one, many = (entry_times(*sides, count, calls) for count in (1, ENTRIES))
         yield {
             "layers": layers,
             "send 1 us": one[0],
@@ -127,7 +128,7 @@ def entries(options):
         }
 
 
-def entry_times(source, target, count, calls=300):
+def entry_times(source, target, count, calls):
     pages = [side.shuffled_pages(count * side.page_size) for side in (source, target)]
     with jx.KVLink(source.layout, target.layout, capacity=calls * count, timeout=5) as link:
 
@@ -158,7 +159,6 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
     parser.add_argument("--modes", nargs="+", choices=["put", "get"], default=["put", "get"])
     parser.add_argument("--layers", type=int, default=80)
-    parser.add_argument("--entry-layers", type=int, nargs="+", default=[2, 8, 32], metavar="N")
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--json", type=Path, metavar="FOLDER")
     options = parser.parse_args()

@@ -27,7 +27,7 @@ from kv_caches import Cache
 import jax_ext as jx
 
 LAYERS, TOKEN_BYTES = 16, 16 * 2 * 8 * 128 * 2
-SEGMENTS = "8K", "1M", "4M", "16M"  # The first is UCX's default.
+SEGMENTS = "1M", "4M", "16M"  # UCX's default, 8K, is far slower.
 
 
 class Process:
