@@ -28,6 +28,7 @@ from jax_ext._logits import (
     share_pages,
     top_k,
     trace_beams,
+    verify,
 )
 from jax_ext._rewrite import Jitted, jit
 from jax_ext._setup.workspace import Workspace
@@ -42,6 +43,7 @@ from jax_ext._spec.results import (
     Sample,
     Stats,
     TopK,
+    Verified,
 )
 
 __all__ = [
@@ -60,6 +62,7 @@ __all__ = [
     "Stats",
     "Status",
     "TopK",
+    "Verified",
     "Workspace",
     "all_gather",
     "all_reduce",
@@ -81,4 +84,5 @@ __all__ = [
     "share_pages",
     "top_k",
     "trace_beams",
+    "verify",
 ]

@@ -129,6 +129,8 @@ class AllReduce:
 class Logits:
     LONGEST_LIST: int
     MOST_PARTS: int
+    FINDING_WORDS: int
+    WIDEST_NUCLEUS_PASS: int
     @staticmethod
     def digest_shapes(width: int, /) -> dict[str, tuple[int, ...]]: ...
 

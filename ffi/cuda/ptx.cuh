@@ -155,6 +155,11 @@ JX_DEVICE float Log2Approximate(float x) {
   return x;
 }
 
+JX_DEVICE float MaxOrNaN(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // The 128 bytes here may become anything, and need never be written back to memory.
 JX_DEVICE void DiscardLine(void* address) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
@@ -162,6 +167,10 @@ JX_DEVICE void DiscardLine(void* address) {
 
 JX_DEVICE void PrefetchToL1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+JX_DEVICE void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // The two halves of `Grid::starts_early`.

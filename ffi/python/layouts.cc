@@ -10,7 +10,8 @@
 #include "core/kv/move.h"
 #include "core/kv/plan.h"
 #include "core/logits/fragments.h"
-#include "core/logits/row_block.h"
+#include "core/logits/nucleus_pass.h"
+#include "core/logits/verify.h"
 #include "cpu/kv/host_party.h"
 #include "python/bindings.h"
 
@@ -26,6 +27,8 @@ struct Kv {};
 void BindLogits(nb::class_<Logits> c) {
   c.attr("LONGEST_LIST") = logits::kLongestList;
   c.attr("MOST_PARTS") = logits::kMostParts;
+  c.attr("FINDING_WORDS") = sizeof(logits::Finding) / sizeof(uint32_t);
+  c.attr("WIDEST_NUCLEUS_PASS") = logits::kWidestNucleusPass;
   c.def_static("digest_shapes", [](int width) {
     const auto shape = logits::DigestShape::Of(width);
     nb::dict shapes;

@@ -6,6 +6,7 @@ from jax_ext._logits.log_probs import log_probs
 from jax_ext._logits.merge import merge_logits
 from jax_ext._logits.sample import sample
 from jax_ext._logits.top_k import beam_step, top_k
+from jax_ext._logits.verify import verify
 
 __all__ = [
     "beam_step",
@@ -17,4 +18,5 @@ __all__ = [
     "share_pages",
     "top_k",
     "trace_beams",
+    "verify",
 ]

@@ -13,9 +13,11 @@ from jax_ext._primitive.global_arrays import PerRank, run
 from jax_ext._primitive.region import dimensions, spec_of
 from jax_ext._primitive.workspace import region_for
 from jax_ext._setup.workspace import Workspace
+from jax_ext._spec.drafts import draft_arguments
 from jax_ext._spec.logits_arguments import (
     SamplingSettings,
     beam_arguments,
+    known_off,
     one_a_row,
     row_keys,
     sample_settings,
@@ -38,10 +40,22 @@ def with_keys(op: PerRank, *, keys: Any, **arguments: Any) -> Any:
     """A single key is split here, over the rows of all devices."""
     call = _Logits(op, **arguments)
     given = [arguments[name] for name in SamplingSettings._fields]
-    settings = sample_settings(call.logits, *given)._asdict()
-    if isinstance(arguments["temperature"], int | float) and arguments["temperature"] == 0:
-        del settings["temperature"]  # As a constant, it chooses the greedy kernel.
+    settings = _still_traced(sample_settings(call.logits, *given), given)
     return call.run(keys=row_keys(keys, call.logits), **settings)
+
+
+def with_drafts(op: PerRank, *, drafts: Any, keys: Any, **arguments: Any) -> Any:
+    """A request's positions stay on one device."""
+    call = _Logits(op, **arguments)
+    given = [arguments[name] for name in SamplingSettings._fields]
+    drafts, settings = draft_arguments(call.logits, drafts, arguments["draft_logits"], *given)
+    keys = row_keys(keys, call.logits)
+    return call.run(drafts.ndim - 1, drafts=drafts, keys=keys, **_still_traced(settings, given))
+
+
+def _still_traced(settings: SamplingSettings, given: list[Any]) -> dict[str, Array]:
+    """The others stay constants, which choose the kernel."""
+    return {name: x for name, x in settings._asdict().items() if name not in known_off(*given)}
 
 
 def by_requests(op: PerRank, *, scores: Any, **arguments: Any) -> Any:
@@ -69,7 +83,9 @@ class _Logits:
     def run(self, split_ndim: int | None = None, /, **per_row: Array) -> Any:
         """Each of `per_row` is a scalar or has an entry a row."""
         leading = self.logits.ndim - 1
-        rows = self._region.rows(self.logits, split_ndim or leading)
+        rows = self._region.rows(self.logits, leading if split_ndim is None else split_ndim)
         specs = {name: rows.spec if jnp.ndim(x) else PartitionSpec() for name, x in per_row.items()}
         specs["logits"] = spec_of([*dimensions(rows.spec, leading), self._region.global_axes])
+        if self._arguments.get("draft_logits") is not None:
+            specs["draft_logits"] = specs["logits"]
         return run(self._op, self._region, self._arguments | per_row, specs, rows)

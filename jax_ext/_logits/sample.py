@@ -1,24 +1,30 @@
 """Sampling without gathering the vocabulary."""
 
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.interpreters import partial_eval
 from jax.typing import ArrayLike
 
 from jax_ext import reference
 from jax_ext._logits.digest import per_row, scratch
 from jax_ext._logits.global_arrays import with_keys
+from jax_ext._logits.settings import SettingsOp
 from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.global_arrays import on_global_arrays
-from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve
+from jax_ext._runtime import Logits
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.logits_arguments import (
-    SamplingSettings,
+    Logprobs,
+    Order,
     key_words,
+    known_off,
     list_length,
+    one_of,
     sample_settings,
     softcap_value,
     vocabulary,
@@ -41,10 +47,12 @@ def sample(
     min_p: ArrayLike = 0.0,
     softcap: float | None = None,
     num_logprobs: int = 0,
+    order: Order = "min_p_first",
+    logprobs: Logprobs = "raw",
 ) -> Sample:
     """Draws a token for each row, exactly, for any k and any nucleus.
 
-    The order is softcap, temperature, min-p, top-k, top-p. The four settings other than `softcap`
+    Softcap comes first, then the temperature, then the filters. The temperature and the filters
     are traced, as scalars or one a row. With its own key, a row draws the same token at any
     number of ranks and in any batch.
 
@@ -59,11 +67,15 @@ def sample(
       min_p: drops the tokens that are under this fraction as likely as the first.
       softcap: turns a logit x into `softcap * tanh(x / softcap)`, and leaves -inf.
       num_logprobs: how many of the best tokens to list, up to 1,024.
+      order: "min_p_first" is min-p, top-k, top-p, as in vLLM. "min_p_last" is top-k, top-p, min-p,
+        as in Transformers. With "joint", as in SGLang, each filter sees the whole distribution.
+      logprobs: "raw" ones are after softcap and before temperature. "sampled" ones are of the
+        distribution that was drawn from, and -inf outside the filters.
 
     Returns:
       `token` and its `logprob`, both `[...]`, and `top_ids` and `top_logprobs`, both
-      `[..., num_logprobs]` or None. Log-probabilities are those after softcap and before
-      temperature. A row with a NaN, or with nothing above -inf, gives -1 and NaN.
+      `[..., num_logprobs]` or None. A row with a NaN, or with nothing above -inf, gives -1 and
+      NaN.
 
     Example:
       token = jx.sample(y @ w_head, keys, ws, temperature=0.8, top_p=0.9).token
@@ -74,46 +86,70 @@ def sample(
     if group is None:
         return reference.sample(
             logits, keys, axes, vocab_size=vocab, softcap=softcap, num_logprobs=num_logprobs,
-            **settings,
+            order=order, logprobs=logprobs, **settings,
         )  # fmt: skip
     listed = list_length("num_logprobs", num_logprobs, 0, vocab)
-    greedy = isinstance(temperature, int | float) and temperature == 0 and not listed
+    off = known_off(temperature, top_k, top_p, min_p)
+    greedy = "temperature" in off and not listed
+    # With no words of the keys, greedy has their checks and types, but XLA need not split one.
+    words = key_words(keys, logits)[..., : 0 if greedy else None]
     results = (_greedy_op if greedy else _op)(
         group,
-        {"logits": logits, "keys": key_words(keys, logits), **settings},
+        {"logits": logits, "keys": words, **settings},
         vocab=vocab,
         softcap=softcap_value(softcap) or None,
         listed=listed,
+        filters="none" if greedy else _filters(off, logits.shape[-1] * ws.size),
+        order=one_of("order", order, Order),
+        logprobs=one_of("logprobs", logprobs, Logprobs),
     )
     return Sample(*(results[name] for name in Sample._fields))
 
 
-def _results(operands: Named, *, vocab: int, softcap: float | None, listed: int) -> Named:
-    logits = operands["logits"]
-    return scratch(logits, "summaries", "maxima", "ceilings") | {
+def _filters(off: Collection[str], columns: int) -> str:
+    """Which of them the kernel must provide for."""
+    on = {"top_k", "top_p", "min_p"}.difference(off)
+    if on == {"top_p"} and columns <= Logits.WIDEST_NUCLEUS_PASS:
+        return "top_p"
+    return "any" if on else "none"
+
+
+def _results(operands: Named, *, listed: int, filters: str, logprobs: str, **_: Any) -> Named:
+    logits, weighed = operands["logits"], logprobs != "unused"
+    two_launches = weighed or filters == "any"
+    digest = scratch(logits, "summaries", "maxima", "ceilings") if two_launches else {}
+    return digest | {
         "token": per_row(logits),
-        "logprob": per_row(logits),
+        "logprob": per_row(logits) if weighed else None,
         "top_ids": per_row(logits, listed) if listed else None,
         "top_logprobs": per_row(logits, listed) if listed else None,
     }
 
 
-class _SampleOp(Op):
-    """A setting stays a scalar, which costs no launch, unless vmap makes it differ between rows."""
+def _prune(used: Sequence[bool], *context: Any) -> Any:
+    """JAX's rule for dead code: a call does no work for unused lists or log-probabilities."""
+    eqn = context[-1]
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    static: CallParams = eqn.params["static"]
+    operands, settings = static.named([x.aval for x in eqn.invars]), static.settings
 
-    def _batch(self, operands: Sequence[Any], dims: Sequence[Any], *, static: CallParams) -> Any:
-        names = sorted(static.named(operands))
-        logits, mapped = operands[names.index("logits")], dims[names.index("logits")] == 0
-        shape = (len(operands[dims.index(0)]), *logits.shape[mapped:-1])
-        operands, dims = list(operands), list(dims)
-        for i in map(names.index, SamplingSettings._fields):
-            if dims[i] is not None:
-                operands[i] = lax.broadcast_in_dim(operands[i], shape, range(operands[i].ndim))
-            elif operands[i].ndim:
-                operands[i], dims[i] = jnp.broadcast_to(operands[i], shape), 0
-        return super()._batch(operands, dims, static=static)
+    def names() -> list[str]:
+        return sorted(name for name, x in _results(operands, **settings).items() if x is not None)
+
+    outvars = dict(zip(names(), eqn.outvars, strict=True))
+    wanted = set(itertools.compress(outvars, used))
+    if not wanted & {"top_ids", "top_logprobs"}:
+        settings["listed"] = 0
+        if "logprob" not in wanted:
+            settings["logprobs"] = "unused"
+    params = {"static": dataclasses.replace(static, items=tuple(settings.items()))}
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=list(map(outvars.get, names())), params=params
+    )
 
 
-_op = _SampleOp("sample", _results, sharded=["logits"], rows=["logits", "keys"])
+_op = SettingsOp("sample", _results, sharded=["logits"], rows=["logits", "keys"])
 # The same results from a smaller kernel, where the temperature is a constant 0.
-_greedy_op = _SampleOp("sample_greedy", _results, sharded=["logits"], rows=["logits", "keys"])
+_greedy_op = SettingsOp("sample_greedy", _results, sharded=["logits"], rows=["logits", "keys"])
+partial_eval.dce_rules[_op.primitive] = partial_eval.dce_rules[_greedy_op.primitive] = _prune

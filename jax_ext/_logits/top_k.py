@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jax_ext import reference
 from jax_ext._logits.digest import per_row, scratch
 from jax_ext._logits.global_arrays import by_requests, by_rows
-from jax_ext._primitive.axes import varying_axes
+from jax_ext._primitive.axes import require_same_on_all
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.op import Op
@@ -71,11 +71,7 @@ def beam_step(
     _, axes = resolve("beam_step", ws)
     vocab = vocabulary(logits, ws.size, vocab_size)
     scores, k = beam_arguments(logits, scores, vocab, k)
-    if varying := varying_axes(scores) & set(axes):
-        raise TypeError(
-            f"beam_step: scores varies over {tuple(varying)}, but must be the same on every rank "
-            "of the group. Pass it with that axis out of its PartitionSpec."
-        )
+    require_same_on_all("beam_step", "scores", scores, axes)
     (values, ids, _), log_sum = _with_log_sum("beam_step", logits, min(k, vocab), ws, vocab)
     totals = beam_totals(scores, values, values[..., 0], log_sum)
     # All of an ended beam's tokens tie, so its best are the lowest ids.

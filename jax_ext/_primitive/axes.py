@@ -26,3 +26,11 @@ def require_bound(op: str, axes: Axes, size: int) -> None:
 def varying_axes(x: jax.Array) -> frozenset[Hashable]:
     """The mesh axes along which `x` is typed as varying: none without check_vma."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
+def require_same_on_all(op: str, name: str, x: jax.Array, axes: Axes) -> None:
+    if varying := varying_axes(x) & set(axes):
+        raise TypeError(
+            f"{op}: {name} varies over {tuple(varying)}, but must be the same on every rank of the "
+            "group. Pass it with that axis out of its PartitionSpec."
+        )

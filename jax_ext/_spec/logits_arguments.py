@@ -1,7 +1,7 @@
 """The arguments of the logits ops, checked the same way for every transport."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from jax_ext._spec.values import (
 
 LONGEST_LIST = 1024
 LARGEST_VOCABULARY = 2**30
+
+Order = Literal["min_p_first", "min_p_last", "joint"]
+Logprobs = Literal["raw", "sampled"]
 
 
 class SamplingSettings(NamedTuple):
@@ -41,6 +44,12 @@ def static_int(name: str, value: Any, low: int, high: int, why: str) -> int:
     if not low <= number <= high:
         raise ValueError(f"{name}={number} must be from {low} to {high}, {why}")
     return number
+
+
+def one_of(name: str, value: Any, literal: Any) -> str:
+    if not isinstance(value, str) or value not in get_args(literal):
+        raise ValueError(f"{name}={value!r} must be one of {list(get_args(literal))}")
+    return value
 
 
 def vocabulary(logits: Array, ranks: int, vocab_size: int | None) -> int:
@@ -98,18 +107,34 @@ def key_words(keys: Array, logits: Array) -> Array:
 def sample_settings(
     logits: Array, temperature: ArrayLike, top_k: ArrayLike, top_p: ArrayLike, min_p: ArrayLike
 ) -> SamplingSettings:
+    settings = traced_settings(temperature, top_k, top_p, min_p)
+    for name, value in settings._asdict().items():
+        if value.ndim:
+            one_a_row(name, value, logits)
+    return settings
+
+
+def traced_settings(
+    temperature: ArrayLike, top_k: ArrayLike, top_p: ArrayLike, min_p: ArrayLike
+) -> SamplingSettings:
     if isinstance(temperature, int | float) and not temperature >= 0:
         raise ValueError(f"temperature={temperature} must be positive, or 0 for greedy")
-    settings = SamplingSettings(
+    return SamplingSettings(
         as_float32("temperature", temperature),
         as_int32("top_k", top_k),
         as_float32("top_p", top_p),
         as_float32("min_p", min_p),
     )
-    for name, value in settings._asdict().items():
-        if value.ndim:
-            one_a_row(name, value, logits)
-    return settings
+
+
+def known_off(temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
+    """The settings that are Python numbers, and turn off the noise or a filter."""
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    return {
+        name: x
+        for name, x in given.items()
+        if isinstance(x, int | float) and (x >= 1 if name == "top_p" else x <= 0)
+    }
 
 
 def softcap_value(softcap: float | None) -> float:

@@ -38,6 +38,13 @@ class Sample(NamedTuple):
     top_logprobs: Array | None
 
 
+class Verified(NamedTuple):
+    """Each request's accepted drafts, then one new token, then -1, and how many are not -1."""
+
+    tokens: Array
+    count: Array  # type: ignore[assignment]  # It hides the tuple's method.
+
+
 class BeamStep(NamedTuple):
     """The best continuations of each request, best first."""
 

@@ -9,6 +9,7 @@ from jax_ext.reference._all_reduce import (
 )
 from jax_ext.reference._logits import beam_step, log_probs, merge_logits, top_k
 from jax_ext.reference._sample import sample
+from jax_ext.reference._verify import verify
 
 __all__ = [
     "all_gather",
@@ -21,4 +22,5 @@ __all__ = [
     "moe_all_reduce_norm",
     "sample",
     "top_k",
+    "verify",
 ]

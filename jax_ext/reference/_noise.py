@@ -47,9 +47,18 @@ def _stream(words: Array, level: int, count: int) -> Array:
     return lax.collapse(blocks, -2)[..., :count]
 
 
-def _exponential(word: Array) -> Array:
+def _uniform(word: Array) -> Array:
     uniform = ((word >> 4).astype(jnp.float32) + 0.5) * 2.0**-28
-    return -jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24))
+    return jnp.minimum(uniform, 1 - 2.0**-24)
+
+
+def _exponential(word: Array) -> Array:
+    return -jnp.log1p(-_uniform(word))
+
+
+def coin(words: Array) -> Array:
+    """A uniform for each key, independent of its noise, for `verify` to accept a draft by."""
+    return _uniform(_stream(words, 2, 1))[..., 0]
 
 
 def gumbel(words: Array, vocab: int) -> Array:

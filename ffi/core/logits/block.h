@@ -18,19 +18,22 @@ concept LogitsBlockLike = BlockLike<B> && requires(void* address, int n, float x
   { B::Lane() } -> std::same_as<int>;  // This thread's index in its warp.
   B::AwaitDigest();                    // Returns once all that the first launch wrote can be read.
   B::Prefetch(address, n);             // The block will soon read these n bytes.
+  B::PrefetchLine(address);            // This thread's warp will, but from farther off.
   B::Discard(address, n);  // It is done with these, which are whole cache lines. A barrier.
 
-  { B::Larger(x, x) } -> std::same_as<float>;  // If either is NaN, it may give either.
-  { B::Exp2(x) } -> std::same_as<float>;       // Approximate. Subnormals may count as zero.
-  { B::Log2(x) } -> std::same_as<float>;       // Likewise.
-  { B::BitWidth(word) } -> std::same_as<int>;  // As std::bit_width,
-  { B::BitWidth(key) } -> std::same_as<int>;   // for both widths.
+  { B::Larger(x, x) } -> std::same_as<float>;       // If either is NaN, it may give either.
+  { B::LargerOrNaN(x, x) } -> std::same_as<float>;  // Then this gives a positive NaN.
+  { B::Exp2(x) } -> std::same_as<float>;            // Approximate. Subnormals may count as zero.
+  { B::Log2(x) } -> std::same_as<float>;            // Likewise.
+  { B::BitWidth(word) } -> std::same_as<int>;       // As std::bit_width,
+  { B::BitWidth(key) } -> std::same_as<int>;        // for both widths.
 
   // On the block's shared memory. The first returns the old value.
   { B::AtomicAdd(&word, word) } -> std::same_as<uint32_t>;
   B::AtomicMax(&word, word);
 
   // Over the warp.
+  { B::Ballot(true) } -> std::same_as<uint32_t>;  // A bit for each lane's vote.
   { B::WarpMax(word) } -> std::same_as<uint32_t>;
   { B::WarpSum(x) } -> std::same_as<float>;
   // Over each 1, 2 or 4 neighbouring lanes, as the second argument says.

@@ -3,34 +3,20 @@
 // launch works from those.
 #pragma once
 
+#include "core/logits/filters.h"
 #include "core/logits/shard.h"
 
 namespace jx::logits {
-
-// A traced setting: one value for all rows, or one a row.
-template <class T>
-struct PerRow {
-  const T* values = nullptr;
-  int stride = 0;
-
-  static PerRow Of(const Buffer& buffer) { return {buffer.as<T>(), buffer.count() > 1}; }
-  JX_HOST_DEVICE T operator[](int row) const { return values[row * stride]; }
-};
-
-JX_HOST_DEVICE float UsableTemperature(float temperature) {
-  return fminf(fmaxf(temperature, 1e-30f), 1e30f);
-}
-
-// 2 to the power of this times a logit is exp(logit / temperature).
-JX_HOST_DEVICE float ExponentScale(float temperature) {
-  return kLog2E / UsableTemperature(temperature);
-}
 
 struct Digest {
   Shard shard;
   PerRow<float> temperature;  // Absent unless sampling.
   RowKeys keys;               // Likewise.
   bool lists;                 // Whether the op lists the best tokens of every row.
+  bool tempered_only;         // Whether a row's tempered mass will do for both.
+  // If present, a row whose top-k is from 1 to `longest_k` needs neither its mass nor ceilings.
+  PerRow<int> top_k;
+  int longest_k;
 
   JX_HOST_DEVICE bool KeepsMaxima(float temperature) const { return lists || temperature > 0; }
 };
@@ -50,17 +36,21 @@ JX_DEVICE float TileMass(const Tile<Block, kOnce>& tile, float shift, float scal
 }
 
 // Run by one warp. `kOnce` is for logits that would push the digest out of the cache.
+// The row has the temperature of `request`.
 template <LogitsBlockLike Block, bool kOnce = false>
-JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index) {
+JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index, int request) {
   const Row row{digest.shard, row_index};
-  const float temperature = digest.temperature.values ? digest.temperature[row_index] : 0;
+  const float temperature = digest.temperature.values ? digest.temperature[request] : 0;
+  const bool weighed =
+      !digest.top_k.values || uint32_t(digest.top_k[request]) - 1 >= uint32_t(digest.longest_k);
   // A lane makes the ceilings of one strip, so one warp in a few makes them for its neighbours.
   constexpr uint32_t kSpan = Max(1, Block::kLanes / kStripsPerTile);
   const uint32_t span = tile_index / kSpan;
-  const bool noisy = tile_index == Min<int>(span * kSpan + span % kSpan, row.shard.tiles - 1);
+  const bool noisy = digest.keys.length &&
+                     tile_index == Min<int>(span * kSpan + span % kSpan, row.shard.tiles - 1);
   const Noise noise = noisy ? digest.keys[row_index] : Noise{};
   Tile<Block, kOnce> tile(row, tile_index);
-  if (noisy && temperature > 0) {
+  if (noisy && weighed && temperature > 0) {
     JX_UNROLL
     for (int i = 0; i < int(kSpan) * kStripsPerTile; i += Block::kLanes) {
       const int strip = span * kSpan * kStripsPerTile + i + Block::Lane();
@@ -80,21 +70,25 @@ JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index) {
     Block::StoreChunkMaxima(quads, row.maxima() + tile_index * kChunksPerTile);
   }
   top = FromOrdered(Block::WarpMax(Ordered(top)));
+  const int top_id = ~Block::WarpMax(~uint32_t(tile.IdWith(top)));
 
-  int offset = kTile;
-  JX_UNROLL
-  for (int i = tile.kSize - 1; i >= 0; i--) {
-    if (tile.logits[i] == top) offset = tile.id(i) - tile.start;
+  if (!weighed || (digest.tempered_only && temperature == 0)) {
+    float any = tile.logits[0];
+    JX_UNROLL
+    for (float logit : tile.logits) any = Block::LargerOrNaN(any, logit);
+    const float mass = Block::Ballot(any != any) ? NaN() : top > -INFINITY;
+    if (Block::Lane() == 0) row.summaries()[tile_index] = {top, top_id, mass, mass};
+    return;
   }
-  const int top_id = ~Block::WarpMax(~uint32_t(tile.start + offset));
-
   if (top == INFINITY) {
     JX_UNROLL
     for (float& logit : tile.logits) logit = Finite(logit);
   }
-  const float shift = ShiftFor(top), mass = TileMass(tile, shift, kLog2E);
   const bool tempered = temperature > 0 && temperature != 1;
-  const float tempered_mass = tempered ? TileMass(tile, shift, ExponentScale(temperature)) : mass;
+  const float shift = ShiftFor(top);
+  const float tempered_mass = TileMass(tile, shift, tempered ? ExponentScale(temperature) : kLog2E);
+  const float mass =
+      tempered && !digest.tempered_only ? TileMass(tile, shift, kLog2E) : tempered_mass;
   if (Block::Lane() == 0) row.summaries()[tile_index] = {top, top_id, mass, tempered_mass};
 }
 

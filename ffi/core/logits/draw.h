@@ -1,69 +1,87 @@
 // Drawing a token: of those that the filters keep, the one with the best logit plus noise.
 #pragma once
 
-#include "core/logits/digest.h"
-#include "core/logits/list.h"
+#include "core/logits/distribution.h"
 
 namespace jx::logits {
-
-// One row's distribution. Tokens are passed about as keys of their logit and id.
-struct Distribution {
-  Noise noise;
-  LogitsSummary whole;
-  float inverse_temperature, exponent_scale;
-  float top_p;
-  Key floor;  // From min-p, and from a top-k too long to list.
-
-  JX_HOST_DEVICE float Scaled(float logit) const {
-    return (fminf(logit, kLargest) - whole.shift()) * inverse_temperature;
-  }
-  template <LogitsBlockLike Block>
-  JX_DEVICE float Weight(float logit) const {
-    return Block::Exp2((fminf(logit, kLargest) - whole.shift()) * exponent_scale);
-  }
-  // Min-p. Beside a large shift the sum can round down to a logit that is well under the ratio.
-  JX_HOST_DEVICE Key FloorOfRatio(float ratio, float temperature) const {
-    const float log_ratio = logf(ratio);
-    const float least = whole.shift() + UsableTemperature(temperature) * log_ratio;
-    return FloorAt(least) + (Key(Scaled(least) < log_ratio - 0x1p-12f) << 32);
-  }
-  // A token stays if the mass ahead of it is under this.
-  JX_HOST_DEVICE float Limit(float mass) const { return top_p < 1 ? top_p * mass : INFINITY; }
-};
 
 // Draws from the first `count` tokens of the list.
 template <LogitsBlockLike Block>
 JX_DEVICE Key DrawFromList(const RowBlock<Block>& block, const Distribution& from, int count) {
-  const Item* items = block.scratch.items;
-  const ThreadRange<Block> mine(count);
-  float own = 0;
-  JX_NO_UNROLL
-  for (int i = mine.begin; i < mine.end; i++) {
-    if (items[i].key >= from.floor) own += from.Weight<Block>(items[i].logit);
-  }
-  auto [ahead, total] = Block::PrefixSum(own);
-
   Key best = 0;  // A score and a place in the list.
-  JX_NO_UNROLL
-  for (int i = mine.begin; i < mine.end; i++) {
-    const Item item = items[i];
-    if (i > 0 && !(item.key >= from.floor && ahead < from.Limit(total))) break;
+  auto limit = [&](float mass) { return from.LimitOfList(mass); };
+  ForEachKept(block, from, count, limit, [&](int i, const Item& item, float) {
     best = Max(best, KeyOf(from.Scaled(item.logit) + from.noise.Of<Block>(item.id()), i));
-    ahead += from.Weight<Block>(item.logit);
+  });
+  return block.scratch.items[IdOf(Block::Best(best))].key;
+}
+
+// Lists the chunks in which a token at or above `floor` may score `least`, in powers of 2.
+template <LogitsBlockLike Block>
+JX_DEVICE int ListContenders(const RowBlock<Block>& block, const Distribution& from, Key floor,
+                             float least) {
+  return ListChunks<Block, true>(block, floor, [&](const Strip& strip, int c) {
+    return Noise::MayReach(strip.ceilings, c, strip.maxima.of[c] - from.whole.shift(),
+                           from.exponent_scale, least);
+  });
+}
+
+// Draws from a support that is known, and returns the token with its logit. `handicap(id, logits,
+// scores)` may lower the scores of the four tokens from `id`. If it leaves none above -inf, the
+// result is 0.
+template <LogitsBlockLike Block, class Handicap>
+JX_DEVICE Key DrawFromSupport(const RowBlock<Block>& block, const Distribution& from,
+                              const Support& support, Handicap handicap) {
+  Item* marks = block.scratch.marks;
+  float least = kLn2 * (Block::Log2(support.mass) - 4);
+  JX_NO_UNROLL
+  for (int tries = 1; block.team.ok(); tries++) {
+    Item own{};
+    const int listed = ListContenders(block, from, support.floor, least * kLog2E);
+    ForEachListedQuad(block, listed, [&](int id, const float (&logits)[4]) {
+      float scores[4];
+      from.noise.OfQuad<Block>(id, scores);
+      JX_UNROLL
+      for (int i = 0; i < 4; i++) scores[i] += from.Scaled(logits[i]);
+      handicap(id, logits, scores);
+      JX_UNROLL
+      for (int i = 0; i < 4; i++) {
+        const Key key = KeyOf(scores[i], id + i);
+        const bool runs = scores[i] > -INFINITY && KeyOf(logits[i], id + i) >= support.floor;
+        if (runs && key > own.key) own = {key, logits[i], 0};
+      }
+    });
+    const Key first = Block::Best(own.key);
+    if (first ? own.key == first : Block::Thread() == 0) marks[0] = own;
+    Block::Sync();
+    Item best = marks[0];
+    Block::Sync();
+    if (block.team.ranks() > 1) {
+      block.team.Gather(best, marks);
+      JX_NO_UNROLL
+      for (int rank = 0; rank < block.team.ranks(); rank++) {
+        if (marks[rank].key > best.key) best = marks[rank];
+      }
+      Block::Sync();
+    }
+    // Every token that could beat a score of `least` has been seen.
+    if (best.key && ValueOf(best.key) >= least) return KeyOf(best.logit, best.id());
+    if (least == -INFINITY) break;
+    least = best.key ? ValueOf(best.key) : tries < 3 ? least - 3 : -INFINITY;
   }
-  return items[IdOf(Block::Best(best))].key;
+  return 0;
 }
 
 inline constexpr int kRunners = 8;
+
+// At most 2^field tokens are expected to score log2(mass) - field, and none with chance e^-2^field.
+inline constexpr float kField = 3;
 
 // Lists the best scores of at least `least`, in powers of 2, among the tokens at or above `floor`.
 template <LogitsBlockLike Block>
 JX_DEVICE int ListRunners(const RowBlock<Block>& block, const Distribution& from, Key floor,
                           float least) {
-  const int listed = ListChunks<Block, true>(block, floor, [&](const Strip& strip, int c) {
-    return Noise::MayReach(strip.ceilings, c, strip.maxima.of[c] - from.whole.shift(),
-                           from.exponent_scale, least);
-  });
+  const int listed = ListContenders(block, from, floor, least);
   auto scores = [&](int id, const float (&logits)[4], Key(&keys)[4]) {
     float noise[4];
     from.noise.OfQuad<Block>(id, noise);
@@ -98,32 +116,28 @@ JX_DEVICE Floors Leaders(const Item* runners, int count) {
 // The nucleus is a prefix of the sorted order, so its best score beats that of every token ahead
 // of it: it is the first leader to have little enough mass ahead. If none of these has, the
 // nucleus lies wholly ahead of the last, and the race is run again there.
-template <LogitsBlockLike Block>
-JX_DEVICE Key DrawByRace(const RowBlock<Block>& block, const Distribution& from) {
+//
+// `find_leaders(floor, least)` is as `ListRunners` and `Leaders`, and gives 0 if nothing ran.
+template <LogitsBlockLike Block, class FindLeaders, class MassFrom>
+JX_DEVICE Key Race(const Team<Block>& team, const Distribution& from, Allowance allowance,
+                   FindLeaders find_leaders, MassFrom mass_from) {
   const Key top = from.whole.key();
-  auto mass_from = [&](const Floors& floors) {
-    return block.MassFrom(floors, from.whole.shift(), from.exponent_scale);
-  };
   Key floor = from.floor;
-  float mass = from.whole.tempered_mass;
-  if (floor > FloorAt(-INFINITY)) mass = mass_from({floor, floor, floor}).of[0];
-  const float limit = from.Limit(mass);
+  const float limit = allowance.limit;
+  float mass = allowance.mass;
   if (limit <= 1) return top;
 
-  // At most 2^field tokens are expected to score log2(mass) - field, and none with chance
-  // e^-2^field.
-  float field = 3;
+  float field = kField;
   JX_NO_UNROLL
-  while (block.team.ok()) {
-    const int count = ListRunners(block, from, floor, Block::Log2(mass) - field);
-    if (count == 0) {
-      field += 3;
+  while (team.ok()) {
+    const Floors leaders = find_leaders(floor, Block::Log2(mass) - field);
+    const Key first = leaders.of[0];
+    if (!first) {
+      field += kField;
       continue;
     }
-    const Key first = KeyOf(block.scratch.items[0].logit, block.scratch.items[0].id());
     if (first == top || mass - from.Weight<Block>(ValueOf(first)) < limit) return first;
-    const Floors leaders = Leaders(block.scratch.items, count);
-    const Masses ahead = mass_from({first + 1, leaders.of[1] + 1, leaders.of[2] + 1});
+    const Masses ahead = mass_from(Floors{first + 1, leaders.of[1] + 1, leaders.of[2] + 1});
     Key winner = 0;
     JX_UNROLL
     for (int i = kFloors - 1; i >= 0; i--) winner = ahead.of[i] < limit ? leaders.of[i] : winner;
@@ -132,6 +146,18 @@ JX_DEVICE Key DrawByRace(const RowBlock<Block>& block, const Distribution& from)
     mass = ahead.of[kFloors - 1];
   }
   return top;
+}
+
+template <LogitsBlockLike Block>
+JX_DEVICE Key DrawByRace(const RowBlock<Block>& block, const Distribution& from) {
+  return Race(
+      block.team, from, AllowanceOfRow(block, from),
+      [&](Key floor, float least) {
+        return Leaders(block.scratch.items, ListRunners(block, from, floor, least));
+      },
+      [&](const Floors& floors) {
+        return block.MassFrom(floors, from.whole.shift(), from.exponent_scale);
+      });
 }
 
 }  // namespace jx::logits

@@ -10,8 +10,8 @@
 namespace jx::logits {
 
 // Runs `fill(next)`, where `next()` hands out places from `start` on. Returns the first place left.
-template <LogitsBlockLike Block, class Fill>
-JX_DEVICE int Append(Scratch& scratch, int start, Fill fill) {
+template <LogitsBlockLike Block, class Memory, class Fill>
+JX_DEVICE int Append(Memory& scratch, int start, Fill fill) {
   if (Block::Thread() == 0) scratch.count = start;
   Block::Sync();
   fill([&] { return int(Block::AtomicAdd(&scratch.count, 1)); });
@@ -78,6 +78,23 @@ JX_DEVICE int ListChunks(const RowBlock<Block>& block, Key floor, Wanted wanted)
   });
 }
 
+// Calls `body(id, logits)` for each four tokens of the `listed` chunks, or of all chunks if there
+// was no room to list them.
+template <LogitsBlockLike Block, class Body>
+JX_DEVICE void ForEachListedQuad(const RowBlock<Block>& block, int listed, Body body) {
+  const Row& row = block.row;
+  const bool all = listed > kListedChunks;
+  const int quads = (all ? row.shard.tiles * kChunksPerTile : listed) * (kChunk / 4);
+  JX_NO_UNROLL
+  for (int quad = Block::Thread(); quad < quads; quad += Block::Threads()) {
+    const int id =
+        all ? row.shard.origin + 4 * quad : block.scratch.chunks[quad / 4] + quad % 4 * 4;
+    float logits[4];
+    row.Load<Block>(id, 0, logits);
+    body(id, logits);
+  }
+}
+
 // Lists the best k tokens of the row whose keys are at or above `floor`, and returns their number.
 // They lie in the `listed` chunks. `keys(id, logits, keys)` makes the keys of the four tokens from
 // `id`, or 0 for one that is out.
@@ -85,15 +102,9 @@ template <LogitsBlockLike Block, class Keys>
 JX_DEVICE int ListBest(const RowBlock<Block>& block, int k, Key floor, int listed, Keys keys) {
   const Row& row = block.row;
   Scratch& scratch = block.scratch;
-  const bool all = listed > kListedChunks;
-  const int quads = (all ? row.shard.tiles * kChunksPerTile : listed) * (kChunk / 4);
   auto for_each_item = [&](auto body) {
-    JX_NO_UNROLL
-    for (int quad = Block::Thread(); quad < quads; quad += Block::Threads()) {
-      const int id = all ? row.shard.origin + 4 * quad : scratch.chunks[quad / 4] + quad % 4 * 4;
-      float logits[4];
+    ForEachListedQuad(block, listed, [&](int id, const float (&logits)[4]) {
       Key found[4];
-      row.Load<Block>(id, 0, logits);
       keys(id, logits, found);
       uint32_t chosen = 0;
       JX_UNROLL
@@ -104,7 +115,7 @@ JX_DEVICE int ListBest(const RowBlock<Block>& block, int k, Key floor, int liste
         body(Item{Pick(found, i), Pick(logits, i), 0});
         chosen ^= 1 << i;
       }
-    }
+    });
   };
 
   // Ties, or good tokens side by side, can give more than are worth sorting. Once is then enough.

@@ -41,6 +41,14 @@ struct Noise {
     return fmaf(gap, scale, ceiling) >= least + (4096 - 4.01f);
   }
 
+  // The same as a number: no token of chunk c scores more.
+  static JX_HOST_DEVICE float Reach(uint32_t ceilings, int c, float gap, float scale) {
+    return gap * scale + (float(ceilings >> 8 * c & 0xff) / 8 + 4.01f);
+  }
+
+  // A uniform that is independent of the noise, for `verify` to accept a draft by.
+  JX_HOST_DEVICE float Coin() const { return Uniform(Philox(0, 2).words[0]); }
+
   // The noise of the four tokens from `id`, a multiple of 4.
   template <LogitsBlockLike Block>
   JX_DEVICE void OfQuad(int id, float (&noise)[4]) const {
@@ -96,11 +104,12 @@ struct Noise {
   }
 };
 
-// `[rows, length]` words of key, 1 to 4 a row.
+// `[rows, length]` words of key, up to 4 a row.
 struct RowKeys {
   const uint32_t* words = nullptr;
   int length = 0;
 
+  static RowKeys Of(const Buffer& keys) { return {keys.as<uint32_t>(), int(keys.dims.back())}; }
   JX_HOST_DEVICE Noise operator[](int row) const {
     Noise noise;
     JX_UNROLL

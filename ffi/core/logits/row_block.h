@@ -1,7 +1,7 @@
 // A block at work on a row: its shared memory, and the sums that it makes with its team.
 #pragma once
 
-#include "core/logits/shard.h"
+#include "core/logits/masses.h"
 #include "core/logits/team.h"
 
 namespace jx::logits {
@@ -18,14 +18,6 @@ struct alignas(16) Item {
   JX_HOST_DEVICE int id() const { return IdOf(key); }
 };
 
-inline constexpr int kFloors = 3;
-struct Floors {
-  Key of[kFloors];
-};
-struct alignas(16) Masses {
-  float of[4];
-};
-
 // What a rank first tells the others about a row.
 struct RowReport {
   LogitsSummary summary;
@@ -35,6 +27,13 @@ struct RowReport {
 };
 
 inline constexpr int kReportLength = sizeof(RowReport) / sizeof(Vector);
+
+// Some tokens of one member: how many, and the first and last of them.
+struct alignas(16) Extent {
+  Key low, high;
+  int count;
+  uint32_t padding[3];
+};
 
 // Every function that uses a part of this passes a barrier after its last read of it, except that
 // the list in `items` is left for the caller.
@@ -46,6 +45,7 @@ struct Scratch {
     RowReport reports[kMaxRanks];
     Masses masses[kMaxRanks];
     Item marks[kMaxRanks];
+    Extent extents[kMaxRanks];
   };
   LogitsSummary parts[kParts];
   uint32_t count;
@@ -107,48 +107,23 @@ struct RowBlock {
 
   // For each floor, the mass of the tokens at or above it in the whole row. The first is lowest.
   JX_DEVICE Masses MassFrom(const Floors& floors, float shift, float scale) const {
-    Threshold bars[kFloors];
-    JX_UNROLL
-    for (int f = 0; f < kFloors; f++) bars[f] = Threshold::Of(floors.of[f]);
-    Masses sums{};
-    ForEachTile<Block>(row, floors.of[0], team.twin(), team.twins(), [&](const Tile<Block>& tile) {
-      // Which tokens tie with a floor depends on their ids, but changes in one tile at most.
-      auto add = [&](auto place) {
-        Masses part{};
-        JX_UNROLL
-        for (int i = 0; i < tile.kSize; i++) {
-          const float logit = tile.logits[i];
-          const float weight = Block::Exp2((fminf(logit, kLargest) - shift) * scale);
-          JX_UNROLL
-          for (int f = 0; f < kFloors; f++) {
-            if (logit >= bars[f].Least(tile.id(place(i)))) part.of[f] += weight;
-          }
-        }
-        sums = Add(sums, part);
-      };
-      bool changes = false;
-      JX_UNROLL
-      for (Key floor : floors.of) changes |= uint32_t(IdOf(floor)) - tile.start < kTile;
-      changes ? add([](int i) { return i; }) : add([](int) { return 0; });
-    });
-    auto add = [](const Masses& a, const Masses& b) { return Add(a, b); };
-    sums = Block::Reduce(sums, add);
-    if (team.members() == 1) return sums;
-    team.Gather(sums, scratch.masses);
-    sums = {};
+    MassSums sums(floors, shift, scale);
+    ForEachTile<Block>(row, floors.of[0], team.twin(), team.twins(),
+                       [&](const Tile<Block>& tile) { sums.Add(tile); });
+    const AddMasses add;
+    Masses total = Block::Reduce(sums.own(), add);
+    if (team.members() == 1) return total;
+    team.Gather(total, scratch.masses);
+    total = {};
     JX_NO_UNROLL
     for (int member = Block::Lane(); member < team.members(); member += Block::kLanes) {
-      sums = Add(sums, scratch.masses[member]);
+      total = add(total, scratch.masses[member]);
     }
     Block::Sync();
-    return Block::WarpReduce(sums, add);
+    return Block::WarpReduce(total, add);
   }
 
  private:
-  static JX_DEVICE Masses Add(const Masses& a, const Masses& b) {
-    return {a.of[0] + b.of[0], a.of[1] + b.of[1], a.of[2] + b.of[2], 0};
-  }
-
   // Run by a warp, so that the order of the sums does not depend on the size of the block.
   template <class Parts>
   static JX_DEVICE LogitsSummary Combine(Parts parts, int count, float scale) {

@@ -17,22 +17,56 @@ struct ThreadRange {
   }
 };
 
+inline constexpr int kBinsLength = kBins / 4;  // In vectors.
+
 template <LogitsBlockLike Block>
-JX_DEVICE void SumBinsOverRanks(const RowBlock<Block>& block) {
-  constexpr int kLength = kBins / 4;
+JX_DEVICE void SumBinsOverTeam(const RowBlock<Block>& block) {
   Team<Block>& team = block.team;
   uint32_t* bins = block.scratch.bins;
-  team.Send(kLength, [&](int i) { return reinterpret_cast<const Vector*>(bins)[i]; });
+  team.Send(kBinsLength, [&](int i) { return reinterpret_cast<const Vector*>(bins)[i]; });
   Block::Sync();
   JX_NO_UNROLL
-  for (int at = Block::Thread(); at < team.ranks() * kLength; at += Block::Threads()) {
-    const int rank = at / kLength, i = at % kLength;
-    if (rank == team.me()) continue;
-    const Vector counts = team.Receive(rank, i);
+  for (int at = Block::Thread(); at < team.members() * kBinsLength; at += Block::Threads()) {
+    const int member = at / kBinsLength, i = at % kBinsLength;
+    if (member == team.me()) continue;
+    const Vector counts = team.Receive(member, i);
     JX_UNROLL
     for (int j = 0; j < 4; j++) Block::AtomicAdd(&bins[4 * i + j], counts.words[j]);
   }
   team.Agree();
+}
+
+// Has `fill()` add to empty bins, those of the whole team if `shared`. Then finds the bin in which
+// their running sum reaches k, and leaves it in `scratch`. False if there is none.
+template <LogitsBlockLike Block, class Fill>
+JX_DEVICE bool FindBin(const RowBlock<Block>& block, uint32_t k, bool shared, Fill fill) {
+  Scratch& scratch = block.scratch;
+  const ThreadRange<Block> mine(kBins);
+  JX_NO_UNROLL
+  for (int bin = mine.begin; bin < mine.end; bin++) scratch.bins[bin] = 0;
+  Block::Sync();
+  fill();
+  Block::Sync();
+  if (shared) SumBinsOverTeam(block);
+  if (!block.team.ok()) return false;
+
+  uint32_t own = 0;
+  JX_NO_UNROLL
+  for (int bin = mine.begin; bin < mine.end; bin++) own += scratch.bins[bin];
+  auto [before, total] = Block::PrefixSum(own);
+  if (total < k) return false;
+  JX_NO_UNROLL
+  for (int bin = mine.begin; bin < mine.end; bin++) {
+    const uint32_t through = before + scratch.bins[bin];
+    if (before < k && through >= k) {
+      scratch.bin = bin;
+      scratch.before = before;
+      scratch.through = through;
+    }
+    before = through;
+  }
+  Block::Sync();
+  return true;
 }
 
 // A floor with from k to k + `slack` keys at or above it, or `low` if that has fewer than k.
@@ -42,37 +76,16 @@ template <LogitsBlockLike Block, class Keys>
 JX_DEVICE Key Select(const RowBlock<Block>& block, uint32_t k, uint32_t slack, Key low, Key high,
                      bool all_ranks, Keys keys) {
   Scratch& scratch = block.scratch;
-  const ThreadRange<Block> mine(kBins);
   JX_NO_UNROLL
   while (low < high && block.team.ok()) {
     const Key range = high - low;
     const int shift = Max(0, Block::BitWidth(range) - 10);
-    JX_NO_UNROLL
-    for (int bin = mine.begin; bin < mine.end; bin++) scratch.bins[bin] = 0;
-    Block::Sync();
-    keys(low, [&](Key key) {
-      if (high - key <= range) Block::AtomicAdd(&scratch.bins[(high - key) >> shift], 1);
-    });
-    Block::Sync();
-    if (all_ranks && block.team.ranks() > 1) SumBinsOverRanks(block);
-    if (!block.team.ok()) break;
-
-    uint32_t own = 0;
-    JX_NO_UNROLL
-    for (int bin = mine.begin; bin < mine.end; bin++) own += scratch.bins[bin];
-    auto [before, total] = Block::PrefixSum(own);
-    if (total < k) break;
-    JX_NO_UNROLL
-    for (int bin = mine.begin; bin < mine.end; bin++) {
-      const uint32_t through = before + scratch.bins[bin];
-      if (before < k && through >= k) {
-        scratch.bin = bin;
-        scratch.before = before;
-        scratch.through = through;
-      }
-      before = through;
-    }
-    Block::Sync();
+    auto fill = [&] {
+      keys(low, [&](Key key) {
+        if (high - key <= range) Block::AtomicAdd(&scratch.bins[(high - key) >> shift], 1);
+      });
+    };
+    if (!FindBin(block, k, all_ranks && block.team.ranks() > 1, fill)) break;
     high -= Key(scratch.bin) << shift;
     low = high - Min(high - low, (Key(1) << shift) - 1);
     if (scratch.through <= k + slack) break;

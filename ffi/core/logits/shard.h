@@ -56,17 +56,22 @@ struct Shard {
   float softcap, inverse_softcap;  // 0 for none.
 
   static Shard Of(const Call& call, const Peers& peers) {
-    const Buffer logits = call[in::logits], summaries = call[out::summaries];
+    return Of(call, peers, call[in::logits], call.Find(out::summaries), call.Find(out::maxima),
+              call.Find(out::ceilings));
+  }
+
+  static Shard Of(const Call& call, const Peers& peers, const Buffer& logits,
+                  const Buffer& summaries, const Buffer& maxima, const Buffer& ceilings) {
     const int width = logits.dims.back(), first = peers.rank * width;
     const float softcap = call.Has(setting::softcap) ? call[setting::softcap] : 0;
     return {logits.data,
             summaries.as<LogitsSummary>(),
-            call.Find(out::maxima).as<float>(),
-            call.Find(out::ceilings).as<uint32_t>(),
+            maxima.as<float>(),
+            ceilings.as<uint32_t>(),
             logits.dtype,
             int(logits.count() / width),
             width,
-            int(summaries.dims.end()[-2]),
+            DigestShape::Of(width).tiles,
             first / kStrip * kStrip,
             first,
             Max(first, Min<int>(first + width, call[setting::vocab])),
@@ -108,7 +113,27 @@ struct Row {
     }
   }
 
+  // One logit, or 0 if this rank does not hold it.
+  template <LogitsBlockLike Block>
+  JX_DEVICE float LogitOf(int id) const {
+    float logits[4] = {};
+    if (Holds(id)) Load<Block>(id / 4 * 4, 0, logits);
+    return Pick(logits, id);
+  }
+
+  // Run by a warp.
+  template <LogitsBlockLike Block>
+  JX_DEVICE void PrefetchTile(int tile) const {
+    const int id = shard.origin + tile * kTile + Block::Lane() * (kTile / Block::kLanes);
+    if (Holds(id)) Block::PrefetchLine(AddressOf(id));
+  }
+
  private:
+  JX_HOST_DEVICE int itemsize() const { return shard.dtype == DType::kFloat32 ? 4 : 2; }
+  JX_HOST_DEVICE const std::byte* AddressOf(int id) const {
+    return shard.logits + (int64_t(index) * shard.width + (id - shard.first)) * itemsize();
+  }
+
   template <LogitsBlockLike Block, bool kOnce, class Format, int N>
   JX_DEVICE void LoadAs(int id, int stride, float (&logits)[N]) const {
     using T = typename Block::template Number<Format>;
@@ -127,6 +152,19 @@ struct Row {
       }
       JX_UNROLL
       for (int i = 0; i < N; i++) logits[i] = T::Widen(quads[i / 4].bits[i % 4]);
+      return;
+    }
+    // A tile at the slice's edge, which cuts no quad.
+    if (N > 4 && shard.aligned && shard.end % 4 == 0) {
+      Quad quads[N / 4] = {};
+      JX_UNROLL
+      for (int q = 0; q < N / 4; q++) {
+        if (Holds(id + q * stride)) quads[q] = *reinterpret_cast<const Quad*>(from + q * stride);
+      }
+      JX_UNROLL
+      for (int i = 0; i < N; i++) {
+        logits[i] = Holds(id + i / 4 * stride) ? T::Widen(quads[i / 4].bits[i % 4]) : -INFINITY;
+      }
       return;
     }
     JX_UNROLL
@@ -149,15 +187,35 @@ struct Tile {
     row.Load<Block, kOnce>(start, 4 * Block::kLanes, logits);
   }
   JX_DEVICE int id(int i) const { return start + i / 4 * 4 * Block::kLanes + i % 4; }
+
+  // The lowest id of this thread's that has this logit, or one past the tile.
+  JX_DEVICE int IdWith(float logit) const {
+    int offset = kTile;
+    JX_UNROLL
+    for (int i = kSize - 1; i >= 0; i--) {
+      if (logits[i] == logit) offset = id(i) - start;
+    }
+    return start + offset;
+  }
 };
 
 // Visits tiles `part`, `part + parts` and so on, but not those that lie wholly under `floor`.
 template <LogitsBlockLike Block, class Body>
 JX_DEVICE void ForEachTile(const Row& row, Key floor, int part, int parts, Body body) {
   const int warps = Block::Threads() / Block::kLanes, warp = Block::Thread() / Block::kLanes;
+  const int step = warps * parts;
   JX_NO_UNROLL
-  for (int tile = part + warp * parts; tile < row.shard.tiles; tile += warps * parts) {
-    if (row.summaries()[tile].key() >= floor) body(Tile<Block>(row, tile));
+  for (int first = part + warp * parts; first < row.shard.tiles; first += step * Block::kLanes) {
+    const int own = first + Block::Lane() * step;
+    uint32_t wanted = Block::Ballot(own < row.shard.tiles && row.summaries()[own].key() >= floor);
+    auto next = [&] { return first + (Block::BitWidth(wanted & -wanted) - 1) * step; };
+    JX_NO_UNROLL
+    while (wanted) {
+      const int tile = next();
+      wanted &= wanted - 1;
+      if (wanted) row.PrefetchTile<Block>(next());
+      body(Tile<Block>(row, tile));
+    }
   }
 }
 

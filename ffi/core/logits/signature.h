@@ -5,26 +5,39 @@
 
 namespace jx::logits {
 
+// What top-p takes its share of: what min-p and top-k leave, what top-k leaves, or the whole row.
+enum class Order { kMinPFirst, kMinPLast, kJoint };
+
+// Which filters a row may have, as far as is known while tracing.
+enum class Filtering { kNone, kTopP, kAny };
+
+// Of which distribution `sample` gives log-probabilities, if they are used at all.
+enum class Logprobs { kRaw, kSampled, kUnused };
+
 namespace op {
 inline const Signature kSample{"sample", kInGroup};
 inline const Signature kGreedy{"sample_greedy", kInGroup};
+inline const Signature kVerify{"verify", kInGroup};
 inline const Signature kTopK{"top_k", kInGroup};
 inline const Signature kLogProbs{"log_probs", kInGroup};
 inline const Signature kMerge{"merge_logits", kInGroup};
 inline const Signature kGather{"all_gather", kInGroup};  // It has kMerge's kernel.
 inline const Signature kFragments{"merge_fragments", kLocal};
 inline const OpSet kSamplers = kSample | kGreedy;
-inline const OpSet kRowOps = kSamplers | kTopK | kLogProbs;
+inline const OpSet kFiltered = kSamplers | kVerify;
+inline const OpSet kRowOps = kFiltered | kTopK | kLogProbs;
 }  // namespace op
 
 namespace in {
 using namespace op;
 inline const Operand logits{"logits", {kRowOps | kMerge, kFloats, From(1)}};
-inline const Operand keys{"keys", {kSamplers, kUint32, From(1)}};
-inline const Operand temperature{"temperature", {kSamplers, kFloat32, From(0)}};
-inline const Operand top_k{"top_k", {kSamplers, kInt32, From(0)}};
-inline const Operand top_p{"top_p", {kSamplers, kFloat32, From(0)}};
-inline const Operand min_p{"min_p", {kSamplers, kFloat32, From(0)}};
+inline const Operand keys{"keys", {kFiltered, kUint32, From(1)}};
+inline const Operand temperature{"temperature", {kFiltered, kFloat32, From(0)}};
+inline const Operand top_k{"top_k", {kFiltered, kInt32, From(0)}};
+inline const Operand top_p{"top_p", {kFiltered, kFloat32, From(0)}};
+inline const Operand min_p{"min_p", {kFiltered, kFloat32, From(0)}};
+inline const Operand drafts{"drafts", {kVerify, kInt32, From(1)}};
+inline const Operand draft_logits{"draft_logits", {kVerify, kFloats, From(2)}};
 inline const Operand targets{"targets", {kLogProbs, kInt32, From(0)}};
 inline const Operand x{"x", {kGather, kAnyType, From(1)}};  // A row has an even number of bytes.
 
@@ -38,14 +51,24 @@ inline const Operand counts{"counts", {kFragments, kInt32, From(1, 2), kOptional
 namespace out {
 using namespace op;
 // The digest is typed as words, so that `jax.debug_nans` does not read what is never written.
-inline const Result summaries{"summaries", {kRowOps, kUint32, From(2)}};
-inline const Result maxima{"maxima", {kSamplers | kTopK, kUint32, From(1)}};
-inline const Result ceilings{"ceilings", {kSamplers, kUint32, From(1)}};
+// A sampler that is given no room for one makes do with one launch.
+inline const Result summaries{"summaries",
+                              {kVerify | kTopK | kLogProbs, kUint32, From(2)},
+                              {kSamplers, kUint32, From(2), kOptional}};
+inline const Result maxima{
+    "maxima", {kVerify | kTopK, kUint32, From(1)}, {kSamplers, kUint32, From(1), kOptional}};
+inline const Result ceilings{
+    "ceilings", {kVerify, kUint32, From(1)}, {kSamplers, kUint32, From(1), kOptional}};
+inline const Result draft_summaries{"draft_summaries", {kVerify, kUint32, From(2)}};
+inline const Result draft_maxima{"draft_maxima", {kVerify, kUint32, From(1)}};
+inline const Result findings{"findings", {kVerify, kUint32, From(2)}};
 
 inline const Result token{"token", {kSamplers, kInt32, From(0)}};
-inline const Result logprob{"logprob", {kSamplers, kFloat32, From(0)}};
+inline const Result logprob{"logprob", {kSamplers, kFloat32, From(0), kOptional}};
 inline const Result top_ids{"top_ids", {kSample, kInt32, From(1), kOptional}};
 inline const Result top_logprobs{"top_logprobs", {kSample, kFloat32, From(1), kOptional}};
+inline const Result tokens{"tokens", {kVerify, kInt32, From(1)}};
+inline const Result count{"count", {kVerify, kInt32, From(0)}};
 inline const Result values{"values", {kTopK, kFloat32, From(1)}};
 inline const Result ids{"ids", {kTopK, kInt32, From(1)}};
 inline const Result logsumexp{"logsumexp", {kTopK, kFloat32, From(0)}};
@@ -62,8 +85,21 @@ inline const Result status{"status", {kFragments, kInt32, Exactly(0)}};
 namespace setting {
 using namespace op;
 inline const Setting<int64_t> vocab{"vocab", kRowOps | kMerge};
-inline const Setting<double> softcap{"softcap", kSamplers, kOptional};
+inline const Setting<double> softcap{"softcap", kFiltered, kOptional};
 inline const Setting<int64_t> listed{"listed", kSamplers};
+inline const Choice<Filtering> filters{
+    "filters",
+    kSamplers,
+    {{"none", Filtering::kNone}, {"top_p", Filtering::kTopP}, {"any", Filtering::kAny}}};
+inline const Choice<Order> order{"order",
+                                 kFiltered,
+                                 {{"min_p_first", Order::kMinPFirst},
+                                  {"min_p_last", Order::kMinPLast},
+                                  {"joint", Order::kJoint}}};
+inline const Choice<Logprobs> logprobs{
+    "logprobs",
+    kSamplers,
+    {{"raw", Logprobs::kRaw}, {"sampled", Logprobs::kSampled}, {"unused", Logprobs::kUnused}}};
 inline const Setting<int64_t> k{"k", kTopK};
 inline const Setting<int64_t> ranks{"ranks", kGather};
 }  // namespace setting

@@ -1,7 +1,7 @@
 // The blocks that work on one row, and any number of rounds of messages among them.
 //
-// In a group of several ranks they are the blocks with the same index. A lone rank with few rows
-// gives each row several "twins" instead, which repeat each other's work but share long passes.
+// They are the same neighbouring blocks, or "twins", on each rank. After a digest only a lone rank
+// with few rows has more than one, and they repeat each other's work but share long passes.
 //
 // A block's inbox is two halves of the words region, filled in turn. In a round, every member
 //  1. fences, if the round does not fit in this half, and moves to the other;
@@ -17,18 +17,24 @@
 
 namespace jx::logits {
 
+// The most vectors in a message of an op. One that has no use for twins sends them 0.
+struct Longest {
+  int to_ranks, to_twins;
+};
+
 struct Teams {
   int rows;
   int blocks;
-  int twins;      // Blocks in a team, or 1 among ranks.
+  int twins;      // A team's blocks on one rank.
   uint32_t half;  // Slots in half an inbox.
 
   // `resident` blocks fit on the device at once, and `idle` have a multiprocessor to themselves.
-  // No message has more than `longest` vectors.
-  static Teams Plan(int rows, int longest, const Peers& peers, int resident, int idle) {
+  static Teams Plan(int rows, Longest longest, const Peers& peers, int resident, int idle) {
     const size_t slots = peers.layout.slots();
-    const int twins = peers.size > 1 ? 1 : Max(1, Min(kMaxRanks, idle / Max(rows, 1)));
-    const int inboxes = peers.size > 1 ? slots / (2 * peers.size * longest) : resident;
+    int twins =
+        peers.size > 1 || !longest.to_twins ? 1 : Max(1, Min(kMaxRanks, idle / Max(rows, 1)));
+    while (twins > 1 && size_t(2) * rows * twins * twins * longest.to_twins > slots) twins--;
+    const int inboxes = peers.size > 1 ? slots / (2 * peers.size * longest.to_ranks) : resident;
     const int blocks = Max(1, Min(rows, Min(resident, inboxes))) * twins;
     return {rows, blocks, twins, uint32_t(slots / blocks / 2)};
   }
@@ -44,7 +50,7 @@ class Team {
   JX_DEVICE int twins() const { return teams_.twins; }
   JX_DEVICE int twin() const { return twin_; }
   JX_DEVICE int members() const { return ranks() * twins(); }
-  JX_DEVICE int me() const { return exchange_.rank() + twin_; }
+  JX_DEVICE int me() const { return exchange_.rank() * twins() + twin_; }
 
   // The same on all threads of the block between `Agree` and the next `Receive`.
   JX_DEVICE bool ok() const { return exchange_.ok(); }
@@ -54,20 +60,12 @@ class Team {
   // made by the first warp alone.
   template <class Message>
   JX_DEVICE void Send(int length, Message message) {
-    round_ += members() * length_;
-    length_ = length;
-    const uint32_t half_end = upper_ ? 2 * teams_.half : teams_.half;
-    if (round_ + members() * length > half_end) {
-      Block::Fence();
-      Block::Sync();
-      upper_ = !upper_;
-      round_ = upper_ ? teams_.half : 0;
-    }
+    StartRound(length);
     JX_NO_UNROLL
     for (int at = Block::Thread(); at < members() * length; at += Block::Threads()) {
       const int member = at / length, i = at % length;
-      const int block = twins() > 1 ? Block::Index() - twin_ + member : Block::Index();
-      if (member != me()) exchange_.Post(RankOf(member), Slot(block, me(), i), message(i));
+      if (member != me())
+        exchange_.Post(RankOf(member), Slot(BlockOf(member), me(), i), message(i));
     }
   }
 
@@ -95,8 +93,53 @@ class Team {
     Agree();
   }
 
+  // The same for a block of one warp, in registers. Member `lane + i * kLanes` goes to `all[i]`.
+  template <class T, int N>
+  JX_DEVICE void Trade(const T& value, T (&all)[N]) {
+    constexpr int kLength = sizeof(T) / sizeof(Vector);
+    struct Parts {
+      Vector of[kLength];
+    } own = BitCast<Parts>(value);
+    JX_UNROLL
+    for (Vector& part : own.of) part = Postable(part);
+    StartRound(kLength);
+    auto is_other = [&](int member) { return member < members() && member != me(); };
+    for (int i = 0, member = Block::Lane(); i < N; i++, member += Block::kLanes) {
+      if (!is_other(member)) continue;
+      const size_t slot = Slot(BlockOf(member), me(), 0);
+      JX_UNROLL
+      for (int at = 0; at < kLength; at++) exchange_.Post(RankOf(member), slot + at, own.of[at]);
+    }
+    for (int i = 0, member = Block::Lane(); i < N; i++, member += Block::kLanes) {
+      Parts taken = own;
+      if (is_other(member)) {
+        exchange_.TakeAll(taken.of, RankOf(member), Slot(Block::Index(), member, 0), 1,
+                          [](int) { return true; });
+      }
+      all[i] = BitCast<T>(taken);
+    }
+    Agree();
+  }
+
  private:
-  JX_DEVICE int RankOf(int member) const { return twins() > 1 ? 0 : member; }
+  JX_DEVICE void StartRound(int length) {
+    round_ += members() * length_;
+    length_ = length;
+    const uint32_t half_end = upper_ ? 2 * teams_.half : teams_.half;
+    if (round_ + members() * length > half_end) {
+      Block::Fence();
+      Block::Sync();
+      upper_ = !upper_;
+      round_ = upper_ ? teams_.half : 0;
+    }
+  }
+
+  JX_DEVICE int BlockOf(int member) const {
+    return Block::Index() - twin_ + member - RankOf(member) * twins();
+  }
+  JX_DEVICE int RankOf(int member) const {
+    return ranks() == 1 ? 0 : twins() == 1 ? member : uint32_t(member) / twins();
+  }
   JX_DEVICE size_t Slot(int block, int sender, int i) const {
     return size_t(block) * 2 * teams_.half + round_ + sender * length_ + i;
   }

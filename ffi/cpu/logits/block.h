@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "core/logits/block.h"
+#include "core/logits/crew.h"
 #include "cpu/block.h"
 
 namespace jx::cpu {
@@ -12,10 +12,12 @@ struct LogitsBlock : Block {
   static int Lane() { return 0; }
   static void AwaitDigest() {}
   static void Prefetch(const void*, int) {}
+  static void PrefetchLine(const void*) {}
   static void Discard(void*, int) {}
 
-  // These two have no calls or branches, so that loops over a tile become vector code.
+  // These have no calls or branches, so that loops over a tile become vector code.
   static float Larger(float a, float b) { return Max(a, b); }
+  static float LargerOrNaN(float a, float b) { return (a != a) | (b != b) ? NaN() : Max(a, b); }
   static float Exp2(float x) {
     constexpr float kRounder = 0x1.8p23f + 127;  // A sum with it ends in a biased exponent.
     const float held = Min(Max(x, -127.0f), 127.0f), rounded = held + kRounder;
@@ -34,6 +36,7 @@ struct LogitsBlock : Block {
   static void AtomicMax(uint32_t* at, uint32_t value) { *at = Max(*at, value); }
   static int NeighbourSum(int value, int) { return value; }
   static logits::Key Best(logits::Key key) { return key; }
+  static uint32_t Ballot(bool vote) { return vote; }
   static uint32_t WarpMax(uint32_t value) { return value; }
   static float WarpSum(float value) { return value; }
   template <int N>
@@ -48,5 +51,16 @@ struct LogitsBlock : Block {
 };
 
 static_assert(logits::LogitsBlockLike<LogitsBlock>);
+
+struct Crew {
+  using Workers = LogitsBlock;
+  using Clerk = LogitsBlock;
+  static constexpr bool kAlone = true;
+
+  static bool IsClerk() { return true; }
+  static void Meet() {}
+};
+
+static_assert(logits::CrewLike<Crew>);
 
 }  // namespace jx::cpu

@@ -1,9 +1,21 @@
-// `sample`, `top_k` and `log_probs` on the CPU.
-#include "core/logits/row_ops.h"
+// `sample`, `verify`, `top_k` and `log_probs` on the CPU.
+#include <memory>
+
+#include "core/logits/nucleus_pass.h"
+#include "core/logits/one_pass.h"
+#include "core/logits/sample.h"
+#include "core/logits/verify.h"
 #include "cpu/logits/block.h"
 
 namespace jx::cpu {
 namespace {
+
+template <class RowOp>
+void FinishRows(const RowOp& op, int rows, const Context& context) {
+  const auto teams = logits::Teams::Plan(rows, op.LongestMessage(), context.peers, 1, 0);
+  logits::Scratch scratch;
+  logits::ForEachRow<LogitsBlock>(op, context.peers, teams, scratch);
+}
 
 template <class RowOp>
 void Run(const Call& call, const Context& context) {
@@ -11,16 +23,50 @@ void Run(const Call& call, const Context& context) {
   const logits::Shard& shard = op.digest.shard;
   for (int row = 0; row < shard.rows; row++) {
     for (int tile = 0; tile < shard.tiles; tile++) {
-      logits::DigestTile<LogitsBlock>(op.digest, row, tile);
+      logits::DigestTile<LogitsBlock>(op.digest, row, tile, row);
     }
   }
-  const auto teams = logits::Teams::Plan(shard.rows, op.LongestMessage(), context.peers, 1, 0);
-  logits::Scratch scratch;
-  logits::ForEachRow<LogitsBlock>(op, context.peers, teams, scratch);
+  FinishRows(op, shard.rows, context);
 }
 
-const Op<Context> sample(logits::op::kSample, Run<logits::Sample<true>>);
-const Op<Context> greedy(logits::op::kGreedy, Run<logits::Sample<false>>);
+void RunNucleusPass(const Call& call, const Context& context) {
+  using Memory = logits::PartMemory<logits::kWidestNucleusPass / logits::kTile + 1>;
+  const auto op = logits::NucleusPass::Of(call, context.peers);
+  op.Run<Crew>(context.peers, op.PlanFor(context.peers, 1, 1, 1), 0, 0,
+               *std::make_unique_for_overwrite<Memory>());
+}
+
+template <bool kDraws>
+void RunSample(const Call& call, const Context& context) {
+  if (call[logits::setting::logprobs] == logits::Logprobs::kSampled) {
+    return Run<logits::SampleFromSupport>(call, context);
+  }
+  if (call.Has(logits::out::summaries)) return Run<logits::Sample<kDraws>>(call, context);
+  if (call[logits::setting::filters] == logits::Filtering::kTopP) {
+    return RunNucleusPass(call, context);
+  }
+  using OnePass = logits::OnePass<kDraws ? logits::Scored::kFew : logits::Scored::kNone>;
+  const auto op = OnePass::Of(call, context.peers);
+  typename OnePass::Memory memory;
+  logits::Parts parts{};
+  do {
+    parts = op.Plan(parts.end, context.peers, 1, 1);
+    op.template Run<Crew>(context.peers, parts, 0, 0, memory);
+  } while (parts.end < op.shard.rows);
+}
+
+void RunVerify(const Call& call, const Context& context) {
+  const auto op = logits::VerifyArguments::Of(call, context.peers);
+  for (int row = 0; row < op.rows(); row++) {
+    for (int tile = 0; tile < op.digest.shard.tiles; tile++) op.DigestTile<LogitsBlock>(row, tile);
+  }
+  FinishRows(logits::WeighDrafts{op}, op.rows(), context);
+  FinishRows(logits::SettleDrafts{op}, op.requests(), context);
+}
+
+const Op<Context> sample(logits::op::kSample, RunSample<true>);
+const Op<Context> greedy(logits::op::kGreedy, RunSample<false>);
+const Op<Context> verify(logits::op::kVerify, RunVerify);
 const Op<Context> top_k(logits::op::kTopK, Run<logits::TopK>);
 const Op<Context> log_probs(logits::op::kLogProbs, Run<logits::LogProbs>);
 

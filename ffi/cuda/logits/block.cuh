@@ -6,7 +6,11 @@
 
 namespace jx::cuda {
 
-struct LogitsBlock : Block {
+// `Base` says which threads make the block: `Block` itself, or a role of cuda/logits/crew.cuh.
+template <class Base>
+struct LogitsBlockOf : Base {
+  using Base::kLanes, Base::ShuffleXor, Base::Sync, Base::Thread, Base::Threads, Base::WarpReduce;
+
   static JX_DEVICE int Lane() { return Thread() % unsigned(kLanes); }
   static JX_DEVICE void AwaitDigest() { ptx::AwaitLastKernel(); }
   static JX_DEVICE void Prefetch(const void* address, int bytes) {
@@ -16,6 +20,7 @@ struct LogitsBlock : Block {
       ptx::PrefetchToL1(static_cast<const std::byte*>(address) + at);
     }
   }
+  static JX_DEVICE void PrefetchLine(const void* address) { ptx::PrefetchToL2(address); }
   static JX_DEVICE void Discard(void* address, int bytes) {
     constexpr int kLine = 128;
     Sync();
@@ -26,6 +31,7 @@ struct LogitsBlock : Block {
   }
 
   static JX_DEVICE float Larger(float a, float b) { return fmaxf(a, b); }
+  static JX_DEVICE float LargerOrNaN(float a, float b) { return ptx::MaxOrNaN(a, b); }
   static JX_DEVICE float Exp2(float x) { return ptx::Exp2Approximate(x); }
   static JX_DEVICE float Log2(float x) { return ptx::Log2Approximate(x); }
   static JX_DEVICE int BitWidth(uint32_t x) { return 32 - __clz(x); }
@@ -34,6 +40,7 @@ struct LogitsBlock : Block {
   static JX_DEVICE uint32_t AtomicAdd(uint32_t* at, uint32_t value) { return atomicAdd(at, value); }
   static JX_DEVICE void AtomicMax(uint32_t* at, uint32_t value) { atomicMax(at, value); }
 
+  static JX_DEVICE uint32_t Ballot(bool vote) { return __ballot_sync(~0u, vote); }
   static JX_DEVICE uint32_t WarpMax(uint32_t value) { return __reduce_max_sync(~0u, value); }
   static JX_DEVICE float WarpSum(float value) {
     return WarpReduce(value, [](float a, float b) { return a + b; });
@@ -49,7 +56,8 @@ struct LogitsBlock : Block {
   // neighbour, and so each ends with one whole chunk.
   static JX_DEVICE void StoreChunkMaxima(const float (&quads)[4], float* to) {
     auto fold = [](float low, float high, int bit) {
-      return fmaxf(Lane() & bit ? high : low, ShuffleXor(Lane() & bit ? low : high, bit));
+      const float kept = Lane() & bit ? high : low, given = Lane() & bit ? low : high;
+      return fmaxf(kept, ShuffleXor(given, bit));
     };
     to[Lane() % 4 * 8 + Lane() / 4] =
         fold(fold(quads[0], quads[1], 1), fold(quads[2], quads[3], 1), 2);
@@ -57,12 +65,12 @@ struct LogitsBlock : Block {
 
   static JX_DEVICE logits::Key Best(logits::Key key) {
     __shared__ logits::Key bests[kLanes];
-    key = logits::WarpBest<LogitsBlock>(key);
+    key = logits::WarpBest<LogitsBlockOf>(key);
     if (Lane() == 0) bests[Thread() / kLanes] = key;
     Sync();
     key = Lane() * kLanes < Threads() ? bests[Lane()] : 0;
     Sync();
-    return logits::WarpBest<LogitsBlock>(key);
+    return logits::WarpBest<LogitsBlockOf>(key);
   }
 
   template <class T>
@@ -91,6 +99,7 @@ struct LogitsBlock : Block {
   }
 };
 
+using LogitsBlock = LogitsBlockOf<Block>;
 static_assert(logits::LogitsBlockLike<LogitsBlock>);
 
 }  // namespace jx::cuda

@@ -1,0 +1,49 @@
+// A GPU's crew. core/logits/crew.h explains each member.
+#pragma once
+
+#include "core/logits/crew.h"
+#include "cuda/launch.h"
+#include "cuda/logits/block.cuh"
+
+namespace jx::cuda {
+
+struct AllButLastWarp : Block {
+  static JX_DEVICE int Threads() { return blockDim.x - kLanes; }
+  static JX_DEVICE void Sync() { __barrier_sync_count(1, Threads()); }
+  // These would wait for the clerk, so they have no body.
+  static __device__ bool All(bool vote);
+  template <class T, class Combine>
+  static __device__ T Reduce(T value, Combine combine);
+};
+
+struct LastWarp : Block {
+  static JX_DEVICE int Thread() { return threadIdx.x % kLanes; }
+  static JX_DEVICE int Threads() { return kLanes; }
+  static JX_DEVICE void Sync() { __syncwarp(); }
+  static JX_DEVICE bool All(bool vote) { return Sync(), __all_sync(~0u, vote); }
+  template <class T, class Combine>
+  static JX_DEVICE T Reduce(T value, Combine combine) {
+    return Sync(), WarpReduce(value, combine);
+  }
+};
+
+struct Crew {
+  using Workers = LogitsBlockOf<AllButLastWarp>;
+  using Clerk = LogitsBlockOf<LastWarp>;
+  static constexpr bool kAlone = false;
+  static constexpr int kMostThreads = (logits::kMostWorkers + 1) * Block::kLanes;
+  static constexpr int kMostBlocks = 4;  // On a multiprocessor.
+
+  // For a kernel of which only three full blocks fit. With many rows, four smaller ones are faster.
+  static int WorkersFor(int rows, const Context& context) {
+    return rows > context.multiprocessors() ? logits::kMostWorkers * 3 / 4 : logits::kMostWorkers;
+  }
+  static unsigned Threads(int workers) { return (workers + 1) * Block::kLanes; }
+  // The vote shows the compiler that a warp has one role.
+  static JX_DEVICE bool IsClerk() { return __any_sync(~0u, threadIdx.x >= Workers::Threads()); }
+  static JX_DEVICE void Meet() { __barrier_sync(0); }
+};
+
+static_assert(logits::CrewLike<Crew>);
+
+}  // namespace jx::cuda
