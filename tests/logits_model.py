@@ -30,6 +30,41 @@ def mixed_logits(rows, vocab, seed=0):
     return np.stack([logits_of(KINDS[i % len(KINDS)], 1, vocab, seed + i)[0] for i in range(rows)])
 
 
+VOCAB = 5003
+NAMES = "temperature", "top_k", "top_p", "min_p"
+# No p times a k is whole: among equal logits, rounding would then decide where the nucleus ends.
+SETTINGS = [
+    (0, 0, 1, 0),
+    (1, 0, 1, 0),
+    (0.7, 0, 1, 0),
+    (1, 0, 0.9013, 0),
+    (2, 0, 0.0507, 0),
+    (1, 0, 0, 0),
+    (1, 1, 1, 0),
+    (0.8, 50, 0.9013, 0),
+    (1, 300, 1, 0.1),
+    (1.5, 1024, 0.7013, 0),
+    (1, 1025, 1, 0),
+    (1.2, 3000, 0.8013, 0),
+    (1, 2000, 0.9013, 0.01),
+    (1, 0, 0.5013, 0.05),
+    (0.5, 0, 1, 1),
+    (1, 40, 0.6013, 0.3),
+    (1e-20, 0, 0.9013, 0),
+    (1e20, 2**31 - 1, 0.3013, 0),
+]
+
+
+def batch(vocab=VOCAB, dtype=np.float32, seed=0):
+    """Each kind of logits under each row of `SETTINGS`."""
+    columns = zip(*(row for row in SETTINGS for _ in KINDS), strict=True)
+    types = np.float32, np.int32, np.float32, np.float32
+    settings = {name: t(column) for name, t, column in zip(NAMES, types, columns, strict=True)}
+    rows = len(SETTINGS) * len(KINDS)
+    keys = np.random.default_rng(seed).integers(2**32, size=(rows, 2), dtype=np.uint32)
+    return mixed_logits(rows, vocab, seed).astype(dtype), keys, settings
+
+
 def best_first(logits):
     return np.argsort(-np.asarray(logits, np.float64), axis=-1, kind="stable")
 
@@ -40,17 +75,32 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-def distribution(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    """The probability of each token, with the filters applied one after the other."""
-    order = best_first(row)
-    weights = np.exp(log_softmax(np.float64(row[order]) / temperature))
-    weights = weights[weights >= min_p * weights[0]]
-    weights = weights[: top_k if top_k > 0 else None]
-    before = np.cumsum(weights) - weights
-    weights = weights[: max(1, np.sum(before < top_p * weights.sum())) if top_p < 1 else None]
-    result = np.zeros(len(row))
-    result[order[: len(weights)]] = weights / weights.sum()
+ORDERS = {
+    "min_p_first": ["min_p", "top_k", "top_p"],
+    "min_p_last": ["top_k", "top_p", "min_p"],
+    "joint": ["top_p", "top_k", "min_p"],  # Only top-p cares what has gone before it.
+}
+
+
+def log_distribution(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, order="min_p_first"):
+    """The log-probability of each token, with the filters applied one after the other."""
+    ids = best_first(row)[: 1 if temperature == 0 else None]
+    scaled = (np.float64(row[ids]) - row[ids[0]]) / (temperature or 1)
+    for step in ORDERS[order]:
+        weights = np.exp(scaled)
+        if step == "min_p":
+            scaled = scaled[weights >= min_p]
+        elif step == "top_k" and top_k > 0:
+            scaled = scaled[:top_k]
+        elif step == "top_p" and top_p < 1:
+            scaled = scaled[: max(1, np.sum(np.cumsum(weights) - weights < top_p * weights.sum()))]
+    result = np.full(len(row), -np.inf)
+    result[ids[: len(scaled)]] = log_softmax(scaled)
     return result
+
+
+def distribution(row, **settings):
+    return np.exp(log_distribution(row, **settings))
 
 
 def assert_fits(draws, probabilities):

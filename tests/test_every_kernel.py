@@ -73,6 +73,14 @@ def logits(width, dtype):
         settings = {"top_k": np.array([0, 5, 2000]), "top_p": np.array([0.9, 1, 0.9])}
         drawn = run(lambda x: jx.sample(x, jax.random.key(0), ws, num_logprobs=2, **settings))
         assert drawn.token.tolist() == peaks
+        key, drafts = jax.random.key(0), np.array([0, 1])
+        drawn = run(lambda x: jx.sample(x, key, ws, logprobs="sampled", **settings))
+        assert (drawn.token.tolist(), drawn.logprob.tolist()) == (peaks, [0, 0, 0])
+        for one_launch in {}, {"temperature": 0}, {"top_p": 0.9}:
+            assert run(lambda x, s=one_launch: jx.sample(x, key, ws, **s).token).tolist() == peaks
+        hot = {"temperature": 8.0, "top_p": 0.9999}
+        kept = run(lambda x: jx.verify(x, drafts, key, ws, draft_logits=x[::2], **hot))
+        assert kept.tokens.tolist() == [*peaks[:2], -1]
         assert run(lambda x: jx.top_k(x, 100, ws)).ids[:, 0].tolist() == peaks
         assert run(lambda x: jx.log_probs(x, np.array(peaks), ws)).tolist() == [0, 0, 0]
         assert_same_bits(run(lambda x: jx.merge_logits(x, ws)), whole)

@@ -120,6 +120,22 @@ def sample(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
     return _differing((drawn.token, peaks))
 
 
+def sample_tokens(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    """With no log-probability, each of these is one launch."""
+    logits, vocab_size, peaks = _peaked_logits(ws, stamp, shape, dtype)
+    key = jax.random.key(stamp)
+    drawn = [jx.sample(logits, key, ws, vocab_size=vocab_size, top_p=p) for p in (1.0, 0.9)]
+    return _differing(*((each.token, peaks) for each in drawn))
+
+
+def verify(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    """The rows are one request's positions, and all its drafts are right."""
+    logits, vocab_size, peaks = _peaked_logits(ws, stamp, shape, dtype)
+    options: Any = {"draft_logits": logits[:-1], "vocab_size": vocab_size, "top_p": 0.9}
+    kept = jx.verify(logits, peaks[:-1], jax.random.key(stamp), ws, **options)
+    return _differing((kept.tokens, peaks))
+
+
 def top_k(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
     logits, vocab_size, peaks = _peaked_logits(ws, stamp, shape, dtype)
     best = jx.top_k(logits, min(4, vocab_size), ws, vocab_size=vocab_size)
@@ -128,4 +144,4 @@ def top_k(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
 
 Call = Callable[[jx.Workspace, Array, Shape, Any], Array]
 SUMS: list[Call] = [all_reduce, all_reduce_norm, all_reduce_norm_quant, sandwich_norm]
-OTHERS: list[Call] = [all_gather, merge_logits, sample, top_k]
+OTHERS: list[Call] = [all_gather, merge_logits, sample, sample_tokens, verify, top_k]

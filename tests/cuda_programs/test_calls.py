@@ -55,6 +55,9 @@ def calls(ws, link):
         "log_probs": (lambda x, targets: jx.log_probs(x, targets, ws), X, IDS),
         "sample": (lambda x, keys, k: jx.sample(x, keys, ws, top_k=k), X, KEYS, IDS),
         "sample_greedy": (lambda x, keys: jx.sample(x, keys, ws, temperature=0), X, KEYS),
+        "verify": (
+            lambda x, keys, ids: jx.verify(x, ids[1:], keys, ws, draft_logits=x[1:]), X, KEYS, IDS,
+        ),
         "merge_fragments": (
             lambda history, new, at: jx.merge_fragments(history, new, slots=at, offsets=at),
             HISTORY, FRAGMENTS, IDS,

@@ -1,5 +1,6 @@
 """The logits ops on global arrays give one device's results, and XLA moves nothing for them."""
 
+import functools
 import re
 
 import jax
@@ -58,6 +59,33 @@ def test_eagerly(example, kinds, context):
     mesh = grid(kinds)
     with workspace(mesh, batch_axes="dp") as ws, CONTEXTS[context](mesh):
         assert_close(logits_ops(ws, *placed(mesh, example[0])), example[1])
+
+
+@pytest.mark.parametrize(
+    ("kinds", "context"), [pytest.param("AA", "set", marks=pytest.mark.slow), ("EE", "none")]
+)
+def test_verify_keeps_requests_split(kinds, context):
+    def both(ws, logits, temperature, targets):
+        call = functools.partial(jx.verify, logits, targets[:, 1:], jax.random.key(4), ws)
+        return call(temperature=temperature[:, 0]), call(draft_logits=logits[:, 1:], top_p=0.8)
+
+    mesh, arguments = grid(kinds), logits_arguments(12, 6)
+    want = on_one_device(both, *arguments)
+    batch_axes = "dp" if kinds[0] == "A" else None
+    with workspace(mesh, batch_axes=batch_axes) as ws, CONTEXTS[context](mesh):
+        got, _ = without_collectives(lambda *a: both(ws, *a), *placed(mesh, arguments))
+        assert_close(got, want)
+    assert [set(each.count.tolist()) for each in want] == [{1, 2}] * 2
+    for result in jax.tree.leaves(got):
+        assert result.sharding.is_equivalent_to(NamedSharding(mesh, P("dp")), result.ndim)
+
+
+def test_one_request_of_a_vocabulary_that_must_be_padded():
+    x = normal(3, 7)
+    best = x.argmax(axis=1).tolist()
+    with workspace(grid("EE")) as ws:
+        got = jx.verify(x, best[:2], jax.random.key(0), ws, draft_logits=x[1:], temperature=0)
+    assert (got.tokens.tolist(), got.count) == (best, 3)
 
 
 def test_arrays_on_the_host_and_one_row():

@@ -37,6 +37,23 @@ ROWS = np.zeros(3, np.int32)
         (lambda x, ws: jx.sample(x, KEY, ws, min_p=x[:, 0]), TypeError, "min_p varies over"),
         (lambda x, ws: jx.sample(x, KEY, ws, softcap=0.0), ValueError, "softcap=0.0"),
         (lambda x, ws: jx.sample(x, KEY, ws, num_logprobs=9), ValueError, "num_logprobs=9"),
+        (lambda x, ws: jx.sample(x, KEY, ws, order="vllm"), ValueError, "order='vllm' .*'joint'"),
+        (lambda x, ws: jx.sample(x, KEY, ws, logprobs="unused"), ValueError, "logprobs='unused'"),
+        (lambda x, ws: jx.verify(x[0], [], KEY, ws), ValueError, r"pass \[..., K \+ 1, V/W\]"),
+        (lambda x, ws: jx.verify(x, ROWS, KEY, ws), ValueError, r"drafts has shape .* need \(2,\)"),
+        (lambda x, ws: jx.verify(x, [0.0, 1], KEY, ws), TypeError, "drafts has dtype float"),
+        (lambda x, ws: jx.verify(x, x[1:].argmax(1), KEY, ws), TypeError, "drafts varies over"),
+        (lambda x, ws: jx.verify(x, [0, 1], KEY, ws, top_p=ROWS), ValueError, "one a request"),
+        (
+            lambda x, ws: jx.verify(x, [0, 1], KEY, ws, draft_logits=x),
+            ValueError,
+            "draft_logits has shape",
+        ),
+        (
+            lambda x, ws: jx.verify(x, [0, 1], KEY, ws, draft_logits=ROWS),
+            TypeError,
+            "draft_logits has dtype",
+        ),
         (lambda x, ws: jx.beam_step(x, ROWS, ws), ValueError, r"pass \[requests, beams, V/W\]"),
         (lambda x, ws: jx.beam_step(x[None], ROWS, ws), ValueError, "scores has shape"),
         (lambda x, ws: jx.beam_step(x[None], x[None, :, 0], ws), TypeError, "scores varies over"),
@@ -88,12 +105,26 @@ def test_merge_fragments_refuses_vmap():
         lambda x, ws: jx.sample(
             x, KEY, ws, top_k=np.int32([0, 2, 2000]), top_p=0.5, num_logprobs=1
         ),
+        lambda x, ws: jx.sample(x, KEY, ws, top_p=0.5, logprobs="sampled", num_logprobs=1),
+        lambda x, ws: jx.sample(x, KEY, ws).token,
+        lambda x, ws: jx.sample(x, KEY, ws, top_p=0.5).token,
+        lambda x, ws: jx.verify(x, [1, 2], KEY, ws, draft_logits=x[1:], top_p=0.5).tokens,
         jx.merge_logits,
         lambda x, ws: jx.top_k(x, 2, ws),
         lambda x, ws: jx.log_probs(x, ROWS - 1, ws),
         lambda x, ws: jx.beam_step(x[None], np.float32([[0, 0, -np.inf]]), ws),
     ],
-    ids=["sample", "merge_logits", "top_k", "log_probs", "beam_step"],
+    ids=[
+        "sample",
+        "sampled",
+        "one pass",
+        "nucleus pass",
+        "verify",
+        "merge_logits",
+        "top_k",
+        "log_probs",
+        "beam_step",
+    ],
 )
 def test_a_missing_rank_gives_minus_one_and_nan_until_reset(ranks, op):
     group, logits = ranks(2, timeout=0.5), np.zeros((3, 4000), np.float32)

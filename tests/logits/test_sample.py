@@ -7,42 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from logits_model import KINDS, best_first, log_softmax, mixed_logits
+from logits_model import (
+    KINDS,
+    NAMES,
+    ORDERS,
+    VOCAB,
+    batch,
+    best_first,
+    log_distribution,
+    log_softmax,
+)
 
 import jax_ext as jx
-
-VOCAB = 5003
-NAMES = "temperature", "top_k", "top_p", "min_p"
-# No p times a k is whole: among equal logits, rounding would then decide where the nucleus ends.
-SETTINGS = [
-    (0, 0, 1, 0),
-    (1, 0, 1, 0),
-    (0.7, 0, 1, 0),
-    (1, 0, 0.9013, 0),
-    (2, 0, 0.0507, 0),
-    (1, 0, 0, 0),
-    (1, 1, 1, 0),
-    (0.8, 50, 0.9013, 0),
-    (1, 300, 1, 0.1),
-    (1.5, 1024, 0.7013, 0),
-    (1, 1025, 1, 0),
-    (1.2, 3000, 0.8013, 0),
-    (1, 2000, 0.9013, 0.01),
-    (1, 0, 0.5013, 0.05),
-    (0.5, 0, 1, 1),
-    (1e-20, 0, 0.9013, 0),
-    (1e20, 2**31 - 1, 0.3013, 0),
-]
-
-
-def batch(vocab=VOCAB, dtype=np.float32, seed=0):
-    """Each kind of logits under each row of `SETTINGS`."""
-    columns = zip(*(row for row in SETTINGS for _ in KINDS), strict=True)
-    types = np.float32, np.int32, np.float32, np.float32
-    settings = {name: t(column) for name, t, column in zip(NAMES, types, columns, strict=True)}
-    rows = len(SETTINGS) * len(KINDS)
-    keys = np.random.default_rng(seed).integers(2**32, size=(rows, 2), dtype=np.uint32)
-    return mixed_logits(rows, vocab, seed).astype(dtype), keys, settings
 
 
 def sampler(group, vocab=VOCAB, **options):
@@ -54,11 +30,15 @@ def sampler(group, vocab=VOCAB, **options):
 
 
 @functools.cache
-def wanted(vocab=VOCAB, dtype=np.float32, **options):
+def _wanted(vocab, dtype, **options):
     logits, keys, settings = batch(vocab, dtype)
     with jax.default_device(jax.devices("cpu")[0]):
         reference = jax.jit(functools.partial(jx.reference.sample, axis_name=(), **options))
         return jax.device_get(reference(logits, keys, **settings))
+
+
+def wanted(vocab=VOCAB, dtype=np.float32, order="min_p_first", **options):
+    return _wanted(vocab, dtype, order=order, **options)
 
 
 def assert_same_draws(got, want):
@@ -88,7 +68,7 @@ def test_other_vocabularies_and_dtypes(ranks, size, vocab, dtype):
     assert_same_draws(sampler(ranks(size), vocab)(*batch(vocab, dtype)), wanted(vocab, dtype))
 
 
-@pytest.mark.parametrize(("size", "rows"), [(1, 1), (1, 17), (2, 1), (4, 6)])
+@pytest.mark.parametrize(("size", "rows"), [(1, 1), (1, 18), (2, 1), (4, 6)])
 def test_a_row_draws_the_same_token_in_any_batch_and_position(ranks, size, rows):
     draw, arguments = sampler(ranks(size)), batch()
     for chosen in np.random.default_rng(0).permutation(len(arguments[0])).reshape(-1, rows):
@@ -116,6 +96,56 @@ def test_a_constant_temperature_of_0_gives_the_bits_of_a_traced_one(ranks, size)
     got = sampler(group, temperature=0)(logits, keys, settings)
     assert got.token.tolist() == [-1] * 3 + logits[3:].argmax(axis=1).tolist()
     jax.tree.map(np.testing.assert_array_equal, got, traced)
+
+
+@pytest.mark.parametrize(("size", "order"), [(1, "joint"), (3, "min_p_last")])
+def test_each_order_draws_the_tokens_of_the_reference(ranks, size, order):
+    assert_same_draws(sampler(ranks(size), order=order)(*batch()), wanted(order=order))
+    assert (wanted(order=order).token != wanted().token).any()
+
+
+@pytest.mark.parametrize(
+    ("size", "order", "vocab", "dtype"),
+    [
+        (1, "min_p_first", VOCAB, np.float32),
+        (2, "joint", VOCAB, np.float32),
+        (4, "min_p_last", VOCAB, np.float32),
+        *(pytest.param(1, order, 128_256, np.float32, marks=pytest.mark.slow) for order in ORDERS),
+        pytest.param(3, "joint", 50_257, jnp.bfloat16, marks=pytest.mark.slow),
+    ],
+)
+def test_sampled_log_probabilities_are_those_of_the_exact_distribution(
+    ranks, size, order, vocab, dtype
+):
+    logits, keys, settings = arguments = batch(vocab, dtype)
+    draw = sampler(ranks(size), vocab, order=order, logprobs="sampled", num_logprobs=30)
+    got = draw(*arguments)
+    np.testing.assert_array_equal(got.token, wanted(vocab, dtype, order=order).token)
+    np.testing.assert_array_equal(got.top_ids, best_first(logits)[:, :30])
+    columns = (column.tolist() for column in settings.values())
+    exact = [
+        log_distribution(*row, order) for row in zip(np.float32(logits), *columns, strict=True)
+    ]
+    exact = np.take_along_axis(np.array(exact), np.c_[got.token, got.top_ids], axis=1)
+    # Among the most tokens, rounding decides whether the nucleus has one more.
+    tolerance = 3e-6 if vocab == VOCAB else 3e-5
+    np.testing.assert_allclose(np.c_[got.logprob, got.top_logprobs], exact, 1e-6, tolerance)
+    assert not got.logprob[settings["temperature"] == 0].any()
+    if size == 1:  # With few rows, a GPU gives each several blocks.
+        for rows in np.arange(len(keys)).reshape(-1, len(KINDS)):
+            few = draw(*jax.tree.map(lambda x, at=rows: x[at], arguments))
+            assert_same_draws(few, jax.tree.map(lambda x, at=rows: x[at], got))
+
+
+def test_the_reference_has_the_same_sampled_log_probabilities_and_bad_rows(ranks):
+    logits, keys, settings = batch(300)
+    logits[0, 7], logits[1], settings["min_p"][20] = np.nan, -np.inf, np.nan
+    options = {"logprobs": "sampled", "num_logprobs": 3}
+    got = sampler(ranks(2), 300, **options)(logits, keys, settings)
+    reference = functools.partial(jx.reference.sample, axis_name=(), **options)
+    want = jax.jit(reference)(logits, keys, **settings)
+    assert np.flatnonzero(got.token < 0).tolist() == [0, 1, 20]
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6, atol=3e-6), got, want)
 
 
 def test_softcap_comes_first_and_leaves_minus_infinity(ranks):

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from logits_model import assert_fits, distribution, logits_of
+from logits_model import ORDERS, assert_fits, distribution, logits_of
 
 import jax_ext as jx
 
@@ -14,11 +14,11 @@ DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
 @functools.cache
-def many_draws(group):
+def many_draws(group, order):
     def draws(shard, key, settings):
         rows = jax.numpy.broadcast_to(shard, (ROWS, *shard.shape))
         return jax.lax.map(
-            lambda key: jx.sample(rows, key, group.ws, **settings).token,
+            lambda key: jx.sample(rows, key, group.ws, order=order, **settings).token,
             jax.random.split(key, TURNS),
         )
 
@@ -46,8 +46,24 @@ def test_draws_fit_the_exact_distribution(ranks, kind, settings, least_support):
     row = logits_of(kind, 1, VOCAB)[0]
     exact = distribution(row, **settings)
     assert np.count_nonzero(exact) >= least_support
-    draws = many_draws(ranks(2))(row, jax.random.key(1), DEFAULTS | settings)
+    draws = many_draws(ranks(2), "min_p_first")(row, jax.random.key(1), DEFAULTS | settings)
     assert_fits(draws.ravel(), exact)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    "settings",
+    [{"top_k": 60, "top_p": 0.3, "min_p": 0.45}, {"top_k": 1500, "top_p": 0.3, "min_p": 0.08}],
+    ids=["listed", "searched"],
+)
+def test_each_order_fits_its_own_distribution_and_no_other(ranks, order, settings):
+    row = logits_of("flat", 1, VOCAB)[0]
+    arguments = row, jax.random.key(2), DEFAULTS | settings
+    draws = many_draws(ranks(2), order)(*arguments).ravel()
+    assert_fits(draws, distribution(row, order=order, **settings))
+    for other in set(ORDERS) - {order}:
+        with pytest.raises(AssertionError):
+            assert_fits(draws, distribution(row, order=other, **settings))
 
 
 def test_the_chi_square_test_tells_a_nucleus_that_is_too_small():

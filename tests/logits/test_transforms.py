@@ -25,6 +25,7 @@ def every_op(ops, ws, logits, keys, top_p):
         ops.top_k(logits, 4, ws),
         ops.log_probs(logits, drawn.token, ws),
         ops.beam_step(logits, drawn.logprob, ws),
+        ops.verify(logits, drawn.token[:, 1:], keys, ws, draft_logits=logits[:, 1:], top_p=top_p),
     )
 
 
