@@ -3,7 +3,7 @@
 import functools
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -44,13 +44,18 @@ def first_state(prompts: Prompts, table: Table, sampling: Sampling) -> State:
     return State(tokens, positions, table, sampling)
 
 
+def keys_at(sampling: Sampling, positions: jax.Array) -> jax.Array:
+    """For each row, the key of the token that follows this position."""
+    keys = jax.random.split(jax.random.key(sampling.seed), len(positions))
+    return jax.vmap(jax.random.fold_in)(keys, positions)
+
+
 def step(engine: Engine, weights: Any, cache: Any, state: State) -> Any:
     tokens, positions, table, sampling = state
     logits, cache = engine.forward(weights, cache, tokens[:, None], positions[:, None], table)
-    keys = jax.random.split(jax.random.key(sampling.seed), len(tokens))
     drawn = jx.sample(
         logits,
-        jax.vmap(jax.random.fold_in)(keys, positions),
+        keys_at(sampling, positions),
         engine.workspace,
         vocab_size=engine.config.vocab_size,
         temperature=sampling.temperature,
@@ -61,14 +66,17 @@ def step(engine: Engine, weights: Any, cache: Any, state: State) -> Any:
     return cache, state, (drawn.token, drawn.logprob)
 
 
-def progress(steps: int, rows: int) -> Iterator[int]:
-    """Counts steps under a progress bar, and reports the rate when the caller's loop ends."""
+def progress(steps: int, rows: int, tokens: Callable[[], int] | None = None) -> Iterator[int]:
+    """Counts steps under a progress bar, and reports the rate when the caller's loop ends.
+
+    `tokens()` is how many there are by then, unless each step gives each row one.
+    """
     start, done = time.perf_counter(), 0
     try:
         for done in tqdm(range(1, steps + 1), "decode", unit="step", leave=False, disable=None):
             yield done
     finally:
-        rate = rows * done / (time.perf_counter() - start)
+        rate = (tokens() if tokens else rows * done) / (time.perf_counter() - start)
         print(f"decoded {done} steps of {rows} rows: {rate:.1f} tokens a second", file=sys.stderr)
 
 

@@ -93,10 +93,12 @@ def forward(
     tokens: jax.Array,
     positions: jax.Array,
     table: jax.Array,
+    after_each: bool = False,
 ) -> tuple[jax.Array, list[Pool]]:
     """This rank's slice of the logits after each row's last token, and the updated cache.
 
     `tokens` and `positions` are [rows, tokens]. `table[row, i]` is the row's i-th page, or -1.
+    With `after_each` the logits are [rows, tokens, V/W].
     """
     table = jnp.maximum(table, 0)  # Page 0 belongs to nobody, and takes the writes of padding.
     angles = positions[..., None] * rotary_frequencies(config)
@@ -109,6 +111,8 @@ def forward(
         x, residual = reduce_norm(part, layer.mlp_norm, residual)
         part = mlp(layer, x)
         updated.append(pool)
-    x, _ = reduce_norm(part[:, -1], weights.final_norm, residual[:, -1])
+    if not after_each:
+        part, residual = part[:, -1], residual[:, -1]
+    x, _ = reduce_norm(part, weights.final_norm, residual)
     # Asked for wider logits of one row, XLA can convert the whole head at every step.
-    return contract("rh,vh->rv", x, weights.head), updated
+    return contract("...h,vh->...v", x, weights.head), updated

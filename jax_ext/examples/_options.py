@@ -42,6 +42,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--seed", type=bounded(int, 0), default=0)
     text = "search with this many beams: one width for all prompts, or one for each"
     add("--beams", type=count, nargs="+", metavar="N", help=text)
+    text = "guess up to K tokens a step from the text so far; the tokens stay the same"
+    add("--speculate", type=bounded(int, 0, 64), default=0, metavar="K", help=text)
     add("--json", action="store_true", help="print the results as JSON, and nothing else")
 
     add = parser.add_argument_group("as a prefill job and a decode job").add_argument
@@ -64,6 +66,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     if options.beams:
         if options.temperature:
             parser.error("--beams does not sample: leave out --temperature")
+        if options.speculate:
+            parser.error("--beams does not speculate: leave out --speculate")
         if len(options.beams) == 1:
             options.beams *= len(options.prompt)
         if len(options.beams) != len(options.prompt):

@@ -1,6 +1,7 @@
 """Prefills a language model on some devices, sends its KV pages to others, and decodes there."""
 
 import argparse
+import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from jax_ext.examples._options import parse
 from jax_ext.examples._placement import choose_devices, link_sides, start_jax
 from jax_ext.examples._prefill import Prompts, prefill, prompt_table
 from jax_ext.examples._search import beam_tables, search
+from jax_ext.examples._speculate import speculate
 
 
 def say(message: str) -> None:
@@ -60,7 +62,8 @@ def complete(
     steps, stops = options.max_new_tokens, () if options.ignore_eos else engine.config.eos_ids
     if not options.beams:
         sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
-        return [[one] for one in decode(engine, prompts, link, steps, sampling, stops)]
+        run = functools.partial(speculate, options.speculate) if options.speculate else decode
+        return [[one] for one in run(engine, prompts, link, steps, sampling, stops)]
     found: dict[int, list[Completion]] = {}
     for width, batch in by_width(options, prompts).items():
         found.update(zip(batch, search(engine, batch, link, steps, width, stops), strict=True))

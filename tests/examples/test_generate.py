@@ -9,7 +9,7 @@ import pytest
 from helpers import devices_of, run_python
 from plain_llama import PlainLlama
 
-from jax_ext.examples import _checkpoint, _decode, _engine, _options
+from jax_ext.examples import _checkpoint, _decode, _engine, _options, _speculate
 from jax_ext.examples.generate import generate
 
 # One token, exactly one page, and more than one.
@@ -84,6 +84,44 @@ def test_sampling_follows_the_seed_and_the_filters_at_any_degree(tiny_model):
     assert 0 < max(places) < 4
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [pytest.param([], marks=pytest.mark.slow), ["--temperature=0.7", "--top-k=2"]],
+    ids=str,
+)
+def test_speculation_keeps_the_tokens_and_saves_steps(tiny_model, settings, capsys):
+    folder, prompt = tiny_model(), PROMPTS[2:]
+    [plain] = run(folder, *settings, "--max-new-tokens=90", degrees=(1, 1), prompts=prompt)
+    capsys.readouterr()
+    got = run(folder, *settings, "--max-new-tokens=90", "--speculate=3", prompts=prompt)
+    assert_equal(got, [[(plain["generated_ids"], plain["logprobs"])]])
+    report = r"decoded (\d+) steps.*\naccepted (\d+) of (\d+) drafted tokens: (\d+)%"
+    steps, accepted, drafted, rate = map(int, re.search(report, capsys.readouterr().err).groups())
+    assert 0 < accepted == 90 - steps < drafted
+    assert rate == round(100 * accepted / drafted)
+
+
+@pytest.mark.slow
+def test_rows_that_speculate_stop_each_at_its_own_end(tiny_model):
+    [[(ids, _)], *_] = plain_search(tiny_model(), [1, 1, 1])
+    folder = tiny_model(eos_token_id=[ids[3]])
+    assert_equal(run(folder, "--speculate=20"), plain_search(folder, [1, 1, 1], stops=[ids[3]]))
+
+
+@pytest.mark.parametrize(
+    ("text", "draft"),
+    [
+        ([1], []),
+        ([1, 2, 3], []),
+        ([1, 2, 3, 4, 5, 9, 2, 7, 1, 2], [3, 4, 5]),  # The longest match,
+        ([1, 2, 3, 1, 4, 5, 6, 1], [4, 5, 6]),  # and of those the latest.
+        ([7, 1, 2, 1], [2, 1, 2]),
+    ],
+)
+def test_a_draft_continues_an_earlier_match(text, draft):
+    assert _speculate.look_up(text, 3) == draft
+
+
 def test_bfloat16_stays_close_to_float32(tiny_model):
     folder = tiny_model()
     results = run(folder, "--dtype=bfloat16")
@@ -124,6 +162,7 @@ def test_the_decode_step_does_not_copy_the_pool(tiny_model):
         (["--top-p=0.9"], "need a --temperature"),
         (["--temperature=nan"], "nan is not from 0"),
         (["--beams", "2", "--temperature=1"], "does not sample"),
+        (["--beams", "2", "--speculate=1"], "does not speculate"),
         (["--beams", "2", "3", "4"], "3 widths for 2 prompts"),
     ],
 )
