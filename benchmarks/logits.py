@@ -6,6 +6,7 @@
 
 On several ranks "plain" is merge_logits and then the plain sampler. "wrong" counts the tokens of
 jax_ext that are not those of jx.reference, and "strays" those of FlashInfer outside the top k.
+jax_ext gives only tokens, as the others do, but for "raw_logprob" and "sampled_logprob".
 "lead" is how many times as fast jax_ext is as the better of FlashInfer's two orders of filters.
 """
 

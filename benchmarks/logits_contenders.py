@@ -23,13 +23,21 @@ MODES = {
     "temperature": Mode(temperature=0.8),
     "top-k top-p": Mode(0.8, top_k=50, top_p=0.9),
     "top-p": Mode(0.8, top_p=0.9),
-    "traced greedy": Mode(temperature=np.float32(0)),  # Only a Python 0 counts as a constant.
+    # Only a Python number counts as a constant, so these two take the kernels for any setting.
+    "traced greedy": Mode(temperature=np.float32(0)),
+    "traced top-p": Mode(0.8, top_k=np.int32(0), top_p=0.9),
     "large k": Mode(0.8, top_k=5000, top_p=0.9),
 }
 
 
 def ours(ws, logits, keys, mode):
     return jx.sample(logits, keys, ws, **mode._asdict()).token
+
+
+def with_logprob(logprobs, ws, logits, keys, mode):
+    """The barrier keeps the log-probability in use."""
+    drawn = jx.sample(logits, keys, ws, logprobs=logprobs, **mode._asdict())
+    return lax.optimization_barrier((drawn.token, drawn.logprob))[0]
 
 
 def by_hand(ws, logits, keys, mode):
@@ -44,9 +52,9 @@ def register_flashinfer():
     library = load_peer("flashinfer_sampling")
     if error := library.allocate():
         raise RuntimeError(f"flashinfer_sampling could not allocate: CUDA error {error}")
-    for order in "joint", "top_k_first":
-        handler = jax.ffi.pycapsule(getattr(library, order))
-        jax.ffi.register_ffi_target(f"flashinfer_{order}", handler, platform="CUDA")
+    for name in "joint", "top_k_first", "verify":
+        handler = jax.ffi.pycapsule(getattr(library, name))
+        jax.ffi.register_ffi_target(f"flashinfer_{name}", handler, platform="CUDA")
 
 
 def flashinfer(order, ws, logits, keys, mode):
@@ -76,6 +84,8 @@ def read_once(ws, logits, keys, mode):
 
 CONTENDERS = {
     "jax_ext": ours,
+    "raw_logprob": functools.partial(with_logprob, "raw"),
+    "sampled_logprob": functools.partial(with_logprob, "sampled"),
     "flashinfer": functools.partial(flashinfer, "joint"),
     "flashinfer_top_k_first": functools.partial(flashinfer, "top_k_first"),
     "plain": by_hand,

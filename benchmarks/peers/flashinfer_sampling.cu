@@ -1,6 +1,7 @@
 // FlashInfer's samplers on float32 logits, from the headers in its wheel.
 #include <cuda_runtime.h>
 
+#include <flashinfer/air_top_p.cuh>
 #include <flashinfer/sampling.cuh>
 
 #include "xla/ffi/api/ffi.h"
@@ -85,6 +86,61 @@ ffi::Error TopKFirst(cudaStream_t stream, Floats logits, ffi::BufferR2<ffi::U32>
   return ErrorOf(cudaGetLastError());
 }
 
+// Its chain sampling takes probabilities that are already filtered. Those of the logits and of the
+// draft logits lie side by side here, so that each filter is one call. `spare` is as large again,
+// and `workspace` is for its top-p.
+ffi::Error Verify(cudaStream_t stream, ffi::BufferR3<ffi::F32> logits,
+                  ffi::BufferR3<ffi::F32> draft_logits, ffi::BufferR2<ffi::S32> drafts,
+                  ffi::BufferR3<ffi::U32> keys, ffi::ResultBufferR2<ffi::S32> tokens,
+                  ffi::ResultBufferR2<ffi::S32> counts, ffi::Result<Floats> probabilities,
+                  ffi::Result<Floats> spare, ffi::Result<Floats> workspace, float temperature,
+                  int32_t top_k, float top_p) {
+  const uint32_t requests = drafts.dimensions()[0], length = drafts.dimensions()[1];
+  const uint32_t vocab = logits.dimensions()[2], drafted = requests * length;
+  const uint32_t rows = requests + 2 * drafted;
+  const size_t drafted_at = logits.element_count();
+  float *p = probabilities->typed_data(), *other = spare->typed_data();
+  cudaError_t error =
+      sampling::OnlineSoftmax<float>(logits.typed_data(), p, rows - drafted, vocab, nullptr,
+                                     temperature, nullptr, 0, true, stream);
+  if (!error) {
+    error = sampling::OnlineSoftmax<float>(draft_logits.typed_data(), p + drafted_at, drafted,
+                                           vocab, nullptr, temperature, nullptr, 0, true, stream);
+  }
+  if (!error && top_k > 0) {
+    error = sampling::RadixTopKRenormProbMultiCTA<float, int32_t>(p, other, nullptr, rows, top_k,
+                                                                  vocab, row_states, false, stream);
+    std::swap(p, other);
+  }
+  if (!error && top_p < 1) {
+    error = sampling::air_top_p::AirTopPRenormProb<false, float>(
+        p, other, nullptr, rows, top_p, vocab, workspace->typed_data(), stream);
+    std::swap(p, other);
+  }
+  if (error) return ErrorOf(error);
+  return ErrorOf(sampling::ChainSpeculativeSampling<float, int32_t>(
+      p + drafted_at, drafts.typed_data(), p, tokens->typed_data(), counts->typed_data(),
+      counts->typed_data() + requests, requests, length, vocab, false,
+      static_cast<uint64_t*>(keys.untyped_data()), 0, nullptr, 0, stream));
+}
+
+auto VerifyBinding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .Arg<ffi::BufferR3<ffi::F32>>()
+      .Arg<ffi::BufferR3<ffi::F32>>()
+      .Arg<ffi::BufferR2<ffi::S32>>()
+      .Arg<ffi::BufferR3<ffi::U32>>()
+      .Ret<ffi::BufferR2<ffi::S32>>()
+      .Ret<ffi::BufferR2<ffi::S32>>()
+      .Ret<Floats>()
+      .Ret<Floats>()
+      .Ret<Floats>()
+      .Attr<float>("temperature")
+      .Attr<int32_t>("top_k")
+      .Attr<float>("top_p");
+}
+
 auto Binding() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::PlatformStream<cudaStream_t>>()
@@ -110,3 +166,4 @@ extern "C" int allocate() {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(joint, Joint, Binding(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(top_k_first, TopKFirst, Binding(),
                               {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(verify, Verify, VerifyBinding(), {ffi::Traits::kCmdBufferCompatible});
