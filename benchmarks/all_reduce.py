@@ -169,6 +169,7 @@ def parse_arguments():
     parser.add_argument("--tokens", type=int, nargs="+", default=tokens)
     parser.add_argument("--hidden", type=int, nargs="+", default=hidden)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=contenders)
+    parser.add_argument("--one-shot-bytes", type=int, help="the change-over, if not the default")
     parser.add_argument("--trace", action="store_true", help="also give the kernels' own time")
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()
@@ -182,7 +183,13 @@ def main():
     names = [n for n in CONTENDERS if n in options.contenders]
     names = [n for n in names if any(supports(n, shape) for shape in shapes)]
     rows = []
-    with jx.Workspace(mesh, "tp", timeout=HANG_SECONDS / 3, transport="peer") as ws:
+    with jx.Workspace(
+        mesh,
+        "tp",
+        timeout=HANG_SECONDS / 3,
+        transport="peer",
+        one_shot_bytes=options.one_shot_bytes,
+    ) as ws:
         contenders = {name: CONTENDERS[name](ws, shapes) for name in names}
         cases = build(mesh, contenders, shapes)
         cases = dict(sorted(cases.items(), key=lambda item: names.index(item[0][0])))

@@ -95,15 +95,15 @@ def spike(ws, shapes):
     return peer(register_peer("spike", ws.size), ws.size, shots=1)
 
 
-def planned_bytes(shape):
-    return link_bytes(shape.ranks, shape.nbytes)
+def planned_bytes(ws):
+    return lambda shape: link_bytes(ws._group, shape.nbytes)
 
 
 def ours(ws, shapes):
     def call(x, residual, weight):
         return jx.all_reduce_norm(x, weight, ws, residual=residual)._asdict()
 
-    return Contender(call, planned_bytes)
+    return Contender(call, planned_bytes(ws))
 
 
 def ours_fp8(ws, shapes):
@@ -111,11 +111,11 @@ def ours_fp8(ws, shapes):
         out = jx.all_reduce_norm_quant(x, weight, ws, format="fp8", residual=residual)
         return {"fp8": (out.values, out.scales), "residual": out.residual}
 
-    return Contender(call, planned_bytes)
+    return Contender(call, planned_bytes(ws))
 
 
 def ours_sum(ws, shapes):
-    return Contender(lambda x, residual, weight: {"sum": jx.all_reduce(x, ws)}, planned_bytes)
+    return Contender(lambda x, residual, weight: {"sum": jx.all_reduce(x, ws)}, planned_bytes(ws))
 
 
 def psum(ws, shapes):

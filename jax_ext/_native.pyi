@@ -123,8 +123,10 @@ class Signature:
     ) -> None: ...
 
 class AllReduce:
+    MOST_PRODUCT_ROWS: int
+    MOST_PRODUCT_COLUMNS: int
     @staticmethod
-    def bytes_for_row(ranks: int, two_shot: bool, row_bytes: int, /) -> int: ...
+    def bytes_for_rows(ranks: int, two_shot: bool, rows: int, row_bytes: int, /) -> int: ...
 
 class Logits:
     LONGEST_LIST: int

@@ -19,13 +19,13 @@ class Ranks:
         self.size, self.mesh = size, mesh_of(size)
         self.ws = jx.Workspace(self.mesh, "tp", **{"timeout": 30, "transport": "peer"} | options)
 
-    def program(self, body, check_vma=True):
+    def program(self, body, check_vma=True, out_specs=None):
         """`body(*own, **common)`, where each of `own` has a leading axis of ranks."""
 
         def on_rank(own, common):
             return body(*jax.tree.map(lambda x: x[0], own), **common)
 
-        specs = {"in_specs": (P("tp"), P()), "out_specs": P()}
+        specs = {"in_specs": (P("tp"), P()), "out_specs": P() if out_specs is None else out_specs}
         mapped = jax.jit(jax.shard_map(on_rank, mesh=self.mesh, check_vma=check_vma, **specs))
         return lambda *own, **common: mapped(
             put(own, self.mesh, P("tp")), put(common, self.mesh, P())
@@ -93,7 +93,7 @@ def assert_normed(
     assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} are wrong, by up to {excess.max()}"
 
 
-def quantised(normed, format, scale=None, group_size=None):
+def quantised(normed, format, scale=None, group_size=None, power_of_two=False):
     """The exact codes and scales of finite rows."""
     codes, largest = {"int8": (np.int8, 127), "nvfp4": (jnp.float4_e2m1fn, 6)}.get(
         format, (jnp.float8_e4m3fn, 448)
@@ -107,8 +107,9 @@ def quantised(normed, format, scale=None, group_size=None):
         scales = np.full_like(needed, scale)
     else:
         scales = np.maximum(needed, np.finfo(F32).tiny)
-    if format == "mxfp8":
-        scales = (2.0 ** np.ceil(np.log2(scales.astype(np.float64)))).astype(jnp.float8_e8m0fnu)
+    if format == "mxfp8" or power_of_two:
+        scales = 2.0 ** np.ceil(np.log2(scales.astype(np.float64)))
+        scales = scales.astype(F32 if power_of_two else jnp.float8_e8m0fnu)
     divisors = scales.astype(F32) * F32(scale if format == "nvfp4" and scale else 1)
     values = np.clip(groups / divisors[..., None], -largest, largest)
     values = np.rint(values) if format == "int8" else values

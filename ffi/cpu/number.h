@@ -21,11 +21,13 @@ struct Number<BFloat16> : BFloat16 {
 
 template <>
 struct Number<Float16> : Float16 {
-  static float Widen(Bits bits) {
-    uint32_t fields = bits & 0x7fff;
-    if (fields > 0x7c00) return NaN();
-    float magnitude = fields == 0x7c00 ? INFINITY : WidenMagnitude<10, 15>(fields);
-    return bits >> 15 ? -magnitude : magnitude;
+  // In whole words and with no branch, so that loops of it are vectorised.
+  static float Widen(uint32_t bits) {
+    const int fields = bits & 0x7fff;
+    const uint32_t small = BitCast<uint32_t>(fields * 0x1p-24f);
+    const uint32_t large = (fields << 13) + (fields == 0x7c00 ? 224 << 23 : 112 << 23);
+    const uint32_t value = (fields < 0x400 ? small : large) | (bits & 0x8000) << 16;
+    return BitCast<float>(fields > 0x7c00 ? BitCast<uint32_t>(NaN()) : value);
   }
   static uint32_t Narrow(const float* values) {
     auto one = [](float value) {

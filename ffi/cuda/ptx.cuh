@@ -173,6 +173,65 @@ JX_DEVICE void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Starts to copy a vector to shared memory, or zeros if it is not `wanted`: then it reads nothing.
+JX_DEVICE void Fetch(uint32_t to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// Ends a group of this thread's fetches.
+JX_DEVICE void CommitFetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the last few groups.
+template <int kPending>
+JX_DEVICE void AwaitFetches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Each lane gives a row's address in shared memory.
+JX_DEVICE Vector LoadMatrices(uint32_t row) {
+  Vector v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+               : "r"(row)
+               : "memory");
+  return v;
+}
+
+JX_DEVICE Vector LoadMatricesTransposed(uint32_t row) {
+  Vector v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+               : "r"(row)
+               : "memory");
+  return v;
+}
+
+// Adds the product of a warp's 16 x 16 and 16 x 8 matrices, of bfloat16 or else float16.
+template <bool kBFloat16>
+JX_DEVICE void MultiplyMatrices(float (&sums)[4], const Vector& a, const uint32_t* b) {
+#define JX_MMA(type)                                                                            \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                           \
+               ".f32 "                                                                          \
+               "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                          \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
+               : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b[0]), \
+                 "r"(b[1]))
+  if constexpr (kBFloat16) {
+    JX_MMA("bf16");
+  } else {
+    JX_MMA("f16");
+  }
+#undef JX_MMA
+}
+
+// A barrier for the block's first `kThreads` threads.
+template <int kThreads>
+JX_DEVICE void SyncFirst() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 // The two halves of `Grid::starts_early`.
 JX_DEVICE void LetNextKernelStart() {
 #if __CUDA_ARCH__ >= 900

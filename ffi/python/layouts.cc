@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "core/all_reduce/slot_map.h"
+#include "core/all_reduce/arguments.h"
 #include "core/kv/arguments.h"
 #include "core/kv/move.h"
 #include "core/kv/plan.h"
@@ -162,8 +162,10 @@ void BindLayouts(nb::module_& m) {
   statuses["CANCELLED"] = int(kCancelled);
   m.attr("STATUSES") = statuses;
 
-  nb::class_<AllReduce>(m, "AllReduce")
-      .def_static("bytes_for_row", all_reduce::SlotMap::BytesForRow);
+  nb::class_<AllReduce> sums(m, "AllReduce");
+  sums.def_static("bytes_for_rows", all_reduce::SlotMap::BytesForRows);
+  sums.attr("MOST_PRODUCT_ROWS") = all_reduce::kMostProductRows;
+  sums.attr("MOST_PRODUCT_COLUMNS") = all_reduce::kMostProductColumns;
   BindLogits(nb::class_<Logits>(m, "Logits"));
   BindKv(m, nb::class_<Kv>(m, "Kv"));
 }

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
+from jax_ext._all_reduce.gather import gather_rows
 from jax_ext._all_reduce.remat import saveable
+from jax_ext._all_reduce.scatter import sum_own_rows
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.batching import register_batching
 from jax_ext._primitive.call import CallParams, Named
@@ -28,15 +30,17 @@ _PARAMETERS = ("weight", "bias", "norm_bias", "post_weight", "scale")
 
 def _shape(operands: Named) -> tuple[int, ...]:
     """Of the rows that are summed."""
-    x = operands["x"]
-    return (*(x if operands.get("rows") is None else operands["rows"]).shape[:-1], x.shape[-1])
+    rows, columns = (operands[name if name in operands else "x"] for name in ("rows", "w"))
+    return (*rows.shape[:-1], columns.shape[-1])
 
 
-def _results(operands: Named, **settings: Any) -> Named:
+def results(operands: Named, *, ranks: int = 1, **settings: Any) -> Named:
+    """`ranks` share the residual's rows."""
     *rows, hidden = shape = _shape(operands)
+    own = (shape[0] // ranks, *shape[1:])
     # With a float32 residual, "sum" is only where the kernel keeps a row between its passes.
     wide = operands["residual"] is not None and operands["residual"].dtype != operands["x"].dtype
-    sums = {"sum": shape, "wide_sum": shape if wide else None}
+    sums = {"sum": own, "wide_sum": own if wide else None}
     if "format" not in settings:
         return sums | {"normed": shape}
     kind = FORMATS[settings["format"]]
@@ -47,9 +51,12 @@ def _results(operands: Named, **settings: Any) -> Named:
     }
 
 
-NORM = Op("all_reduce_norm", _results, sharded={"x"})
-QUANT = Op("all_reduce_norm_quant", _results, sharded={"x"})
-EXPERTS = Op("moe_all_reduce_norm", _results, sharded={"x", "rows", "gates", "shared"})
+NORM = Op("all_reduce_norm", results, sharded={"x"})
+QUANT = Op("all_reduce_norm_quant", results, sharded={"x"})
+EXPERTS = Op("moe_all_reduce_norm", results, sharded={"x", "rows", "gates", "shared"})
+SCATTERED = Op(
+    "all_reduce_norm_scattered", results, sharded={"x", "residual"}, scattered={"sum", "wide_sum"}
+)
 
 
 def new_residual(results: Named) -> Array:
@@ -57,17 +64,25 @@ def new_residual(results: Named) -> Array:
     return residual
 
 
-def call(op: Op, group: Group, e: Epilogue, operands: Named, **settings: Any) -> Named:
+def spelled_out(e: Epilogue) -> tuple[Named, dict[str, Any]]:
+    """As a call's operands and settings."""
     arrays = {"weight": e.weight, "residual": e.residual, "bias": e.bias, "norm_bias": e.norm_bias}
     arrays["post_weight"] = e.post_weight
-    settings |= {"eps": e.eps, "norm": e.norm, "weight_offset": e.weight_offset}
-    return _bind(op, group, operands | arrays, settings)
+    return arrays, {"eps": e.eps, "norm": e.norm, "weight_offset": e.weight_offset}
 
 
-def _bind(op: Op, group: Group | None, operands: Named, settings: dict[str, Any]) -> Named:
+def call(op: Op, group: Group, e: Epilogue, operands: Named, **settings: Any) -> Named:
+    arrays, more = spelled_out(e)
+    return bind(op, group, operands | arrays, settings | more)
+
+
+def bind(op: Op, group: Group | None, operands: Named, settings: dict[str, Any]) -> Named:
     assert group is not None
     shape, itemsize = _shape(operands), operands["x"].dtype.itemsize
-    shots = shots_for(group.size, math.prod(shape) * itemsize)
+    if op is SCATTERED:  # A share's rows travel twice, as parts and normalised.
+        require_row_fits(op.name, group, 1, shape[-1] * itemsize, rows=2)
+        return op(group, operands, **settings | {"ranks": group.size})
+    shots = shots_for(group, math.prod(shape) * itemsize, shape[-1] * itemsize)
     require_row_fits(op.name, group, shots, shape[-1] * itemsize)
     return op(group, operands, **settings | {"shots": shots})
 
@@ -92,20 +107,28 @@ def _batch(op: Op, flat: Sequence[Array], dims: Sequence[Any], *, static: CallPa
         operands["rows"] = jnp.select([rows < 0, rows >= count], [rows, -2], rows + first)
         operands["x"] = operands["x"].reshape(size * count, hidden)
     leading = operands["rows" if experts else "x"].shape[:-1]
+    if op is SCATTERED:
+        leading = (size, leading[1] // static.settings["ranks"], *leading[2:])
     for name in _PARAMETERS:
         if (x := operands.get(name)) is not None and x.ndim == 2:
             x = jnp.expand_dims(x, range(1, len(leading)))
             operands[name] = jnp.broadcast_to(x, (*leading, x.shape[-1]))
 
-    return jax.tree.leaves(_bind(op, static.group, operands, static.settings))
+    def swapped(x: Array) -> Array:
+        """The axis that ranks share must come first."""
+        return x.swapaxes(0, 1) if op is SCATTERED and x.ndim > 1 else x
+
+    out = bind(op, static.group, jax.tree.map(swapped, operands), static.settings)
+    return list(map(swapped, jax.tree.leaves(out)))
 
 
 @default_modes()
-def _jvp(flat: Sequence[Array], flat_tangents: Sequence[Any], *, static: CallParams) -> Any:
+def _jvp(op: Op, flat: Sequence[Array], flat_tangents: Sequence[Any], *, static: CallParams) -> Any:
     """The tangent of the sum is one more all-reduce. The rest is local, and the reference's."""
     primals, settings = static.named(flat), static.settings
     tangents = static.named([None if type(t) is ad.Zero else t for t in flat_tangents])
-    out = _bind(NORM, static.group, primals, settings)
+    out = bind(op, static.group, primals, settings)
+    add = sum_own_rows if op is SCATTERED else add_up
     normed, h = saveable(out["normed"], new_residual(out))
 
     def tangent_of(function: Callable[[Named], Array], points: Named) -> Any:
@@ -119,12 +142,12 @@ def _jvp(flat: Sequence[Array], flat_tangents: Sequence[Any], *, static: CallPar
         return Epilogue(**{name: (settings | at)[name] for name in Epilogue._fields})
 
     if primals["post_weight"] is None:
-        total = jnp.zeros_like(normed)  # The new residual is linear in the sum: any point will do.
+        total = jnp.zeros_like(h, normed.dtype)  # The new residual is linear in it: any will do.
     else:
-        _, total = saveable(normed, add_up(primals["x"], static.group))
+        _, total = saveable(normed, add(primals["x"], static.group))
     tangents["total"] = None
     if tangents["x"] is not None:
-        moved = add_up(tangents["x"], static.group)
+        moved = add(tangents["x"], static.group)
         more = tuple(varying_axes(total) - varying_axes(moved))
         tangents["total"] = lax.pcast(moved, more, to="varying")
     points = {name: primals[name] for name in ("bias", "post_weight", "residual")}
@@ -133,11 +156,14 @@ def _jvp(flat: Sequence[Array], flat_tangents: Sequence[Any], *, static: CallPar
     )
     points = {"h": h, "weight": primals["weight"], "norm_bias": primals["norm_bias"]}
     slope = tangent_of(lambda at: normalise(at["h"], epilogue(at), normed.dtype), points)
+    if op is SCATTERED:
+        slope = gather_rows(slope, static.group)
     if out["wide_sum"] is None:
         return [normed, h], [slope, tangents["h"]]
     return [normed, out["sum"], h], [slope, tangents["h"].astype(normed.dtype), tangents["h"]]
 
 
-ad.primitive_jvps[NORM.primitive] = _jvp
-for _op in (NORM, QUANT, EXPERTS):
+for _op in (NORM, SCATTERED):
+    ad.primitive_jvps[_op.primitive] = functools.partial(_jvp, _op)
+for _op in (NORM, QUANT, EXPERTS, SCATTERED):
     register_batching(_op.primitive, functools.partial(_batch, _op))

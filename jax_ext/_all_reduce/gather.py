@@ -69,6 +69,12 @@ def _kernel(x: Array, group: Group | None) -> Array:
     return whole
 
 
+def gather_rows(x: Array, group: Group | None) -> Array:
+    """`all_gather` of floats along the first axis."""
+    assert group is not None
+    return _kernel(x.ravel(), group).reshape(group.size * len(x), *x.shape[1:])
+
+
 def _bytes(x: Array, group: Group) -> Array:
     """For elements of a byte or less. The kernel moves at least two bytes at a time."""
     *rows, width = x.shape

@@ -1,5 +1,6 @@
 """The all-reduces on arrays that are typed as unreduced, and in a partly manual shard_map."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +11,10 @@ from jax.sharding import PartitionSpec
 from jax_ext._primitive.global_arrays import PerRank, run
 from jax_ext._primitive.region import Region, Split, dimensions, spec_of
 from jax_ext._primitive.workspace import region_for, require_open
+from jax_ext._setup.mesh import Axes, size_of
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec import all_reduce_arguments as check
+from jax_ext._spec.results import Normed, Quantised
 from jax_ext._spec.unreduced import summed, term
 from jax_ext._spec.values import as_array, floats
 
@@ -40,13 +43,26 @@ def by_leaves(op: PerRank, *, x: Any, ws: Workspace) -> Any:
 def by_rows(op: PerRank, *, x: Any, ws: Workspace, **options: Any) -> Any:
     x = floats("x", x)
     region = region_for(op.__name__, ws, x)
-    rows = region.rows(x, max(x.ndim - 1, 0))
+    rows = _rows(region, x, options)
     if region.global_axes:
         spec = _unreduced(op, region, x, rows.spec)
     else:
         x, spec = term("x", x, ws._axes), rows.spec
-    options, specs = _options(options, x.shape, rows)
-    return run(op, region, options | {"x": x, "ws": ws}, specs | {"x": spec}, rows)
+    options, specs, results = _epilogue(options, x, ws, region, rows)
+    return run(op, region, options | {"x": x, "ws": ws}, specs | {"x": spec}, results)
+
+
+def by_factors(op: PerRank, *, x: Any, w: Any, ws: Workspace, **options: Any) -> Any:
+    """Global factors are split along the axis that they contract."""
+    require_open(op.__name__, ws)
+    x, w, product = check.factors(x, w)
+    region = region_for(op.__name__, ws, x)
+    check.share_length(x.shape, x.ndim - 1, size_of(region.mesh, region.global_axes))
+    rows = _rows(region, x, options)
+    options, specs, results = _epilogue(options, product, ws, region, rows)
+    specs["x"] = spec_of([*dimensions(rows.spec, x.ndim - 1), region.global_axes])
+    specs["w"] = spec_of([region.global_axes])
+    return run(op, region, options | {"x": x, "w": w, "ws": ws}, specs, results)
 
 
 def by_tokens(
@@ -57,16 +73,27 @@ def by_tokens(
     expert_out, rows, gates, shared, x = check.experts(expert_out, rows, gates, shared, ws._axes)
     region = region_for(op.__name__, ws, gates)
     _require_manual(op, region, "experts")
-    tokens = region.rows(gates, gates.ndim - 1)
-    options, specs = _options(options | {"shared": shared}, x.shape, tokens)
+    tokens = _rows(region, gates, options)
+    options, specs, results = _epilogue(options | {"shared": shared}, x, ws, region, tokens)
     arrays = {"expert_out": expert_out, "rows": rows, "gates": gates}
     specs |= {"rows": tokens.spec, "gates": tokens.spec}
-    return run(op, region, options | arrays | {"ws": ws}, specs, tokens)
+    return run(op, region, options | arrays | {"ws": ws}, specs, results)
 
 
 def by_parts(op: PerRank, *, x: Any, ws: Workspace, axis: int) -> Any:
     """Every dimension stays split over the other axes, but for the one that is joined."""
     x, axis = check.part_and_axis(x, axis)
+    return _along(op, x, ws, axis)
+
+
+def by_shares(op: PerRank, *, x: Any, ws: Workspace, axis: int) -> Any:
+    """As `by_parts`, for the dimension that is shared out."""
+    x = floats("x", x)
+    _require_manual(op, region_for(op.__name__, ws, x), "part")
+    return _along(op, term("x", x, ws._axes), ws, check.axis_of(x, axis))
+
+
+def _along(op: PerRank, x: Array, ws: Workspace, axis: int) -> Any:
     region = region_for(op.__name__, ws, x)
     _require_manual(op, region, "part")
     split = region.rows(x, x.ndim)
@@ -102,8 +129,41 @@ def _unreduced(op: PerRank, region: Region, x: Array, spec: PartitionSpec) -> Pa
     return lying
 
 
+def _rows(region: Region, x: Array, options: dict[str, Any]) -> Split:
+    """A rank that holds its own residual holds a share of the whole first axis."""
+    rows = region.rows(x, max(x.ndim - 1, 0))
+    if (
+        region.global_axes
+        or x.ndim < 2
+        or not check.flag("scatter_residual", options.get("scatter_residual", False))
+    ):
+        return rows
+    return _with_first(rows, lambda _: ())
+
+
+def _epilogue(
+    options: dict[str, Any], total: check.Rows, ws: Workspace, region: Region, rows: Split
+) -> tuple[dict[str, Any], dict[str, PartitionSpec], Any]:
+    """The options, the specs of those that are split, and how the results lie."""
+    own = check.own_rows(total, options.get("scatter_residual", False), ws.size)
+    if own is total or not region.global_axes:
+        return *_options(options, total.shape, own.shape, rows), rows
+    options, specs = _options(options, total.shape, total.shape, rows)
+    shares = _with_first(rows, lambda axes: axes + region.global_axes)
+    check.share_length(total.shape, 0, size_of(region.mesh, dimensions(shares.spec, total.ndim)[0]))
+    specs |= {"residual": shares.spec} if "residual" in specs else {}
+    if "format" in options:
+        return options, specs, Quantised._make((rows, rows, shares, rows))
+    return options, specs, Normed._make((rows, shares))
+
+
+def _with_first(split: Split, change: Callable[[Axes], Axes]) -> Split:
+    specs = (dimensions(spec, 1) for spec in (split.spec, split.typed))
+    return Split(*(spec_of([change(first), *others]) for first, *others in specs))
+
+
 def _options(
-    options: dict[str, Any], shape: tuple[int, ...], rows: Split
+    options: dict[str, Any], shape: tuple[int, ...], residual: tuple[int, ...], rows: Split
 ) -> tuple[dict[str, Any], dict[str, PartitionSpec]]:
     """Whatever its name, an array with rows is like x, and any other serves every row."""
     arrays = {
@@ -113,9 +173,9 @@ def _options(
     }
     with_rows = [name for name, array in arrays.items() if array.ndim > 1 and array.size != 1]
     for name in with_rows:
-        if arrays[name].shape != shape:
+        if arrays[name].shape != (wanted := residual if name == "residual" else shape):
             raise ValueError(
-                f"{name} has shape {arrays[name].shape}: it must be {shape} if it has an entry for "
-                f"each row, and else {shape[-1:]}"
+                f"{name} has shape {arrays[name].shape}: it must be {wanted} if it has an entry "
+                f"for each row, and else {shape[-1:]}"
             )
     return options | arrays, dict.fromkeys(with_rows, rows.spec)

@@ -13,15 +13,27 @@ from jax_ext._setup.group import Group
 from jax_ext._setup.mesh import Axes
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec import all_reduce_arguments as check
+from jax_ext._spec.all_reduce_arguments import Epilogue
 from jax_ext._spec.epilogue import quantise
 from jax_ext._spec.experts import combine_experts
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.results import Normed, Quantised
+from jax_ext._spec.unreduced import own_share
 
 
-def _summed_by_host(x: Array, group: Group | None, axes: Axes) -> tuple[Array, Axes]:
-    """The array, and the axes that the reference has yet to sum it over."""
-    return (add_up(x, group), ()) if group else (x, axes)
+def sum_and_normalise(
+    x: Array, group: Group | None, axes: Axes, e: Epilogue, scatter: bool
+) -> Normed:
+    """`all_reduce_norm` of arguments that have been checked, on any transport."""
+    if group is None:
+        return reference.all_reduce_norm(x, axis_name=axes, scatter_residual=scatter, **e._asdict())
+    if group.hosts:
+        if scatter and e.residual is not None:
+            e = e._replace(residual=reference.all_gather(e.residual, axes))
+        normed, h = reference.all_reduce_norm(add_up(x, group), axis_name=(), **e._asdict())
+        return Normed(normed, own_share(h, axes) if scatter else h)
+    out = fused.call(fused.SCATTERED if scatter else fused.NORM, group, e, {"x": x})
+    return Normed(out["normed"], fused.new_residual(out))
 
 
 @default_modes()
@@ -38,6 +50,7 @@ def all_reduce_norm(
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
     post_weight: ArrayLike | None = None,
+    scatter_residual: bool = False,
 ) -> Normed:
     """Sums `x` over the group, adds `bias` and `residual`, and normalises, in one kernel.
 
@@ -53,6 +66,8 @@ def all_reduce_norm(
       norm_bias: like `weight`, added after the gain.
       post_weight: like `weight`. `sum + bias` is itself normalised with this gain, and rounded,
         before the residual is added. It shares `norm`, `eps` and `weight_offset`.
+      scatter_residual: for sequence parallelism. `residual`, in and out, is this rank's 1/W of the
+        first axis, and a rank normalises only those rows. `normed` is whole, with the same bits.
 
     Returns:
       `(normed, residual)`, like `x` and `residual`. The new residual is `sum + bias + residual`.
@@ -62,12 +77,11 @@ def all_reduce_norm(
     """
     group, axes = resolve("all_reduce_norm", ws, by_host=True)
     x = check.rows_of(x, axes)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
-    if group is None or group.hosts:
-        x, axes = _summed_by_host(x, group, axes)
-        return reference.all_reduce_norm(x, axis_name=axes, **e._asdict())
-    out = fused.call(fused.NORM, group, e, {"x": x})
-    return Normed(out["normed"], fused.new_residual(out))
+    own = check.own_rows(x, scatter_residual, ws.size)
+    e = check.epilogue(
+        own, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
+    )
+    return sum_and_normalise(x, group, axes, e, scatter_residual)
 
 
 @default_modes()
@@ -81,6 +95,7 @@ def all_reduce_norm_quant(
     scale: ArrayLike | None = None,
     group_size: int | None = None,
     keep_normed: bool = False,
+    power_of_two: bool = False,
     residual: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     eps: float = 1e-6,
@@ -88,6 +103,7 @@ def all_reduce_norm_quant(
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
     post_weight: ArrayLike | None = None,
+    scatter_residual: bool = False,
 ) -> Quantised:
     """`all_reduce_norm`, whose keywords it takes, and then quantisation. Not differentiable.
 
@@ -97,6 +113,7 @@ def all_reduce_norm_quant(
       scale: for fp8 and int8 the one scale to use, and for nvfp4 a factor of every group's.
       group_size: for fp8 and int8 with no `scale`, the elements that share one. A row by default.
       keep_normed: whether to return the rows before quantisation too.
+      power_of_two: for fp8 and int8 with no `scale`, rounds each scale up to a power of two.
 
     Returns:
       `(values, scales, residual, normed)`, where `scales` is `[..., hidden / group]`.
@@ -108,13 +125,16 @@ def all_reduce_norm_quant(
     """
     group, axes = resolve("all_reduce_norm_quant", ws, by_host=True)
     x = check.rows_of(x, axes)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
-    q = check.quantiser(x, format, scale, group_size)
-    if group is None or group.hosts:
-        x, axes = _summed_by_host(x, group, axes)
-        normed, total = reference.all_reduce_norm(x, axis_name=axes, **e._asdict())
+    own = check.own_rows(x, scatter_residual, ws.size)
+    e = check.epilogue(
+        own, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
+    )
+    q = check.quantiser(x, format, scale, group_size, power_of_two)
+    if group is None or group.hosts or scatter_residual:
+        normed, total = sum_and_normalise(x, group, axes, e, scatter_residual)
         return Quantised(*quantise(normed, q), total, normed if keep_normed else None)
     settings = {"format": format, "group_size": q.group_size, "keep_normed": bool(keep_normed)}
+    settings["power_of_two"] = q.power_of_two or None
     out = fused.call(fused.QUANT, group, e, {"x": x, "scale": q.scale}, **settings)
     return Quantised(out["values"], out["scales"], fused.new_residual(out), out["normed"])
 
@@ -136,6 +156,7 @@ def moe_all_reduce_norm(
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
     post_weight: ArrayLike | None = None,
+    scatter_residual: bool = False,
 ) -> Normed:
     """`all_reduce_norm`, whose keywords it takes, of each rank's experts. Not differentiable.
 
@@ -152,14 +173,14 @@ def moe_all_reduce_norm(
       y, residual = jx.moe_all_reduce_norm(expert_out, rows, gates, gain, ws, residual=residual)
     """
     group, axes = resolve("moe_all_reduce_norm", ws, by_host=True)
-    if group is None or group.hosts:
-        part = combine_experts(expert_out, rows, gates, shared, axes)
-        e = check.epilogue(
-            part, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
-        )
-        return all_reduce_norm(part, ws=ws, **e._asdict())
     *arrays, x = check.experts(expert_out, rows, gates, shared, axes)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
+    own = check.own_rows(x, scatter_residual, ws.size)
+    e = check.epilogue(
+        own, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
+    )
+    if group is None or group.hosts or scatter_residual:
+        part = combine_experts(expert_out, rows, gates, shared, axes)
+        return sum_and_normalise(part, group, axes, e, scatter_residual)
     operands = dict(zip(("x", "rows", "gates", "shared"), arrays, strict=True))
     out = fused.call(fused.EXPERTS, group, e, operands)
     return Normed(out["normed"], fused.new_residual(out))

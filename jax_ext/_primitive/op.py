@@ -12,6 +12,7 @@ from jax.interpreters import ad, mlir
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from jax_ext import _runtime
+from jax_ext._compat import checks_vma
 from jax_ext._primitive.axes import require_bound
 from jax_ext._primitive.batching import register_batching
 from jax_ext._primitive.call import CallParams, Named, flatten
@@ -35,6 +36,7 @@ class Op:
         memory is a result that the caller drops.
       signature: the native op, for a primitive that stands in for it under another name.
       sharded: the operands that may differ between a group's ranks.
+      scattered: the results that differ between them.
       follows: for a result that only some operands decide, their names.
       rows: lets vmap make one call. These operands get a leading axis, broadcast if need be, and
         so do any others that are mapped. Every result must then have it too. None refuses vmap.
@@ -50,14 +52,17 @@ class Op:
         *,
         signature: str | None = None,
         sharded: Collection[str] = (),
+        scattered: Collection[str] = (),
         follows: Mapping[str, Collection[str]] | None = None,
         rows: Collection[str] | None = None,
     ) -> None:
         self.name, self._results, self._follows = name, results, follows or {}
-        self._sharded, self._rows = sharded, rows
+        self._sharded, self._scattered, self._rows = sharded, scattered, rows
         self._signature = Signature(signature or name)
         deciding = [operand for operands in self._follows.values() for operand in operands]
-        self._signature.require_known([*sharded, *(rows or ()), *deciding], self._follows)
+        self._signature.require_known(
+            [*sharded, *(rows or ()), *deciding], [*self._follows, *scattered]
+        )
         self.primitive = primitive = Primitive(f"jax_ext_{name}")
         primitive.multiple_results = True
         primitive.def_impl(self._eager)
@@ -112,6 +117,8 @@ class Op:
             own = avals[sources[i]].manual_axis_type if i in sources else ManualAxisType()
             deciding = [varying[operand] for operand in self._follows.get(name, varying)]
             differing = own.varying.union(*deciding)
+            if name in self._scattered and checks_vma():
+                differing |= axes
             kinds = ManualAxisType(varying=differing, reduced=own.reduced - differing)
             results.append(_typed(shape, kinds, avals[0]))
         return results

@@ -30,14 +30,12 @@ _by_host = Op("all_reduce_by_host", _results, signature="all_reduce", sharded={"
 
 def add_up(x: Array, group: Group | None) -> Array:
     assert group is not None
-    total: Array = (
-        _by_host(group, {"x": x}, shots=1)["sum"] if group.hosts else _kernel(group, group.size, x)
-    )
+    total: Array = _by_host(group, {"x": x}, shots=1)["sum"] if group.hosts else _kernel(group, x)
     return total
 
 
-def _kernel(group: Group, ranks: int, x: Array) -> Array:
-    total: Array = _op(group, {"x": x}, shots=shots_for(ranks, x.size * x.dtype.itemsize))["sum"]
+def _kernel(group: Group, x: Array) -> Array:
+    total: Array = _op(group, {"x": x}, shots=shots_for(group, x.size * x.dtype.itemsize))["sum"]
     return total
 
 
@@ -45,7 +43,7 @@ def _kernel(group: Group, ranks: int, x: Array) -> Array:
 def _expand(x: Array, *, static: CallParams) -> list[Array]:
     group = static.group
     assert group is not None and group.hosts is not None
-    in_host = functools.partial(_kernel, group, len(group.hosts[0]))
+    in_host = functools.partial(_kernel, group)
     return [sum_across_hosts(x, group.axes, group.hosts, in_host) if x.size else x]
 
 

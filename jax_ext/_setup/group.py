@@ -41,6 +41,7 @@ class Group:
       attachments: gives, for a local device, further segments that its kernels see and keep alive.
       by_host: kernels exchange only among the ranks of one host, which `hosts` then lists.
       numbered: a program must have all the slices, in their order.
+      one_shot_bytes: the largest message that an all-reduce sends in one shot, if the user chose.
       terms: whatever else its programs count on.
       vet: may refuse the ranks, in every process alike, before anything is allocated.
     """
@@ -55,21 +56,24 @@ class Group:
         attachments: Attachments = lambda device: (),
         by_host: bool = False,
         numbered: bool = False,
+        one_shot_bytes: int | None = None,
         terms: object = None,
         vet: Callable[[ProcessTeam, PeersByDevice], None] = lambda team, peers_of: None,
     ) -> None:
         _refuse_concurrent_graphs(mesh)
         free_pinned_memory()
         self.mesh, self.axes, self.nbytes, self.timeout = mesh, axes, nbytes, timeout
-        self.size = size_of(mesh, axes)
         self.slices, self.numbered = slices(mesh, axes), numbered
+        self.size, self.one_shot_bytes = size_of(mesh, axes), one_shot_bytes
         team = meet(mesh.devices.flat, timeout, "a group")
         self.spans_processes = not team.alone
         self.members = Members(team)
         try:
             with team.all_or_none():
                 ids = [[device.id for device in devices] for devices in self.slices]
-                team.agree(**{"the ranks' devices": ids, "nbytes": nbytes})
+                team.agree(
+                    **{"the ranks' devices": ids, "nbytes": nbytes}, one_shot_bytes=one_shot_bytes
+                )
                 self.key = self.members.key = _agreed_key(team, [ids, nbytes, by_host, terms])
                 self.hosts = _hosts(team, self.slices) if by_host else None
                 self._peers_of = {

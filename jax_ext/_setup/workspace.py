@@ -38,6 +38,9 @@ class Workspace:
         "peer" where every pair of ranks shares memory with native atomics, as over NVLink.
         Elsewhere "auto" warns, and chooses "hierarchical" (our kernels inside each host, XLA
         between them) or else "xla".
+      one_shot_bytes: the largest message that an all-reduce among three or more ranks sends in one
+        shot. It changes no result. The default suits NVLink, and `python -m jax_ext bench` measures
+        the best for a machine.
 
     Example:
       with jx.Workspace(mesh, "tp") as ws:
@@ -57,13 +60,14 @@ class Workspace:
         nbytes: int | None = None,
         timeout: float = 300.0,
         transport: Literal["auto", "peer", "xla"] = "auto",
+        one_shot_bytes: int | None = None,
     ) -> None:
         require_outside_trace("Workspace()")
         mesh, self._axes = mesh_and_axes(mesh, axis_name)
         self._mesh, self._size = mesh, size_of(mesh, self._axes)
         self._batch_axes = _other_axes(batch_axes, mesh, self._axes)
         self._nbytes = _rounded(_DEFAULT_NBYTES if nbytes is None else nbytes)
-        timeout = checked_timeout(timeout)
+        timeout, one_shot_bytes = checked_timeout(timeout), _change_over(one_shot_bytes)
         if transport not in ("auto", "peer", "xla"):
             raise ValueError(f'transport is {transport!r}. Pass "auto", "peer" or "xla".')
 
@@ -73,7 +77,13 @@ class Workspace:
             return
         vet = functools.partial(require_fit, promised=transport == "auto")
         make = functools.partial(
-            Group, mesh, self._axes, nbytes=self._nbytes, timeout=timeout, vet=vet
+            Group,
+            mesh,
+            self._axes,
+            nbytes=self._nbytes,
+            timeout=timeout,
+            one_shot_bytes=one_shot_bytes,
+            vet=vet,
         )
         try:
             self._group = make()
@@ -159,6 +169,16 @@ def _other_axes(batch_axes: Hashable, mesh: Mesh, own: Axes) -> Axes:
             f"batch_axes is {batch_axes!r}. Name any of the mesh's other axes {others}, each once."
         )
     return axes
+
+
+def _change_over(nbytes: int | None) -> int | None:
+    if nbytes is None:
+        return None
+    if isinstance(nbytes, bool) or not isinstance(nbytes, numbers.Integral):
+        raise TypeError(f"one_shot_bytes is {nbytes!r}. Pass an integer, or None.")
+    if nbytes < 0:
+        raise ValueError(f"one_shot_bytes is {nbytes}. Pass 0 or more.")
+    return int(nbytes)
 
 
 def _rounded(nbytes: int) -> int:

@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 from jax_ext._spec.unreduced import term, whole
 from jax_ext._spec.values import SMALLEST, as_array, as_int32, floats, static_float
 
+Rows = Array | jax.ShapeDtypeStruct
+
 
 class Format(NamedTuple):
     values: Any
@@ -46,6 +48,7 @@ class Quantiser(NamedTuple):
     format: str
     scale: Array | None  # Float32, of shape [1].
     group_size: int
+    power_of_two: bool
 
 
 def rows_of(x: ArrayLike, axis_name: Hashable) -> Array:
@@ -53,6 +56,42 @@ def rows_of(x: ArrayLike, axis_name: Hashable) -> Array:
     if x.ndim == 0:
         raise ValueError("x has shape (): it must be [..., hidden]")
     return x
+
+
+def factors(x: ArrayLike, w: ArrayLike) -> tuple[Array, Array, jax.ShapeDtypeStruct]:
+    """The operands of a product, checked, and its shape."""
+    x, w = whole("x", floats("x", x)), whole("w", floats("w", w))
+    if x.ndim == 0 or w.ndim != 2 or x.shape[-1] != len(w):
+        raise ValueError(
+            f"x has shape {x.shape} and w has shape {w.shape}: they must be [..., K] and [K, N]"
+        )
+    if w.dtype != x.dtype:
+        raise TypeError(f"w has dtype {w.dtype}: cast it to {x.dtype}, which x has")
+    return x, w, jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[1]), x.dtype)
+
+
+def share_length(shape: tuple[int, ...], axis: int, ranks: int) -> int:
+    if shape[axis] % ranks:
+        raise ValueError(
+            f"x has shape {shape}, and {ranks} ranks cannot share axis {axis} equally: pad it to a "
+            f"multiple of {ranks}"
+        )
+    return shape[axis] // ranks
+
+
+def own_rows(x: Rows, scatter_residual: bool, ranks: int) -> Rows:
+    """The rows of `x` to which a rank adds a residual."""
+    if not flag("scatter_residual", scatter_residual):
+        return x
+    if x.ndim < 2:
+        raise ValueError(f"scatter_residual needs rows to share, and the sum has shape {x.shape}")
+    return jax.ShapeDtypeStruct((share_length(x.shape, 0, ranks), *x.shape[1:]), x.dtype)
+
+
+def flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name}={value!r} must be True or False: under jit, mark it as static")
+    return bool(value)
 
 
 def _like(
@@ -70,7 +109,7 @@ def _like(
 
 
 def epilogue(
-    x: Array | jax.ShapeDtypeStruct,
+    x: Rows,
     weight: ArrayLike,
     residual: ArrayLike | None,
     bias: ArrayLike | None,
@@ -106,14 +145,20 @@ def part_and_axis(value: ArrayLike, axis: int) -> tuple[Array, int]:
         if (value.astype(held) != value).any():
             raise ValueError(f"x has a number that {held} cannot hold: turn on jax_enable_x64")
     x = whole("x", as_array("x", value))
+    return x, axis_of(x, axis)
+
+
+def axis_of(x: Array, axis: int) -> int:
     if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
         raise TypeError(f"axis={axis!r} must be a Python int")
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis={axis} is not an axis of x, which has shape {x.shape}")
-    return x, int(axis) % x.ndim
+    return int(axis) % x.ndim
 
 
-def quantiser(x: Array, format: str, scale: ArrayLike | None, group_size: int | None) -> Quantiser:
+def quantiser(
+    x: Array, format: str, scale: ArrayLike | None, group_size: int | None, power_of_two: bool
+) -> Quantiser:
     if not isinstance(format, str) or format not in FORMATS:
         raise ValueError(f"format={format!r} must be one of {list(FORMATS)}")
     hidden, fixed = x.shape[-1], FORMATS[format].group_size
@@ -129,8 +174,14 @@ def quantiser(x: Array, format: str, scale: ArrayLike | None, group_size: int | 
             f"x has shape {x.shape} and {format} here has group_size={group}: the group must be "
             "positive and divide the last axis"
         )
+    if flag("power_of_two", power_of_two) and (fixed or scale is not None):
+        reason = f"{format} has scales of its own kind" if fixed else "scale is given"
+        raise ValueError(
+            f"power_of_two rounds the float32 scales that fp8 and int8 compute, but {reason}: "
+            "leave it out"
+        )
     if scale is None:
-        return Quantiser(format, None, group)
+        return Quantiser(format, None, group, bool(power_of_two))
 
     if format == "mxfp8":
         raise ValueError(f"scale={scale}, but mxfp8 computes all its scales: leave it out")
@@ -143,7 +194,7 @@ def quantiser(x: Array, format: str, scale: ArrayLike | None, group_size: int | 
     if jnp.size(scale) != 1:
         raise ValueError(f"scale has shape {jnp.shape(scale)}: it must be one number")
     return Quantiser(
-        format, whole("scale", as_array("scale", scale, jnp.float32)).reshape(1), group
+        format, whole("scale", as_array("scale", scale, jnp.float32)).reshape(1), group, False
     )
 
 

@@ -1,5 +1,6 @@
 """What follows an all-reduce on each rank: bias, residual, norm and quantisation."""
 
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -42,7 +43,24 @@ def normalise(h: Array, e: Epilogue, dtype: Any) -> Array:
 def _divide(x: Array, by: Array | int) -> Array:
     """XLA would multiply by the reciprocal of a constant or a broadcast, and round twice."""
     divisor: Array = lax.optimization_barrier(jnp.broadcast_to(jnp.float32(by), x.shape))
-    return x / divisor
+    return corrected(x / divisor, x, divisor)
+
+
+def corrected(quotient: Array, x: Array, divisor: Array) -> Array:
+    """The nearest float32 to `x / divisor`. XLA's quotient on a GPU can be two units from it."""
+
+    def halves(value: Array) -> tuple[Array, Array]:
+        """Of 12 bits each, so that their products are exact."""
+        bits = lax.bitcast_convert_type(value, jnp.uint32) & jnp.uint32(0xFFFFF000)
+        high = lax.bitcast_convert_type(bits, jnp.float32)
+        return high, value - high
+
+    rest = x
+    for left, right in itertools.product(halves(quotient), halves(divisor)):
+        rest -= left * right
+    better = quotient + rest / divisor
+    # Below this size a product might underflow.
+    return jnp.where(jnp.isfinite(better) & (abs(x) > 2.0**-70), better, quotient)
 
 
 def _scales(largest: Array, q: Quantiser) -> tuple[Array, Array]:
@@ -57,11 +75,15 @@ def _scales(largest: Array, q: Quantiser) -> tuple[Array, Array]:
         stored = rounded(jnp.clip(_divide(scale, given), 2.0**-9, 448), kind.scales)
         return wide(stored) * given, stored
     scale = jnp.maximum(scale, SMALLEST) if q.scale is None else given
-    if q.format != "mxfp8":
+    if q.format != "mxfp8" and not q.power_of_two:
         return scale, scale
     bits = lax.bitcast_convert_type(scale, jnp.uint32) & 0x7FFFFFFF
     exponent = jnp.minimum((bits + 0x7FFFFF) >> 23, 255)
-    power = nan_where(exponent == 255, lax.bitcast_convert_type(exponent << 23, jnp.float32))
+    power = lax.bitcast_convert_type(exponent << 23, jnp.float32)
+    if q.power_of_two:
+        power = jnp.where(exponent == 255, scale, power)
+        return power, power
+    power = nan_where(exponent == 255, power)
     return power, lax.bitcast_convert_type(exponent.astype(jnp.uint8), kind.scales)
 
 

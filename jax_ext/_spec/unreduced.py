@@ -57,6 +57,14 @@ def gathered(x: Array, axis_name: Hashable, axis: int) -> Array:
     return result
 
 
+def own_share(x: Array, axis_name: Hashable, axis: int = 0) -> Array:
+    """This rank's equal share of `axis`."""
+    if axis_name == ():
+        return x
+    length = x.shape[axis] // lax.axis_size(axis_name)
+    return lax.dynamic_slice_in_dim(x, lax.axis_index(axis_name) * length, length, axis)
+
+
 def _as_varying(name: str, x: Array, axes: frozenset[Hashable]) -> Array:
     kinds = jax.typeof(x).manual_axis_type
     if (how := getattr(kinds, "unreduced_kind", None)) and how.name != "sum":

@@ -5,7 +5,10 @@ from jax_ext.reference._all_reduce import (
     all_reduce,
     all_reduce_norm,
     all_reduce_norm_quant,
+    matmul_all_reduce,
+    matmul_all_reduce_norm,
     moe_all_reduce_norm,
+    reduce_scatter,
 )
 from jax_ext.reference._logits import beam_step, log_probs, merge_logits, top_k
 from jax_ext.reference._sample import sample
@@ -18,8 +21,11 @@ __all__ = [
     "all_reduce_norm_quant",
     "beam_step",
     "log_probs",
+    "matmul_all_reduce",
+    "matmul_all_reduce_norm",
     "merge_logits",
     "moe_all_reduce_norm",
+    "reduce_scatter",
     "sample",
     "top_k",
     "verify",

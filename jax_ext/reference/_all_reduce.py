@@ -13,7 +13,7 @@ from jax_ext._spec.epilogue import accumulate, normalise, quantise, rounded, wid
 from jax_ext._spec.experts import combine_experts
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.results import Normed, Quantised
-from jax_ext._spec.unreduced import gathered, summed
+from jax_ext._spec.unreduced import gathered, own_share, summed, term
 from jax_ext._spec.values import floats
 
 
@@ -58,6 +58,15 @@ def all_gather(x: ArrayLike, axis_name: Hashable, *, axis: int = 0) -> Array:
 
 
 @default_modes()
+def reduce_scatter(x: ArrayLike, axis_name: Hashable, *, axis: int = 0) -> Array:
+    """`jax_ext.reduce_scatter` over a named axis."""
+    x = term("x", floats("x", x), axis_name)
+    axis = check.axis_of(x, axis)
+    check.share_length(x.shape, axis, lax.axis_size(axis_name))
+    return own_share(all_reduce(x, axis_name), axis_name, axis)
+
+
+@default_modes()
 def all_reduce_norm(
     x: ArrayLike,
     weight: ArrayLike,
@@ -70,12 +79,18 @@ def all_reduce_norm(
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
     post_weight: ArrayLike | None = None,
+    scatter_residual: bool = False,
 ) -> Normed:
     """`jax_ext.all_reduce_norm` over a named axis."""
     x = check.rows_of(x, axis_name)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
+    own = check.own_rows(x, scatter_residual, lax.axis_size(axis_name))
+    e = check.epilogue(
+        own, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
+    )
+    if scatter_residual and e.residual is not None:
+        e = e._replace(residual=all_gather(e.residual, axis_name))
     h = accumulate(all_reduce(x, axis_name), e)
-    return Normed(normalise(h, e, x.dtype), h)
+    return Normed(normalise(h, e, x.dtype), own_share(h, axis_name) if scatter_residual else h)
 
 
 @default_modes()
@@ -88,6 +103,7 @@ def all_reduce_norm_quant(
     scale: ArrayLike | None = None,
     group_size: int | None = None,
     keep_normed: bool = False,
+    power_of_two: bool = False,
     residual: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     eps: float = 1e-6,
@@ -95,12 +111,18 @@ def all_reduce_norm_quant(
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
     post_weight: ArrayLike | None = None,
+    scatter_residual: bool = False,
 ) -> Quantised:
     """`jax_ext.all_reduce_norm_quant` over a named axis."""
     x = check.rows_of(x, axis_name)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
-    q = check.quantiser(x, format, scale, group_size)
-    normed, h = all_reduce_norm(x, axis_name=axis_name, **e._asdict())
+    own = check.own_rows(x, scatter_residual, lax.axis_size(axis_name))
+    e = check.epilogue(
+        own, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
+    )
+    q = check.quantiser(x, format, scale, group_size, power_of_two)
+    normed, h = all_reduce_norm(
+        x, axis_name=axis_name, scatter_residual=scatter_residual, **e._asdict()
+    )
     return Quantised(*quantise(normed, q), h, normed if keep_normed else None)
 
 
@@ -120,8 +142,49 @@ def moe_all_reduce_norm(
     weight_offset: float = 0.0,
     norm_bias: ArrayLike | None = None,
     post_weight: ArrayLike | None = None,
+    scatter_residual: bool = False,
 ) -> Normed:
     """`jax_ext.moe_all_reduce_norm` over a named axis."""
     x = combine_experts(expert_out, rows, gates, shared, axis_name)
-    e = check.epilogue(x, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight)
-    return all_reduce_norm(x, axis_name=axis_name, **e._asdict())
+    own = check.own_rows(x, scatter_residual, lax.axis_size(axis_name))
+    e = check.epilogue(
+        own, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
+    )
+    return all_reduce_norm(x, axis_name=axis_name, scatter_residual=scatter_residual, **e._asdict())
+
+
+@default_modes()
+def matmul_all_reduce(x: ArrayLike, w: ArrayLike, axis_name: Hashable) -> Array:
+    """`jax_ext.matmul_all_reduce` over a named axis."""
+    total: Array = all_reduce(_product(x, w), axis_name)
+    return total
+
+
+@default_modes()
+def matmul_all_reduce_norm(
+    x: ArrayLike,
+    w: ArrayLike,
+    weight: ArrayLike,
+    axis_name: Hashable,
+    *,
+    residual: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-6,
+    norm: str = "rms",
+    weight_offset: float = 0.0,
+    norm_bias: ArrayLike | None = None,
+    post_weight: ArrayLike | None = None,
+    scatter_residual: bool = False,
+) -> Normed:
+    """`jax_ext.matmul_all_reduce_norm` over a named axis."""
+    x = _product(x, w)
+    own = check.own_rows(x, scatter_residual, lax.axis_size(axis_name))
+    e = check.epilogue(
+        own, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
+    )
+    return all_reduce_norm(x, axis_name=axis_name, scatter_residual=scatter_residual, **e._asdict())
+
+
+def _product(x: ArrayLike, w: ArrayLike) -> Array:
+    x, w, _ = check.factors(x, w)
+    return rounded(jnp.matmul(x, w, preferred_element_type=jnp.float32), x.dtype)

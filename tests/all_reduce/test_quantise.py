@@ -1,9 +1,11 @@
+import jax
 import numpy as np
 import pytest
 from all_reduce_model import BF16, F16, F32, MIB, normal, quantised, ranks_of
 from helpers import assert_same_bits
 
 import jax_ext as jx
+from jax_ext._spec.epilogue import corrected
 
 SCHEMES = [
     {"format": "fp8"},
@@ -59,6 +61,37 @@ def check(ranks, x, schemes, arrays, **options):
 def test_codes_and_scales_are_exact(size, shape, dtype):
     arrays = {"weight": normal(1, shape[-1], dtype), "residual": normal(2, shape, dtype)}
     check(ranks_of(size), normal(0, (size, *shape), dtype), SCHEMES, arrays)
+
+
+@pytest.mark.parametrize("shape", [(2, 4096), (70, 1152), (2, 32768)])
+def test_scales_that_are_powers_of_two(shape):
+    schemes = [{"format": "fp8"}, {"format": "fp8", "group_size": 128}, {"format": "int8"}]
+    schemes = [scheme | {"power_of_two": True} for scheme in schemes]
+    x, weight = normal(0, (2, *shape)), normal(1, shape[-1])
+    x[:, 1] = 0
+    first, *_ = check(ranks_of(2), x, schemes, {"weight": weight})
+    assert (np.frexp(first.scales)[0] == 0.5).all()
+
+
+def test_a_scale_that_is_a_power_of_two_stays_and_so_does_nan():
+    ranks, x = ranks_of(1), np.ones((1, 2, 8), F32)
+    x[0, 1, 0] = np.nan
+    options = {"weight": np.full(8, 224, F32), "eps": 0, "format": "fp8", "power_of_two": True}
+    ours = ranks.run(lambda x: jx.all_reduce_norm_quant(x, ws=ranks.ws, **options), x)
+    for got in ours, jx.reference.all_reduce_norm_quant(x[0], axis_name=(), **options):
+        np.testing.assert_array_equal(got.scales, [[0.5], [np.nan]])
+    for wrong in {"scale": 0.5}, {"format": "nvfp4"}:
+        with pytest.raises(ValueError, match="power_of_two rounds the float32 scales"):
+            jx.reference.all_reduce_norm_quant(
+                np.ones(16, F32), axis_name=(), **options | {"weight": np.ones(16, F32)} | wrong
+            )
+
+
+@pytest.mark.parametrize("units", [-2, 0, 1])
+def test_the_reference_corrects_a_gpu_s_rough_quotient(units):
+    x, divisor = normal(0, 4096).astype(F32), abs(normal(1, 4096).astype(F32)) / F32(448)
+    rough = ((x / divisor).view(np.int32) + units).view(F32)
+    assert_same_bits(jax.jit(corrected)(rough, x, divisor), x / divisor)
 
 
 @pytest.mark.parametrize("tokens", [2, 70])

@@ -20,6 +20,7 @@ ROWS, WIDTH, TURNS = 64, 256, 3
 F32, I32 = jnp.float32, jnp.int32
 X, GAIN, IDS = ((ROWS, WIDTH), F32), ((WIDTH,), F32), ((ROWS,), I32)
 KEYS, PAIRS, CACHE = ((ROWS, 2), jnp.uint32), ((ROWS, 2), I32), ((ROWS, 4, 2, 32), F32)
+FACTORS = ((4, WIDTH), jnp.bfloat16), ((WIDTH, WIDTH), jnp.bfloat16)
 HISTORY, FRAGMENTS = ((ROWS, 1, 2, WIDTH), F32), ((1, ROWS, 1, WIDTH), F32)
 
 
@@ -48,6 +49,14 @@ def calls(ws, link):
         "moe_all_reduce_norm": (
             lambda x, rows, gates, w: jx.moe_all_reduce_norm(x, rows, gates, w, ws),
             X, PAIRS, ((ROWS, 2), F32), GAIN,
+        ),
+        "matmul_all_reduce": (lambda x, w: jx.matmul_all_reduce(x, w, ws), *FACTORS),
+        "matmul_all_reduce_norm": (
+            lambda x, w, gain: jx.matmul_all_reduce_norm(x, w, gain, ws), *FACTORS, GAIN,
+        ),
+        "reduce_scatter": (lambda x: jx.reduce_scatter(x, ws), X),
+        "all_reduce_norm_scattered": (
+            lambda x, w: jx.all_reduce_norm(x, w, ws, scatter_residual=True), X, GAIN,
         ),
         "all_gather": (lambda x: jx.all_gather(x, ws), X),
         "merge_logits": (lambda x: jx.merge_logits(x, ws), X),

@@ -46,6 +46,7 @@ void DecodeEpilogue(const Call& call, Arguments& a) {
   if (call.Has(setting::format)) {
     a.coding.format = call[setting::format];
     const auto [codes, scales] = TypesOf(a.coding.format);
+    a.coding.power_of_two = call.Has(setting::power_of_two) && call[setting::power_of_two];
     a.coding.group = call[setting::group_size];
     a.coding.scale = ParameterOf(call.Find(in::scale));
     a.coding.values = call.Typed(out::values, codes).data;
@@ -53,7 +54,27 @@ void DecodeEpilogue(const Call& call, Arguments& a) {
   }
 }
 
-Arguments Decode(const Call& call) {
+void DecodeProduct(const Call& call, Arguments& a) {
+  const Buffer x = call[in::x], w = call[in::w];
+  a.w = w.data;
+  a.depth = x.dims.back();
+  if (w.dims[0] != a.depth || w.dims[1] != a.hidden) throw std::invalid_argument("w does not fit");
+  if (w.itemsize != 2 || !a.aligned || !a.depth || a.depth % BFloat16::kPerVector) {
+    throw std::invalid_argument("x and w must have 16-bit rows of whole, aligned vectors");
+  }
+  if (a.hidden > kMostProductColumns) throw std::invalid_argument("w has too many columns");
+}
+
+void DecodeShares(const Call& call, const Peers& peers, Arguments& a) {
+  a.share_bytes = call[out::sum].nbytes();
+  if (call[in::x].nbytes() != size_t(peers.size * a.share_bytes)) {
+    throw std::invalid_argument("x does not have a share for each rank");
+  }
+  a.x += peers.rank * a.share_bytes;
+  if (a.normed) a.normed += peers.rank * a.share_bytes;
+}
+
+Arguments Decode(const Call& call, const Peers& peers) {
   const Buffer sum = call[out::sum];
   const int per_vector = sizeof(Vector) / sum.itemsize;
   const bool normalises = call.Has(in::weight);
@@ -61,12 +82,15 @@ Arguments Decode(const Call& call) {
   a.x = call[in::x].data;
   a.sum = sum.data;
 
-  a.hidden = normalises ? sum.dims.back() : TileVectors(sum.nbytes()) * per_vector;
+  const bool has_rows = normalises || call.Has(in::w);
+  a.hidden = has_rows ? sum.dims.back() : TileVectors(sum.nbytes()) * per_vector;
   a.vectors = CeilDiv(a.hidden, per_vector);
   if (normalises) DecodeEpilogue(call, a);
 
   a.aligned = a.hidden % per_vector == 0 && sum.count() % per_vector == 0;
   for (const Buffer& buffer : call.buffers) a.aligned &= IsAligned(buffer.data);
+  if (call.Has(in::w)) DecodeProduct(call, a);
+  if (call.Has(setting::ranks)) DecodeShares(call, peers, a);
   return a;
 }
 
@@ -76,7 +100,7 @@ void Advance(Arguments& a, size_t itemsize) {
     if (array) array += a.rows * per_row;
   };
   const size_t row_bytes = a.hidden * itemsize;
-  skip(a.experts.present ? a.experts.shared : a.x, row_bytes);
+  skip(a.experts.present ? a.experts.shared : a.x, a.w ? a.depth * itemsize : row_bytes);
   skip(a.residual, a.wide_sum ? a.hidden * sizeof(float) : row_bytes);
   skip(a.wide_sum, a.hidden * sizeof(float));
   skip(a.sum, row_bytes);
@@ -94,11 +118,14 @@ void Advance(Arguments& a, size_t itemsize) {
 }  // namespace
 
 void ForEachPiece(const Call& call, const Peers& peers,
-                  const std::function<void(const Arguments&)>& launch) {
-  Arguments a = Decode(call);
-  const bool two_shot = call[setting::shots] == 2;
+                  const std::function<void(const Arguments&)>& launch, int64_t most_vectors) {
+  Arguments a = Decode(call, peers);
+  const bool two_shot = !a.share_bytes && call[setting::shots] == 2;
   const Buffer sum = call[out::sum];
-  const int64_t most = SlotMap::MostRows(peers, two_shot, a.vectors);
+  // Normalised shares travel as further rows. Two ranks need a second room for their own products.
+  const int rooms = (a.share_bytes && a.normed) || (a.w && peers.size == 2) ? 2 : 1;
+  int64_t most = SlotMap::MostRows(peers, two_shot, a.vectors) / rooms;
+  most = Min<int64_t>(most, a.w ? kMostProductRows : Max<int64_t>(1, most_vectors / a.vectors));
   if (most == 0) throw std::invalid_argument("a row does not fit the workspace");
   const int64_t rows = CeilDiv(sum.count(), a.hidden), even = CeilDiv(rows, CeilDiv(rows, most));
   for (int64_t done = 0; done < rows; done += even) {

@@ -30,6 +30,7 @@ struct Experts {
 // How the normalised rows are quantised, and where to.
 struct Coding {
   Format format;
+  bool power_of_two;  // Computed float32 scales are rounded up to one.
   int group;
   Parameter scale;  // If it was given.
   std::byte* values;
@@ -64,6 +65,14 @@ struct Arguments {
   Parameter post_weight;
   std::byte* wide_sum;  // The new residual, if the residual is float32 and x is not.
 
+  // Not 0 if each rank adds up only its own share of the rows. `x` and `normed` then have every
+  // rank's share, this far apart, and point into this rank's. The rest have only this rank's.
+  int64_t share_bytes;
+
+  // If there is a `w`, which is [depth, hidden], a rank's part is its product with `x`.
+  const std::byte* w;
+  int depth;
+
   bool extended() const { return post_weight.data || wide_sum; }
 };
 
@@ -73,6 +82,7 @@ template <int Ranks, bool TwoShot>
 struct Usual {
   static constexpr int kRanks = Ranks;
   static constexpr bool kTwoShot = TwoShot, kUsual = true, kAligned = true, kExtended = false;
+  static constexpr bool kPosted = false;
 
   static bool Describes(const Peers& peers, const Arguments& a) {
     return peers.size == Ranks && a.slot_map.two_shot == TwoShot && a.aligned && !a.layer_norm &&
@@ -84,6 +94,7 @@ template <bool Aligned>
 struct Any {
   static constexpr int kRanks = 0;
   static constexpr bool kTwoShot = false, kUsual = false, kAligned = Aligned, kExtended = false;
+  static constexpr bool kPosted = false;
 };
 
 // A launch with a post-norm or a float32 residual. No other kernel knows of them.
@@ -91,8 +102,19 @@ struct Extended : Any<true> {
   static constexpr bool kExtended = true;
 };
 
-// Calls `launch` for each piece of the call that fits the workspace. All ranks cut alike.
+// A launch in which other threads than those that add have posted every part, a rank's own too.
+template <class Known>
+struct Posted : Known {
+  static constexpr bool kPosted = true;
+};
+
+// Of a launch that has a `w`.
+inline constexpr int kMostProductRows = 16, kMostProductColumns = 8192;
+
+// Calls `launch` for each piece of the call that fits the workspace. All ranks cut alike. A piece
+// of several rows also has at most `most_vectors`.
 void ForEachPiece(const Call& call, const Peers& peers,
-                  const std::function<void(const Arguments&)>& launch);
+                  const std::function<void(const Arguments&)>& launch,
+                  int64_t most_vectors = INT64_MAX);
 
 }  // namespace jx::all_reduce

@@ -44,6 +44,9 @@ JX_DEVICE float Divide(float value, float divisor, float reciprocal) {
   return fmaf(-fmaf(quotient, divisor, -value), reciprocal, quotient);
 }
 
+// The exponent field of the least power of two that is not below the magnitude.
+JX_DEVICE uint32_t ExponentAbove(float value) { return (MagnitudeBits(value) + 0x7fffff) >> 23; }
+
 // A group's scale: what its values are divided by, and what is stored for it.
 struct Scale {
   float divisor;
@@ -64,10 +67,12 @@ JX_DEVICE Scale ScaleOf(const Coding& coding, int64_t row, float largest) {
   if (!coding.scale.data) {
     const bool int8 = coding.format == Format::kInt8;
     scale = Divide(largest, int8 ? 127 : 448, int8 ? 1.0f / 127 : 1.0f / 448);
-    scale = largest <= FLT_MAX ? Max(scale, FLT_MIN) : largest;
+    scale = Max(scale, FLT_MIN);
+    if (coding.power_of_two) scale = BitCast<float>(ExponentAbove(scale) << 23);
+    scale = largest <= FLT_MAX ? scale : largest;
   }
   if (coding.format != Format::kMxFp8) return {scale, BitCast<uint32_t>(scale)};
-  uint32_t exponent = Min((MagnitudeBits(scale) + 0x7fffff) >> 23, 255u);
+  uint32_t exponent = Min(ExponentAbove(scale), 255u);
   return {exponent == 255 ? NaN() : BitCast<float>(exponent << 23), exponent};
 }
 

@@ -8,7 +8,7 @@
 
 namespace jx::all_reduce {
 
-// `Known` is a `Usual` or an `Any`.
+// `Known` is a `Usual` or an `Any`, or one of them that is `Posted`.
 template <NumberLike T, BlockLike Block, class Known>
 struct Shots {
   Exchange<Block>& exchange;
@@ -22,8 +22,8 @@ struct Shots {
     uint32_t turn = chunk;
     if (two_shot())
       turn = Known::kUsual ? chunk / size() : uint64_t(chunk) * slot_map.reciprocal >> 32;
-    return {turn * PartsPerChunk(size()) * kChunk + index % kChunk, slot_map.sums + index,
-            int(chunk - turn * size())};
+    return {turn * (Known::kPosted ? size() : PartsPerChunk(size())) * kChunk + index % kChunk,
+            slot_map.sums + index, int(chunk - turn * size())};
   }
 
   // Whether this rank adds the vector up, and so must keep its own part.
@@ -37,10 +37,32 @@ struct Shots {
 
   // Here and below, `part` has been made `Postable`, so that all ranks add the same bits.
   JX_DEVICE void Send(const Place& place, const Vector& part) {
-    auto send = [&](int peer) { exchange.Post(peer, PartSlot(place, exchange.rank()), part); };
+    auto send = [&](int peer) { SendTo(peer, place, part); };
+    if (Known::kPosted && Adds(place)) send(exchange.rank());
     if (!two_shot()) return ForEachPeer(send);
     if (!Adds(place)) send(place.owner);
   }
+
+  JX_DEVICE void SendTo(int peer, const Place& place, const Vector& part) {
+    exchange.Post(peer, PartSlot(place, exchange.rank()), part);
+  }
+
+  // One-shot: what one peer sent, wherever `holds(i)`, for vectors that are i chunks on from
+  // `place`. After a failure they are NaN.
+  template <int N, class Holds>
+  JX_DEVICE void TakeFrom(int peer, const Place& place, Vector (&values)[N], Holds holds) {
+    TakeOrNaN(values, peer, PartSlot(place, peer), PartsPerChunk(size()) * kChunk, holds);
+  }
+
+  // The same for one vector from every peer, by rank, where there are more than two.
+  template <int N>
+  JX_DEVICE void TakeFromAll(const Place& place, Vector (&values)[N]) {
+    static_assert(N == Known::kRanks && N > 2);
+    TakeOrNaN(values, After(1), place.parts, kChunk, [&](int i) { return i != exchange.rank(); });
+  }
+
+  // The rank that is `step` after this one, for a step of at most W.
+  JX_DEVICE int After(int step) const { return Wrap(exchange.rank() + step); }
 
   // Two-shot, where `Adds`: adds up and posts the sum to the others.
   JX_DEVICE Vector Add(const Place& place, const Vector& part) {
@@ -51,7 +73,8 @@ struct Shots {
 
   // Turns `values[i]` into the sum wherever `holds(i)`, for vectors that are i chunks on from
   // `place`. In one-shot they come as this rank's parts. In two-shot those that it adds come as
-  // sums, and the others as anything `Postable`. After a failure the sums are anything.
+  // sums. The others, and all parts that were `Posted`, come as anything `Postable`. After a
+  // failure the sums are anything.
   template <int N, class Holds>
   JX_DEVICE void Complete(const Place& place, Vector (&values)[N], Holds holds) {
     const int rank = exchange.rank();
@@ -62,7 +85,7 @@ struct Shots {
       const int own = ChunksUntilOwn(place);
       exchange.TakeAll(values, awaited, place.sum, kChunk,
                        [&](int i) { return holds(i) && i != own && i != own + size(); });
-    } else if (size() == 2) {
+    } else if (OneRoom()) {
       Vector others[N] = {};
       exchange.TakeAll(others, 1 - rank, place.parts, kChunk, holds);
       JX_UNROLL
@@ -79,11 +102,23 @@ struct Shots {
   // How many parts are in flight at once.
   static constexpr int kBatch = Known::kUsual ? Known::kRanks : 4;
 
+  JX_DEVICE bool OneRoom() const { return !Known::kPosted && size() == 2; }
+
   JX_DEVICE size_t PartSlot(const Place& place, int sender) const {
-    return size_t(place.parts) + (size() == 2 ? 0 : sender * kChunk);
+    return size_t(place.parts) + (OneRoom() ? 0 : sender * kChunk);
   }
 
   JX_DEVICE int Wrap(int rank) const { return rank < size() ? rank : rank - size(); }
+
+  template <int N, class Wanted>
+  JX_DEVICE void TakeOrNaN(Vector (&values)[N], int sender, size_t slot, int stride,
+                           Wanted wanted) {
+    JX_UNROLL
+    for (Vector& value : values) value = {};
+    if (exchange.TakeAll(values, sender, slot, stride, wanted)) return;
+    JX_UNROLL
+    for (Vector& value : values) value = EmptyVector();
+  }
 
   // In rank order, rounded once.
   JX_DEVICE Vector Total(const Place& place, const Vector& part) {
@@ -97,8 +132,9 @@ struct Shots {
       JX_UNROLL
       for (Vector& each : parts) each = part;
       exchange.TakeAll(parts, first + (first == rank && first + 1 < size()), PartSlot(place, first),
-                       size() == 2 ? 0 : kChunk,
-                       [&](int i) { return first + i < size() && first + i != rank; });
+                       OneRoom() ? 0 : kChunk, [&](int i) {
+                         return first + i < size() && (Known::kPosted || first + i != rank);
+                       });
       JX_UNROLL
       for (int i = 0; i < kBatch; i++) {
         if (first + i < size()) total = total + Unpack<T>(parts[i]);

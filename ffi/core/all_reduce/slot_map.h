@@ -4,6 +4,8 @@
 //   One-shot: every rank posts every vector to every peer, and all add up.
 //   Two-shot: chunk c belongs to rank c % W, which is posted the parts and posts back the sum.
 // Chunks rather than rows are dealt out, so that even one row loads all links evenly.
+//   Shares:   as one-shot, but a rank posts to each peer that peer's own rows. What is normalised
+//             comes back as the rows after the launch's last.
 #pragma once
 
 #include "core/layout.h"
@@ -33,10 +35,10 @@ struct SlotMap {
     return slots / SlotsPerRow(peers.size, two_shot, vectors);
   }
 
-  // The least of the words region with which `MostRows` is not 0.
-  static int64_t BytesForRow(int size, bool two_shot, int64_t row_bytes) {
+  // The least of the words region with which `MostRows` is `rows`.
+  static int64_t BytesForRows(int size, bool two_shot, int64_t rows, int64_t row_bytes) {
     const int64_t vectors = CeilDiv(row_bytes, sizeof(Vector));
-    return (SlotsPerRow(size, two_shot, vectors) + kSpareSlots) * sizeof(Vector);
+    return (rows * SlotsPerRow(size, two_shot, vectors) + kSpareSlots) * sizeof(Vector);
   }
 
  private:

@@ -10,27 +10,47 @@
 
 namespace jx::all_reduce {
 
-template <NumberLike T, BlockLike Block, bool kExtended>
+// What a rank sends: its part of every row, a product that the shortcut will `Post`, or to each
+// peer its part of that peer's share.
+enum class Sends { kRows, kProduct, kShares };
+
+// A back end whose one block takes all rows at once may have quicker ways to `Sum` them, and to
+// `Finish` one. Each says whether it did.
+struct NoShortcut {
+  static JX_DEVICE bool Finish(const Arguments&, int) { return false; }
+};
+
+template <NumberLike T, BlockLike Block, bool kExtended, Sends kSends = Sends::kRows,
+          class Shortcut = NoShortcut>
 class Streamed {
  public:
   JX_DEVICE Streamed(const Peers& peers, const Arguments& a) : a_(a), exchange_(peers) {}
 
   // A block exchanges `batch` rows at a time, so a thread alone waits once a batch.
-  JX_DEVICE void Run(int batch) {
+  JX_DEVICE void Run(int batch, Shortcut shortcut = {}) {
     for (int first = Block::Index() * batch; first < a_.rows; first += Block::Count() * batch) {
       const int end = Min(first + batch, a_.rows);
-      Reduce(first, end);
+      if constexpr (kPosted) Shortcut::Post(exchange_, a_);
+      if constexpr (std::is_same_v<Shortcut, NoShortcut>) {
+        Reduce(first, end);
+      } else if (!shortcut.Sum(exchange_, a_)) {
+        Reduce(first, end);
+      }
       const bool ok = exchange_.Agree();
       for (int i = first; i < end; i++) {
         const Row row(a_, i);
         if (!ok) ForEachVector(row, [&](int v) { row.Store(a_.sum, v, EmptyVector()); });
-        if (a_.weight.data) Finish(row);
+        if (a_.weight.data && !Shortcut::Finish(a_, i)) Finish(row);
       }
+      if (kShares && a_.normed) Gather(first, end);
     }
   }
 
  private:
+  static constexpr bool kPosted = kSends == Sends::kProduct, kShares = kSends == Sends::kShares;
   using Row = all_reduce::Row<T, Block, Any<false>>;
+  using Shots =
+      all_reduce::Shots<T, Block, std::conditional_t<kPosted, Posted<Any<false>>, Any<false>>>;
   static constexpr int N = T::kPerVector;
 
   template <class Body>
@@ -38,20 +58,33 @@ class Streamed {
     for (int v = Block::Thread(); v < row.vectors(); v += Block::Threads()) body(v);
   }
 
+  template <class Body>
+  JX_DEVICE void Pass(int first, int end, Body body) const {
+    for (int i = first; i < end; i++) {
+      const Row row(a_, i);
+      ForEachVector(row, [&](int v) { body(row, v); });
+    }
+  }
+
   JX_DEVICE void Reduce(int first, int end) {
-    Shots<T, Block, Any<false>> shots{exchange_, a_.slot_map};
+    Shots shots{exchange_, a_.slot_map};
     auto pass = [&](auto body) {
-      for (int i = first; i < end; i++) {
-        const Row row(a_, i);
-        ForEachVector(row, [&](int v) { body(row, v, shots.PlaceOf(i, v)); });
-      }
+      Pass(first, end, [&](const Row& row, int v) { body(row, v, shots.PlaceOf(row.index(), v)); });
     };
     pass([&](const Row& row, int v, const Place& place) {
-      const Vector part = Postable(row.Part(v));
-      shots.Send(place, part);
+      const Vector part = kPosted ? Vector{} : Postable(kShares ? row.Load(a_.x, v) : row.Part(v));
+      if constexpr (kShares) {
+        JX_NO_UNROLL
+        for (int step = 1; step < shots.size(); step++) {
+          const int peer = shots.After(step);
+          shots.SendTo(peer, place, Postable(row.Load(a_.x + ShareOf(peer), v)));
+        }
+      } else if (!kPosted) {
+        shots.Send(place, part);
+      }
       if (shots.Adds(place)) row.Store(a_.sum, v, part);
     });
-    if (shots.two_shot()) {
+    if (!kShares && shots.two_shot()) {
       pass([&](const Row& row, int v, const Place& place) {
         if (shots.Adds(place)) row.Store(a_.sum, v, shots.Add(place, row.Load(a_.sum, v)));
       });
@@ -61,6 +94,28 @@ class Streamed {
       shots.Complete(place, sum, [](int) { return true; });
       row.Store(a_.sum, v, sum[0]);
     });
+  }
+
+  JX_DEVICE int64_t ShareOf(int peer) const { return (peer - exchange_.rank()) * a_.share_bytes; }
+
+  // Gives every rank the rows that this one has normalised, and stores theirs.
+  JX_DEVICE void Gather(int first, int end) {
+    Shots shots{exchange_, a_.slot_map};
+    auto place = [&](const Row& row, int v) { return shots.PlaceOf(a_.rows + row.index(), v); };
+    Pass(first, end, [&](const Row& row, int v) {
+      const Vector normed = Postable(row.Load(a_.normed, v));
+      row.Store(a_.normed, v, normed);
+      shots.Send(place(row, v), normed);
+    });
+    JX_NO_UNROLL
+    for (int step = 1; step < shots.size(); step++) {
+      const int peer = shots.After(step);
+      Pass(first, end, [&](const Row& row, int v) {
+        Vector normed[1];
+        shots.TakeFrom(peer, place(row, v), normed, [](int) { return true; });
+        row.Store(a_.normed + ShareOf(peer), v, normed[0]);
+      });
+    }
   }
 
   // On a GPU this runs with 32 warps, which makes it the same tree as `cuda::RowTeam`'s: across
@@ -113,7 +168,7 @@ class Streamed {
       return row.Normalise(v, weighed, moments.inverse_deviation);
     };
     if (a_.normed) ForEachVector(row, [&](int v) { row.Store(a_.normed, v, normed(v)); });
-    if (a_.coding.format != Format::kNone) Quantise(row, normed);
+    if (kSends == Sends::kRows && a_.coding.format != Format::kNone) Quantise(row, normed);
   }
 
   // The block takes a group that is the whole row, and a warp any other. Groups need not be whole

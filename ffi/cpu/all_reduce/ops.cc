@@ -1,30 +1,43 @@
 #include "core/all_reduce/signature.h"
 #include "core/all_reduce/streamed.h"
-#include "cpu/block.h"
+#include "cpu/all_reduce/vectorised.h"
 
 namespace jx::cpu {
 namespace {
 
 using namespace all_reduce;
 
-// Enough to make a wait rare, and little enough to stay in cache between the passes.
-constexpr int kBatchVectors = 16384;
+// Enough to make a wait rare, and little enough that a piece and its copies stay in cache.
+constexpr size_t kPieceBytes = 512 << 10;
 
-template <class T, bool kExtended>
-[[gnu::flatten]] void RunPiece(const Peers& peers, const Arguments& a) {
-  Streamed<Number<T>, Block, kExtended>(peers, a).Run(CeilDiv(kBatchVectors, a.vectors));
+// The passes for extended launches serve any other too, a little more slowly.
+template <class T, Sends kSends>
+void RunPiece(const Peers& peers, const Arguments& a) {
+  Streamed<Number<T>, Block, true, kSends, Vectorised<T>>(peers, a).Run(a.rows, {peers});
+}
+
+template <class T>
+[[gnu::flatten]] void RunRows(const Peers& peers, const Arguments& a) {
+  RunPiece<T, Sends::kRows>(peers, a);
 }
 
 void Run(const Call& call, const Context& context) {
   WithFloatType(call[out::sum].dtype, [&]<class T>(T) {
-    ForEachPiece(call, context.peers, [&](const Arguments& a) {
-      a.extended() ? RunPiece<T, true>(context.peers, a) : RunPiece<T, false>(context.peers, a);
-    });
+    auto run = [&](const Arguments& a) {
+      if (a.share_bytes) return RunPiece<T, Sends::kShares>(context.peers, a);
+      if constexpr (T::kPerWord == 2) {
+        if (a.w) return RunPiece<T, Sends::kProduct>(context.peers, a);
+      }
+      RunRows<T>(context.peers, a);
+    };
+    ForEachPiece(call, context.peers, run,
+                 Min(kPieceBytes, MostBulkBytes(context.peers)) / sizeof(Vector));
   });
 }
 
 const Op<Context> registered[] = {
-    {op::kSum, Run}, {op::kNorm, Run}, {op::kQuant, Run}, {op::kExperts, Run}};
+    {op::kSum, Run},     {op::kNorm, Run},        {op::kQuant, Run},   {op::kExperts, Run},
+    {op::kScatter, Run}, {op::kScatterNorm, Run}, {op::kProduct, Run}, {op::kProductNorm, Run}};
 
 }  // namespace
 }  // namespace jx::cpu

@@ -57,7 +57,9 @@ struct Epilogue {
  private:
   JX_DEVICE Coding coding() const {
     Coding known = a.coding;
-    if (kCodes == Codes::kRowFp8) known.format = Format::kFp8, known.scale.data = nullptr;
+    if (kCodes == Codes::kRowFp8) {
+      known.format = Format::kFp8, known.scale.data = nullptr, known.power_of_two = false;
+    }
     return known;
   }
 

@@ -10,10 +10,10 @@
 
 namespace jx::all_reduce {
 
-template <class T, bool kExtended>
+template <class T, bool kExtended, Sends kSends>
 __global__ void __launch_bounds__(1024, 1)
     AllReduceStreamed(const __grid_constant__ Peers peers, const __grid_constant__ Arguments a) {
-  Streamed<T, cuda::Block, kExtended>(peers, a).Run(1);
+  Streamed<T, cuda::Block, kExtended, kSends>(peers, a).Run(1);
 }
 
 template <class T>
@@ -51,17 +51,24 @@ bool LaunchQuick(const cuda::Context& context, const Arguments& a, int chunks, i
   return true;
 }
 
+// Teams wait for their like on other ranks, so all must be resident at once.
+template <auto kKernel>
+cuda::Grid StridingGrid(const cuda::Context& context, const TeamPlan& plan, int rows,
+                        size_t bytes_per_thread) {
+  const unsigned threads = plan.warps * kChunk;
+  const size_t shared_bytes = threads * bytes_per_thread;
+  const int wanted = Min<int>(kStridingThreads / threads, 8);
+  const int most = context.multiprocessors() *
+                   cuda::BlocksThatFit<kKernel>(context, wanted, threads, shared_bytes);
+  return {unsigned(CeilDiv(rows, CeilDiv(rows, most))), threads, shared_bytes};
+}
+
 template <class T, class Known, Codes kCodes>
 void LaunchStriding(const cuda::Context& context, const Arguments& a, int chunks) {
   constexpr auto kKernel = AllReduceStriding<T, Known, kCodes>;
   const TeamPlan plan{0, CeilDiv(chunks, kStridingVectors), chunks};
-  const unsigned threads = plan.warps * kChunk;
-  const size_t shared_bytes = threads * SharedStash<T>::kVectors * sizeof(Vector);
-  const int wanted = Min<int>(kStridingThreads / threads, 8);
-  // Teams wait for their like on other ranks, so all must be resident at once.
-  const int most = context.multiprocessors() *
-                   cuda::BlocksThatFit<kKernel>(context, wanted, threads, shared_bytes);
-  const cuda::Grid grid{unsigned(CeilDiv(a.rows, CeilDiv(a.rows, most))), threads, shared_bytes};
+  const cuda::Grid grid =
+      StridingGrid<kKernel>(context, plan, a.rows, SharedStash<T>::kVectors * sizeof(Vector));
   cuda::Launch<kKernel>(context, grid, plan, context.peers, a);
 }
 
@@ -87,16 +94,16 @@ void LaunchResident(const cuda::Context& context, const Arguments& a) {
   }
 }
 
-// Takes the first `Known` that describes the launch, and `Any` if there is none.
-template <class T, Codes kCodes, class Known, class... Others>
-void LaunchKnown(const cuda::Context& context, const Arguments& a) {
-  if (Known::Describes(context.peers, a)) {
-    LaunchResident<T, Known, kCodes>(context, a);
-  } else if constexpr (sizeof...(Others) > 0) {
-    LaunchKnown<T, kCodes, Others...>(context, a);
-  } else {
-    LaunchResident<T, Any<true>, AtRunTime(kCodes)>(context, a);
-  }
+// Calls `launch` with the first `Known` that describes the launch, and with `Any` if there is none.
+template <class... Known, class Launch>
+void WithFirst(const Peers& peers, const Arguments& a, Launch launch) {
+  if (!((Known::Describes(peers, a) && (launch(Known{}), true)) || ...)) launch(Any<true>{});
+}
+
+template <class Launch>
+void WithKnown(const Peers& peers, const Arguments& a, Launch launch) {
+  WithFirst<Usual<2, false>, Usual<4, false>, Usual<4, true>, Usual<8, false>, Usual<8, true>>(
+      peers, a, launch);
 }
 
 // Instances cost build time, so float16 has usual ones only without codes, and float32 has none.
@@ -104,16 +111,17 @@ template <class T, Codes kCodes>
 void LaunchCodes(const cuda::Context& context, const Arguments& a) {
   if constexpr (std::is_base_of_v<BFloat16, T> ||
                 (std::is_base_of_v<Float16, T> && kCodes == Codes::kNone)) {
-    LaunchKnown<T, kCodes, Usual<2, false>, Usual<4, false>, Usual<4, true>, Usual<8, false>,
-                Usual<8, true>>(context, a);
+    WithKnown(context.peers, a, [&]<class Known>(Known) {
+      LaunchResident<T, Known, Known::kUsual ? kCodes : AtRunTime(kCodes)>(context, a);
+    });
   } else {
     LaunchResident<T, Any<true>, AtRunTime(kCodes)>(context, a);
   }
 }
 
-template <class T, bool kExtended>
+template <class T, bool kExtended, Sends kSends = Sends::kRows>
 void LaunchStreamed(const cuda::Context& context, const Arguments& a) {
-  constexpr auto kKernel = AllReduceStreamed<T, kExtended>;
+  constexpr auto kKernel = AllReduceStreamed<T, kExtended, kSends>;
   const int most = context.multiprocessors() * cuda::BlocksThatFit<kKernel>(context, 1, 1024);
   const cuda::Grid grid{unsigned(Min(a.rows, most)), 1024};
   cuda::Launch<kKernel>(context, grid, context.peers, a);
@@ -135,7 +143,8 @@ void LaunchPiece(const cuda::Context& context, const Arguments& a) {
   const Coding& coding = a.coding;
   if (coding.format == Format::kNone) {
     LaunchCodes<T, Codes::kNone>(context, a);
-  } else if (coding.format == Format::kFp8 && coding.group == a.hidden && !coding.scale.data) {
+  } else if (coding.format == Format::kFp8 && coding.group == a.hidden && !coding.scale.data &&
+             !coding.power_of_two) {
     LaunchCodes<T, Codes::kRowFp8>(context, a);
   } else {
     LaunchCodes<T, Codes::kAny>(context, a);

@@ -3,6 +3,7 @@
 // 1. loads all that it needs and sends its part,
 // 2. in two-shot, adds up the vectors that are its own and sends those,
 // 3. completes the sum and runs the epilogue.
+// If the parts are `Posted`, `post` sends them and agrees, and there may be more teams than rows.
 #pragma once
 
 #include "core/all_reduce/shots.h"
@@ -12,22 +13,21 @@ namespace jx::all_reduce {
 
 inline constexpr int kQuickThreads = 512 + kChunk;
 
-template <class T, class Known, Codes kCodes, bool kCluster>
-__global__ void __launch_bounds__(kQuickThreads, 1)
-    AllReduceQuick(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
-                   const __grid_constant__ Arguments a) {
+template <class T, class Known, Codes kCodes, bool kCluster, class Post>
+JX_DEVICE void QuickRow(const TeamPlan& plan, const Peers& peers, const Arguments& a, Post post) {
   using Row = Row<T, cuda::Block, Known>;
   using Team = cuda::RowTeam<1, kCluster, kCodes != Codes::kNone, Known::kExtended ? 4 : 3>;
   __shared__ typename Team::Shared shared;
   Team team(shared, plan);
   const Row row(a, team.index());
   const int v = team.VectorAt(0);
-  const bool holds = v < row.vectors();
+  const bool has_row = !Known::kPosted || row.index() < a.rows,
+             holds = has_row && v < row.vectors();
 
   Vector h[1], residual;
   typename Row::Loaded weight, post_weight, old_residual;
   if (holds) {
-    h[0] = row.Part(v);
+    h[0] = Known::kPosted ? Vector{} : row.Part(v);
     if constexpr (Known::kExtended) {
       post_weight = row.PostWeight(v), old_residual = row.OldResidual(v);
     } else {
@@ -39,8 +39,13 @@ __global__ void __launch_bounds__(kQuickThreads, 1)
   Exchange<cuda::Block> exchange(peers);
   Shots<T, cuda::Block, Known> shots{exchange, a.slot_map};
   const Place place = shots.PlaceOf(row.index(), v);
-  if (holds) shots.Send(place, h[0] = Postable(h[0]));
+  if constexpr (Known::kPosted) {
+    post(shots);
+  } else if (holds) {
+    shots.Send(place, h[0] = Postable(h[0]));
+  }
   team.Begin();
+  if (!has_row) return;
   const Floats<T> gain = row.Gain(weight);
   if (holds) {
     if (shots.two_shot() && shots.Adds(place)) {
@@ -57,6 +62,13 @@ __global__ void __launch_bounds__(kQuickThreads, 1)
   } else {
     Epilogue<T, kCodes, Row, Team>{a, row, team, exchange}.Run(h, [&](int) { return gain; });
   }
+}
+
+template <class T, class Known, Codes kCodes, bool kCluster>
+__global__ void __launch_bounds__(kQuickThreads, 1)
+    AllReduceQuick(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
+                   const __grid_constant__ Arguments a) {
+  QuickRow<T, Known, kCodes, kCluster>(plan, peers, a, nullptr);
 }
 
 }  // namespace jx::all_reduce

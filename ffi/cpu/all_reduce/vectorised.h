@@ -1,0 +1,55 @@
+// The usual work of an all-reduce, in loops that the compiler vectorises. `Streamed` does the rest.
+// Both give the same bits.
+#pragma once
+
+#include "core/all_reduce/arguments.h"
+#include "core/exchange.h"
+#include "cpu/block.h"
+
+namespace jx::cpu {
+
+// The largest message that has room in the bulk region, whatever its rounding.
+inline size_t MostBulkBytes(const Peers& peers) {
+  return peers.layout.bulk_bytes / peers.size - 1024;
+}
+
+// From `a.x` to `a.sum`. After a failure the sums are anything.
+void SumInBulk(DType dtype, Exchange<Block>& exchange, const all_reduce::Arguments& a,
+               size_t bytes);
+
+// The residual and the RMS norm of an aligned row whose sum is in `a.sum`.
+void FinishUsualRow(DType dtype, const all_reduce::Arguments& a, int row);
+
+void PostProduct(DType dtype, Exchange<Block>& exchange, const all_reduce::Arguments& a);
+
+template <class Format>
+struct Vectorised {
+  const Peers& peers;
+
+  static constexpr DType kDType = std::is_same_v<Format, Float32>    ? DType::kFloat32
+                                  : std::is_same_v<Format, BFloat16> ? DType::kBFloat16
+                                                                     : DType::kFloat16;
+
+  static void Post(Exchange<Block>& exchange, const all_reduce::Arguments& a) {
+    PostProduct(kDType, exchange, a);
+  }
+
+  // All ranks choose alike. A small message has the GPU's protocol, and loses nothing by it.
+  bool Sum(Exchange<Block>& exchange, const all_reduce::Arguments& a) const {
+    const size_t elements = size_t(a.rows - 1) * a.hidden + a.last_hidden;
+    const size_t bytes = elements * sizeof(typename Format::Bits);
+    const bool usual = !a.experts.present && !a.w && elements % Format::kPerWord == 0 &&
+                       bytes > (8 << 10) && bytes <= MostBulkBytes(peers);
+    if (usual) SumInBulk(kDType, exchange, a, bytes);
+    return usual;
+  }
+
+  static bool Finish(const all_reduce::Arguments& a, int row) {
+    const bool usual = a.aligned && !a.extended() && !a.layer_norm && !a.bias.data &&
+                       !a.norm_bias.data && a.coding.format == all_reduce::Format::kNone;
+    if (usual) FinishUsualRow(kDType, a, row);
+    return usual;
+  }
+};
+
+}  // namespace jx::cpu
