@@ -59,6 +59,32 @@ def all_reduces(ranks, dtype):
                 assert_same_bits(got, (factor * signs.astype(np.float32)).astype(got.dtype))
 
 
+def products_and_shares(ranks, dtype):
+    """A tile and a stage that are cut short, two tiles a block, and rows that are unaligned."""
+    mesh, random = mesh_of(ranks), np.random.default_rng(0)
+    with jx.Workspace(mesh, "tp", timeout=20) as ws:
+
+        def scattered(x, weight, residual):
+            options = {"residual": residual, "eps": 1e-12, "scatter_residual": True}
+            return jx.all_reduce_norm(x, weight, ws, **options).normed
+
+        for rows, depth, columns in (1, 136, 72), (16, 520, 4096), (11, 72, 8184):
+            x, w = (
+                random.integers(-1, 2, s) for s in [(rows, ranks * depth), (ranks * depth, columns)]
+            )
+            op, specs = lambda x, w: jx.matmul_all_reduce(x, w, ws), (P(None, "tp"), P("tp"))
+            total = call(op, mesh, specs, x.astype(dtype), w.astype(dtype))
+            assert_same_bits(total, (x.astype("f4") @ w.astype("f4")).astype(dtype))
+        for shape in (ranks, 264), (ranks * 70, 4104), (ranks * 2, 4097):
+            x, signs = random.integers(0, 8, (ranks, *shape)), random.choice([-1, 1], shape)
+            inputs = np.concatenate(x), np.full(shape[1], 3.5), signs - x.sum(0)
+            normed = call(
+                scattered, mesh, (P("tp"), P(), P("tp")), *(a.astype(dtype) for a in inputs)
+            )
+            assert_same_bits(normed, (3.5 * signs).astype(dtype))
+        ws.check()
+
+
 def logits(width, dtype):
     mesh, random = mesh_of(2), np.random.default_rng(0)
     whole, peaks = random.integers(0, 8, (3, 2 * width)).astype(dtype), [0, width, 2 * width - 1]
@@ -134,10 +160,12 @@ def a_missing_rank(ranks, timeout):
 
 TOUR = [
     (a_missing_rank, 2, 0.2),
+    (products_and_shares, 2, "float16"),
     *((logits, *case) for case in [(4104, "bfloat16"), (1001, "float32"), (333, "float16")]),
     *((pages, *case) for case in [(48, "put"), (24, "get"), (12, "put"), (6, "get"), (3, "put")]),
     *((all_reduces, 2, dtype) for dtype in ["bfloat16", "float16", "float32"]),
     *((all_reduces, ranks, "bfloat16") for ranks in [3, 4, 8]),
+    *((products_and_shares, ranks, "bfloat16") for ranks in [2, 3, 4, 8]),
 ]
 
 
@@ -152,7 +180,7 @@ def test_a_trace_of_the_tour_names_every_kernel(tmp_path):
         return {found[1] for line in lines if (found := re.search(r"jx::.*?(\w+)[<(]", line))}
 
     with jax.profiler.trace(tmp_path):
-        for function, *arguments in TOUR[:10]:
+        for function, *arguments in TOUR[:11]:
             function(*arguments)
     trace = jax.profiler.ProfileData.from_file(str(max(tmp_path.rglob("*.xplane.pb"))))
     lines = [line for plane in trace.planes if "/device:" in plane.name for line in plane.lines]

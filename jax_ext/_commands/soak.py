@@ -28,7 +28,7 @@ from jax_ext._commands.timing import compile_all
 
 _TIMEOUT = 30.0
 _DTYPES = ["float32", "bfloat16", "float16"]
-_CALLS_A_ROUND = 12
+_OPS = soak_calls.SUMS + soak_calls.OTHERS
 _WORKSPACE_BYTES = 64 << 20
 # Allocators round up and keep spare blocks, so host memory moves a little without any leak.
 _HOST_SLACK = 32 << 20
@@ -62,12 +62,11 @@ class Call(NamedTuple):
 
 
 def _draw(mix: Mix, random: np.random.Generator) -> list[Call]:
-    ops = 2 * soak_calls.SUMS + soak_calls.OTHERS
     calls = []
-    for index in random.permutation(_CALLS_A_ROUND):
+    for index in random.permutation(len(_OPS)):
         rows, width = int(random.choice(mix.rows)), int(random.choice(mix.widths))
-        rows = rows if ops[index] in soak_calls.SUMS else min(rows, 64)
-        calls.append(Call(ops[index], (rows, width), random.choice(_DTYPES).item()))
+        rows = rows if _OPS[index] in soak_calls.SUMS else min(rows, 64)
+        calls.append(Call(_OPS[index], (rows, width), random.choice(_DTYPES).item()))
     return calls
 
 
@@ -185,7 +184,7 @@ def run(mesh: Mesh, calls: int, seed: int) -> bool:
         before, start, interrupted = _usage(mesh), time.perf_counter(), _on_interrupt()
         with tqdm(total=calls, unit="call", unit_scale=True, leave=False, disable=None) as bar:
             while done < calls and not faults and not interrupted.is_set():
-                turn(1 + (calls - done) // (_CALLS_A_ROUND * sum(mix.rounds for mix in mixes)))
+                turn(1 + (calls - done) // (len(_OPS) * sum(mix.rounds for mix in mixes)))
                 bar.update(min(done, calls) - bar.n)
         growth = {name: now - before[name] for name, now in _usage(mesh).items()}
         pages.link.close()

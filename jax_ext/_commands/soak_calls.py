@@ -77,6 +77,35 @@ def sandwich_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> A
     return _differing((normed, 3.5 * signs), (residual, signs))
 
 
+def matmul_all_reduce_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    """Each row of x picks a row of w, which is its part. The shape is one that is fused."""
+    shape = min(shape[0], 16), shape[1] + -shape[1] % 8
+    parts, weight, options, signs = _norm_inputs(ws, stamp, shape, dtype)
+    depth = shape[0] * 8 + 256
+    picked = (8 * jnp.arange(shape[0]) + (stamp % 256).astype(jnp.int32))[:, None]
+    w = _noise(stamp + 1, depth, jnp.arange(shape[1]), 8).astype(dtype).at[picked[:, 0]].set(parts)
+    x = (picked == jnp.arange(depth)).astype(dtype)
+    normed, residual = jx.matmul_all_reduce_norm(x, w, weight, ws, **options)
+    return _differing((normed, 3.5 * signs), (residual, signs))
+
+
+def _share(ws: jx.Workspace, x: Array) -> Array:
+    return x.reshape(ws.size, -1, x.shape[1])[lax.axis_index(AXIS)]
+
+
+def reduce_scatter(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    x, total = _summands(ws, stamp, (shape[0] + -shape[0] % ws.size, shape[1]), dtype)
+    return _differing((jx.reduce_scatter(x, ws), _share(ws, total)))
+
+
+def scattered_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    shape = shape[0] + -shape[0] % ws.size, shape[1]
+    x, weight, options, signs = _norm_inputs(ws, stamp, shape, dtype)
+    options["residual"] = _share(ws, options["residual"])
+    normed, residual = jx.all_reduce_norm(x, weight, ws, **options, scatter_residual=True)
+    return _differing((normed, 3.5 * signs), (residual, _share(ws, signs)))
+
+
 def all_gather(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
     @jax.vmap
     def parts(rank: Array) -> Array:
@@ -144,4 +173,5 @@ def top_k(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
 
 Call = Callable[[jx.Workspace, Array, Shape, Any], Array]
 SUMS: list[Call] = [all_reduce, all_reduce_norm, all_reduce_norm_quant, sandwich_norm]
+SUMS += [matmul_all_reduce_norm, reduce_scatter, scattered_norm]
 OTHERS: list[Call] = [all_gather, merge_logits, sample, sample_tokens, verify, top_k]

@@ -1,4 +1,4 @@
-/* Buffer reuse in ffi/core/exchange.h, under the one-shot, two-shot and flag protocols.
+/* Buffer reuse in ffi/core/exchange.h, under each protocol that uses a slot once a launch.
  *
  * Ranks run LAUNCHES launches. Each is any of the protocols in the mask PROTOCOLS, on one vector of
  * WORDS words. It checks that no rank accepts a word that was meant for another launch or slot,
@@ -15,6 +15,8 @@
 #define ONE_SHOT 1
 #define TWO_SHOT 2
 #define FLAG 4
+#define POSTED 8
+#define SHARES 16 /* It needs WORDS=2. */
 
 /* A bank of a rank's buffer: a greeting and a slot for each rank, and one word of bulk. */
 #define BANK_WORDS (RANKS + RANKS * WORDS + 1)
@@ -31,6 +33,10 @@
 
 byte protocol[LAUNCHES];
 byte root[LAUNCHES]; /* Who adds up in two-shot, and who writes under a flag. */
+
+inline greet() {
+  atomic { FOR_EACH_PEER { store(GREETING(PEER, me), epoch + 1) } }
+}
 
 inline post(to) {
   atomic {
@@ -84,15 +90,37 @@ inline flag(writer) {
   fi
 }
 
+/* A product's kernel posts, to its own rank too. Only then does the one that takes greet. */
+inline posted() {
+  post(me);
+  FOR_EACH_PEER { post(PEER) }
+  greet();
+  take(me);
+  FOR_EACH_PEER { take(PEER) }
+}
+
+/* One word stands for the parts of a share, and the other for its normalised rows. */
+inline share(word) {
+  atomic { FOR_EACH_PEER { store(SLOT(PEER, me) + word, DATA(me)) } }
+  FOR_EACH_PEER {
+    atomic {
+      await(SLOT(me, PEER) + word, memory[SLOT(me, PEER) + word] != EMPTY);
+      wrong = wrong || memory[SLOT(me, PEER) + word] != DATA(PEER);
+      clear(SLOT(me, PEER) + word)
+    }
+  }
+}
+
 proctype Rank(byte me) {
   byte epoch, step, i;
   bool failed, wrong;
   for (epoch : 0 .. LAUNCHES - 1) {
-    atomic { FOR_EACH_PEER { store(GREETING(PEER, me), epoch + 1) } }
     if
-    :: protocol[epoch] == ONE_SHOT -> one_shot()
-    :: protocol[epoch] == TWO_SHOT -> two_shot(root[epoch])
-    :: protocol[epoch] == FLAG -> flag(root[epoch])
+    :: protocol[epoch] == ONE_SHOT -> greet(); one_shot()
+    :: protocol[epoch] == TWO_SHOT -> greet(); two_shot(root[epoch])
+    :: protocol[epoch] == FLAG -> greet(); flag(root[epoch])
+    :: protocol[epoch] == POSTED -> posted()
+    :: protocol[epoch] == SHARES -> greet(); share(0); share(1)
     fi;
 #ifndef NO_GREETING
     FOR_EACH_PEER {
@@ -114,12 +142,14 @@ init {
       :: PROTOCOLS & ONE_SHOT -> protocol[i] = ONE_SHOT
       :: PROTOCOLS & TWO_SHOT -> protocol[i] = TWO_SHOT
       :: PROTOCOLS & FLAG -> protocol[i] = FLAG
+      :: PROTOCOLS & POSTED -> protocol[i] = POSTED
+      :: PROTOCOLS & SHARES -> protocol[i] = SHARES
       fi;
       /* The first root is rank 0, by symmetry. */
       if
       :: true
-      :: i > 0 && protocol[i] != ONE_SHOT -> root[i] = 1
-      :: i > 0 && protocol[i] != ONE_SHOT && RANKS > 2 -> root[i] = 2
+      :: i > 0 && protocol[i] & (TWO_SHOT | FLAG) -> root[i] = 1
+      :: i > 0 && protocol[i] & (TWO_SHOT | FLAG) && RANKS > 2 -> root[i] = 2
       fi
     }
     for (i : 0 .. RANKS - 1) { run Rank(i) }

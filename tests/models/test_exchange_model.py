@@ -1,16 +1,21 @@
 import pytest
 from spin import first_error
 
-ONE_SHOT, TWO_SHOT, FLAG = 1, 2, 4
+ONE_SHOT, TWO_SHOT, FLAG, POSTED, SHARES = 1, 2, 4, 8, 16
 PAIR = {"RANKS": 2, "WORDS": 2, "LAUNCHES": 4, "PROTOCOLS": ONE_SHOT | TWO_SHOT | FLAG}
 TRIO = PAIR | {"RANKS": 3, "WORDS": 1, "LAUNCHES": 3}
 IMPATIENT = PAIR | {"LAUNCHES": 3, "TIMEOUTS": 1}
+FUSED = IMPATIENT | {"PROTOCOLS": POSTED | SHARES}
 WRONG, DEADLOCK = "assertion violated", "invalid end state"
 
 pytestmark = pytest.mark.cpu_only
 
 
-@pytest.mark.parametrize("size", [PAIR, TRIO, IMPATIENT], ids=["pair", "trio", "timeouts"])
+@pytest.mark.parametrize(
+    "size",
+    [PAIR, TRIO, IMPATIENT, pytest.param(FUSED, marks=pytest.mark.slow)],
+    ids=["pair", "trio", "timeouts", "fused"],
+)
 def test_every_mix_of_protocols_is_safe(size, tmp_path):
     assert first_error("exchange.pml", tmp_path, **size) is None
 
@@ -21,6 +26,8 @@ def test_every_mix_of_protocols_is_safe(size, tmp_path):
         ({"BANKS": 1}, ONE_SHOT),
         ({"BANKS": 1}, TWO_SHOT),
         ({"BANKS": 1}, FLAG),
+        ({"BANKS": 1}, POSTED),
+        pytest.param({"NO_CLEARING": 1, "LAUNCHES": 5}, SHARES, marks=pytest.mark.slow),
         ({"NO_GREETING": 1}, FLAG),
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, TWO_SHOT),
         ({"FIRST_WORD_ONLY": 1}, ONE_SHOT),
