@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
 import jax_ext as jx
-from jax_ext._commands import plain
+from jax_ext._commands import change_over, plain
 from jax_ext._commands.ranks import AXIS, CACHE_SPEC, halves, on_ranks, put
-from jax_ext._commands.report import is_split_gpu, report
+from jax_ext._commands.report import is_split_gpu, report, table
 from jax_ext._commands.timing import chain, microseconds
 
 _HIDDEN, _VOCABULARY, _PAGE = 4096, 128256, (16, 8, 128)
@@ -28,10 +28,12 @@ class Sizes(NamedTuple):
     layers: int
     sums: int  # In a chain of the smallest all-reduces.
     draws: int  # In a chain of samples.
+    shots: list[int]  # The tokens at which one shot is timed against two.
 
 
-_GPU = Sizes([1, 16, 128, 2048], rows=[1, 32], pages=[1, 256], layers=32, sums=2048, draws=256)
-_CPU = Sizes([1, 16], rows=[1], pages=[1, 16], layers=4, sums=128, draws=2)
+_SHOTS = [1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
+_GPU = Sizes([1, 16, 128, 2048], [1, 32], [1, 256], layers=32, sums=2048, draws=256, shots=_SHOTS)
+_CPU = Sizes([1, 16], [1], [1, 16], layers=4, sums=128, draws=2, shots=[1, 4, 8])
 
 # Times one contender: jax_ext if its argument is true, else plain JAX.
 Case = Callable[[bool], float]
@@ -113,9 +115,22 @@ def _transfer(mesh: Mesh, pages: int, layers: int, ours: bool) -> float:
     return time
 
 
+def _sizes() -> Sizes:
+    return _CPU if jax.default_backend() == "cpu" else _GPU
+
+
+def _report_change_over(mesh: Mesh) -> None:
+    def time(ws: jx.Workspace, tokens: int) -> float:
+        return _all_reduce(mesh, ws, tokens, _sizes().sums // 2, ours=True)
+
+    times = change_over.measure(mesh, time, _sizes().shots, 2 * _HIDDEN)
+    rows = [{"bytes": n, "one_shot_us": one, "two_shot_us": two} for n, (one, two) in times.items()]
+    print(f"{table(rows)}\n\n{change_over.advice(mesh.size, times)}")
+
+
 def _cases(mesh: Mesh, ws: jx.Workspace) -> Iterator[tuple[str, str, Case, bool]]:
     """Each op, its size, its timer, and whether plain JAX needs a collective for it."""
-    sizes, case = _CPU if jax.default_backend() == "cpu" else _GPU, functools.partial
+    sizes, case = _sizes(), functools.partial
     for tokens in sizes.tokens:
         timer = case(_all_reduce, mesh, ws, tokens, sizes.sums // (1 if tokens <= 16 else 16))
         yield "all-reduce + residual + RMSNorm", f"{tokens} x {_HIDDEN} bf16", timer, True
@@ -144,4 +159,6 @@ def run(mesh: Mesh, json: str | None) -> bool:
             rows.append({"op": op, "size": size, **times})
         title = f"jax_ext beside plain JAX: {mesh.size} ranks, transport {ws.transport}"
     report(title, rows, json)
+    if mesh.size > 2 and ws.transport == "peer":  # Two ranks always take one shot.
+        _report_change_over(mesh)
     return True

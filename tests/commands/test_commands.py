@@ -1,10 +1,13 @@
 """`python -m jax_ext`, as a user runs it: with nothing in the environment that makes devices."""
 
 import json
+import re
 
 import jax
 import pytest
-from helpers import on_gpu, on_split_gpu, run_python, run_script
+from helpers import devices_of, on_gpu, on_split_gpu, run_python, run_script
+
+from jax_ext._commands import change_over
 
 BARE = {"JAX_NUM_CPU_DEVICES": None, "PJRT_NPROC": None}
 RANKS = min(2, jax.device_count())
@@ -73,6 +76,20 @@ def test_soak_names_a_call_that_goes_wrong():
 def test_a_negative_seed_is_named():
     done = run_python("-m", "jax_ext", "soak", "--seed=-1", returncode=2)
     assert "--seed: -1 is not a whole number" in done.stderr
+
+
+def test_the_change_over_is_not_decided_by_one_noisy_pair():
+    times = {1: [3.0, 5.0], 2: [5.1, 5.0], 4: [4.0, 5.0], 8: [7.0, 6.0], 16: [7.9, 8.0]}
+    assert change_over.best(times) == 4
+    assert change_over.best({1: [2.0, 1.0]}) == 0
+
+
+@pytest.mark.slow
+def test_bench_gives_a_change_over_that_a_workspace_takes():
+    devices_of(3)
+    *_, verdict, setting = command("bench", "--ranks=3").splitlines()
+    assert "The default change-over is 810000 bytes" in verdict
+    assert int(re.fullmatch(r".*Workspace\(\.\.\., one_shot_bytes=(\d+)\)", setting)[1]) % 8192 == 0
 
 
 def test_bench_reports_three_families_as_a_table_and_as_json(tmp_path):
