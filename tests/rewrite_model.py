@@ -168,15 +168,20 @@ def decoder(
     int8=False,
     split_gains=False,
     split_stream=False,
+    split_rows=None,
     wrap=lambda layer: layer,
 ):
     """An embedding, layers of two MLPs and a final norm. `style` is auto, explicit or manual."""
     lead = ("dp", *[None] * (len(rows) - 1))
     stream = P(*lead, tp if split_stream else None)
+    if split_rows is not None:
+        stream = P(*[("dp", tp) if split_rows == 0 else "dp"], *[tp][: split_rows == 1])
     gains = tp if split_gains else None
 
+    is_pinned = style == "auto" and (split_stream or split_rows is not None)
+
     def pin(x):
-        return lax.with_sharding_constraint(x, stream) if style == "auto" and split_stream else x
+        return lax.with_sharding_constraint(x, stream) if is_pinned else x
 
     def whole(g):
         if style == "manual" and split_gains:

@@ -100,7 +100,7 @@ def rotate(target: Target, graph: Graph, node: Node) -> None:
             if plan.post and plan.post.variance.eps < 1e-30:
                 continue
             if norm_after(target, inner, plan, body.inputs[first + i], True):
-                operands = tail_operands(target, body, inner, tail, plan.dims)
+                operands = tail_operands(target, body, inner, tail, plan)
                 _carry(target, graph, node, i, inner.origin, plan, operands)
                 break
 
@@ -124,8 +124,9 @@ def _carry(
     for name in ["x", *sorted({*last, "residual"} - {"x"})]:
         aval, dims = _carried_type(target, origin, name, last.get(name), old_input, plan, body)
         inputs[name], outputs[name] = Value(aval, layout=dims), Value(aval, node, layout=dims)
-        start = _placed(target, outside, starts.get(name), aval, dims, name != "x")
-        end = _placed(target, origin, last.get(name), aval, dims, name != "x")
+        whole = name != "x" and not target.split_dims(dims)
+        start = _placed(target, outside, starts.get(name), aval, dims, whole)
+        end = _placed(target, origin, last.get(name), aval, dims, whole)
         if name == "residual":
             body.inputs[first + i], node.outputs[i], residual = (
                 inputs[name],
@@ -166,7 +167,7 @@ def _first_operands(
                 node.notes.append(
                     (earlier.origin, f"{own.what} joined the scan's first fused call")
                 )
-                return tail_operands(target, graph, earlier, tail, own.dims)
+                return tail_operands(target, graph, earlier, tail, plan)
     return {"residual": node.inputs[at]}
 
 
@@ -181,7 +182,8 @@ def _carried_type(
 ) -> tuple[Any, Layout]:
     if name == "residual":
         dtype = carry.dtype if not value or value.dtype == carry.dtype else jnp.float32
-        return retyped(carry.aval, plan.dims, dtype=dtype, weak_type=False), plan.dims
+        dims = target.shared_out(plan.dims, plan.shared)
+        return retyped(carry.aval, dims, dtype=dtype, weak_type=False), dims
     assert value is not None
     if name != "x":
         dims = unsplit(1)

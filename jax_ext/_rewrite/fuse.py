@@ -1,16 +1,18 @@
 """Takes a sum's tail and its norm into its exchange."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding
 
 from jax_ext._rewrite.exchange import Plan, kernel_dtype, operands_of, put_exchange
 from jax_ext._rewrite.graph import Graph, Layout, Node, Origin, Value
 from jax_ext._rewrite.norms import Norm, find_norm
-from jax_ext._rewrite.patterns import last_copy, unwidened
-from jax_ext._rewrite.placement import retyped, unsplit
+from jax_ext._rewrite.patterns import PLACEMENTS, is_same, last_copy, unwidened
+from jax_ext._rewrite.placement import layout, layout_of, retyped, unsplit
 from jax_ext._rewrite.steps import layout_after, stepped_parts
 from jax_ext._rewrite.tails import Tail, tails
 from jax_ext._rewrite.target import Target
@@ -29,7 +31,42 @@ def options(target: Target, graph: Graph, node: Node) -> Iterator[tuple[Tail, Pl
         dims = layout_after(target, node, tail)
         if dims and not dims[-1]:
             post = tail.post.form if tail.post else None
-            yield tail, node.params["plan"]._replace(dims=dims, post=post, dtypes=tail.dtypes)
+            plan = node.params["plan"]._replace(dims=dims, post=post, dtypes=tail.dtypes)
+            shared = _shared(target, node.origin, tail.end, dims)
+            if shared is not None:  # The sum is never whole, so it ends where it has been split.
+                tail = dataclasses.replace(tail, end=_last_placed(target, tail.end))
+            yield tail, plan._replace(shared=shared)
+
+
+def _last_placed(target: Target, value: Value) -> Value:
+    while (user := value.only_user) and user.name in PLACEMENTS and is_same(user, target.axes):
+        if user.output.dtype != value.dtype:
+            break
+        value = user.output
+    return value
+
+
+def _shared(target: Target, origin: Origin, total: Value, dims: Layout) -> int | None:
+    """The dimension along which the model splits the rows of this sum."""
+    end = _last_placed(target, total)
+    own, sharding = layout(end), end.node.params.get("sharding") if end.node else None
+    if end.layout is None and isinstance(sharding, NamedSharding):
+        own = layout_of(sharding.spec, sharding.mesh, len(end.shape))
+    dim = target.split_rows(own) if end.shared is None else end.shared
+    if dim is None or target.objection(origin, 0, (end.shape, target.shared_out(dims, dim))):
+        return None
+    return dim
+
+
+def scatter(target: Target, graph: Graph, node: Node) -> None:
+    """Has a plain exchange that met no norm give a rank only its rows, if it needs no others."""
+    if node.is_dead or node.params["plan"].shared is not None:
+        return
+    for tail, plan in options(target, graph, node):
+        if plan.shared is not None and not plan.post:
+            operands = tail_operands(target, graph, node, tail, plan)
+            put_exchange(target, graph, node.origin, plan, operands, [tail.end])
+            return
 
 
 def norm_after(target: Target, node: Node, plan: Plan, total: Value, residual: bool) -> Norm | None:
@@ -51,7 +88,7 @@ def fuse(target: Target, graph: Graph, node: Node, *, may_wait: bool = True) -> 
         return
     for tail, plan in options(target, graph, node):
         if norm := norm_after(target, node, plan, tail.end, bool(tail.residuals)):
-            operands = tail_operands(target, graph, node, tail, plan.dims)
+            operands = tail_operands(target, graph, node, tail, plan)
             _with_norm(target, graph, node.origin, plan, operands, tail.end, norm)
             return
         if may_wait and tail.post and last_copy(tail.end, target.axes).only_user is graph.result:
@@ -80,7 +117,7 @@ def _with_norm(
 
 
 def tail_operands(
-    target: Target, graph: Graph, node: Node, tail: Tail, dims: Layout
+    target: Target, graph: Graph, node: Node, tail: Tail, plan: Plan
 ) -> dict[str, Value]:
     operands = {"x": stepped_parts(target, graph, node, tail)}
     if tail.biases:
@@ -90,6 +127,7 @@ def tail_operands(
         operands["post_weight"] = tail.post.weight
     if tail.residuals:
         terms = [unwidened(value, target.axes) for value in tail.residuals]
+        dims = target.shared_out(plan.dims, plan.shared)
         operands["residual"] = _total(target, graph, node, terms, tail.end, tail.end.shape, dims)
     return operands
 
@@ -122,7 +160,7 @@ def _total(
     total = target.per_rank(
         graph, node.origin, add_up, inputs, [(aval, dims)], shape=local, dtype=dtype
     )
-    total.whole = range(len(terms))
+    total.whole = () if target.split_dims(dims) else range(len(terms))
     return total.output
 
 

@@ -16,6 +16,9 @@ class Value:
     constant: Any = None
     number: float | None = None  # What every element is, if that is known.
     layout: Layout | None = None  # None if it is not known.
+    shared: int | None = (
+        None  # The dimension that the model split, in a stream that was made whole.
+    )
     users: list["Node"] = field(default_factory=list)  # Once for each use.
 
     @property
@@ -59,6 +62,7 @@ class Node:
     kept: bool = False  # It has an effect, so it runs in its turn even if nothing uses it.
     after: "Node | None" = None  # The effect before its own.
     whole: Sequence[int] = ()  # The inputs that it needs in full on every rank.
+    shards: Sequence[Layout] = ()  # Of its inputs, if it runs on each rank's.
     notes: list[tuple[Origin, str]] = field(default_factory=list)  # For `explain`.
 
     @property

@@ -7,22 +7,23 @@ from jax.sharding import NamedSharding
 
 from jax_ext._rewrite.batch import batch_gathers
 from jax_ext._rewrite.boundaries import change_mesh, lift, rotate
-from jax_ext._rewrite.fuse import fuse, is_plain
+from jax_ext._rewrite.fuse import fuse, is_plain, scatter
 from jax_ext._rewrite.gathers import find_gathers, gathered
 from jax_ext._rewrite.graph import Graph, Node, Value, replace
 from jax_ext._rewrite.joins import join
 from jax_ext._rewrite.parameters import split_vectors
 from jax_ext._rewrite.patterns import is_row_sum
 from jax_ext._rewrite.placement import is_ordinary, layout, layout_of
+from jax_ext._rewrite.products import fuse_products
 from jax_ext._rewrite.propagate import UNMATCHED, propagate
 from jax_ext._rewrite.report import leave
 from jax_ext._rewrite.streams import keep_streams_whole
-from jax_ext._rewrite.sums import find_sum
+from jax_ext._rewrite.sums import find_scatter, find_sum
 from jax_ext._rewrite.target import Target
 from jax_ext._rewrite.top import find_top
 
-_OURS = ("exchange", "gather_shards", "best", "best_id")
-_COLLECTIVES = ("pmax", "pmin", "reduce_scatter", "all_to_all", "ragged_all_to_all", "ppermute")
+_OURS = ("exchange", "gather_shards", "best", "best_id", "multiply", "own_sum")
+_COLLECTIVES = ("pmax", "pmin", "all_to_all", "ragged_all_to_all", "ppermute")
 
 
 def rewrite(target: Target, program: Graph, shardings: Sequence[Any]) -> bool:
@@ -61,6 +62,9 @@ def rewrite(target: Target, program: Graph, shardings: Sequence[Any]) -> bool:
                 fuse(target, graph, exchange, may_wait=False)
         elif is_plain(node):
             fuse(target, graph, node, may_wait=False)
+            scatter(target, graph, node)
+        elif node.name == "reduce_scatter":
+            find_scatter(target, graph, node)
         else:
             _note(target, node)
 
@@ -71,6 +75,9 @@ def rewrite(target: Target, program: Graph, shardings: Sequence[Any]) -> bool:
             find_gathers(target, graph, node, done)
     batch_gathers(target, program)
     split_results()
+
+    # 5. Products, into the exchanges that follow them.
+    fuse_products(target, program)
     return any(node.name in _OURS for _, node in program.walk())
 
 

@@ -1,7 +1,8 @@
 """Under Auto axes, keeps the residual stream whole.
 
 Tunix and MaxText split it over the workspace's axes. A fused call takes and gives whole rows, so
-XLA would slice and gather them again in every layer.
+XLA would slice and gather them again in every layer. A stream that is split by rows is whole only
+for propagation. Its values are marked, and the calls that add to it then keep it split.
 """
 
 from collections import defaultdict
@@ -45,6 +46,9 @@ def keep_streams_whole(target: Target, program: Graph) -> Callable[[], None]:
         seen.update(_pin_last_norm(target, program, set(renamed.values())))
         if split := next((sharding for _, sharding in changed if sharding), None):
             splits |= {renamed[value]: split for value in results}
+            rows = target.split_rows(layout_of(split.spec, split.mesh, len(seed.shape)))
+            for value in renamed.values():
+                value.shared = rows
 
     result = program.result
     places = {i: splits[value] for i, value in enumerate(result.inputs) if value in splits}

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ext._all_reduce import reduce_scatter
 from jax_ext._rewrite.exchange import Plan, put_exchange
 from jax_ext._rewrite.gathers import whole_copy
-from jax_ext._rewrite.graph import Graph, Layout, Node, Value, add
+from jax_ext._rewrite.graph import Graph, Layout, Node, Origin, Value, add, replace
 from jax_ext._rewrite.lookups import as_lookup, indexed_dims, own_rows
 from jax_ext._rewrite.patterns import FLOATS
 from jax_ext._rewrite.placement import (
@@ -54,20 +55,27 @@ def _commit(
     """`part` runs on the shards of `inputs`. With none, it makes the parts of a given type."""
     total, origin, what = node.output, node.origin, _FINDERS[node.name][0]
     dtype = total.dtype if dtype is None else dtype
-    if dtype not in FLOATS:
-        raise _Left(f"it is in {dtype}, and our sums take only 16- and 32-bit floats")
-    if not all(is_ordinary(value) for value in (total, *(value for value, _ in inputs))):
-        raise _Left("it has an array that is typed as reduced or unreduced")
-    nbytes = target.local_size(origin, total.shape, dims) * dtype.itemsize
-    shapes = [(value.shape, d) for value, d in [*inputs, (total, dims)]]
-    if reason := target.objection(origin, nbytes, *shapes):
-        raise _Left(reason)
+    _require_sendable(target, origin, dtype, [*inputs, (total, dims)])
     stacked = target.stacked_type(origin, total, dims, dtype)
     if inputs:
         parts = target.per_rank(graph, origin, part, inputs, [stacked], **static).output
     else:
         parts = part(*stacked)
     return put_exchange(target, graph, origin, Plan(what, dims), {"x": parts}, [total])
+
+
+def _require_sendable(
+    target: Target, origin: Origin, dtype: Any, arrays: Sequence[tuple[Value, Layout]]
+) -> None:
+    """The last of the arrays has the message's shape."""
+    if dtype not in FLOATS:
+        raise _Left(f"it is in {dtype}, and our sums take only 16- and 32-bit floats")
+    if not all(is_ordinary(value) for value, _ in arrays):
+        raise _Left("it has an array that is typed as reduced or unreduced")
+    shapes = [(value.shape, dims) for value, dims in arrays]
+    nbytes = target.local_size(origin, *shapes[-1]) * dtype.itemsize
+    if reason := target.objection(origin, nbytes, *shapes):
+        raise _Left(reason)
 
 
 def _require_our_axes(target: Target, axes: Sequence[Any]) -> None:
@@ -81,10 +89,13 @@ def _product(target: Target, graph: Graph, node: Node) -> Node | None:
     copies = [whole_copy(target, value) for value in node.inputs]
     fused = {i: c for i, c in enumerate(copies) if c and c.node and c.node.name == "exchange"}
     sides = [layout(fused.get(i, value)) for i, value in enumerate(node.inputs)]
-    node.whole = [
-        i for i in fused if set(target.split_dims(layout(node.inputs[i]))) <= {*contracted[i]}
-    ]
     split = [target.split_dims(dims) for dims in sides]
+    node.whole = [
+        i
+        for i in fused
+        if set(target.split_dims(layout(node.inputs[i]))) <= {*contracted[i]}
+        or set(split[1 - i]) - {*contracted[1 - i], *batch[1 - i]}
+    ]
     summed = [[i for i in s if i in c] for s, c in zip(split, contracted, strict=True)]
     if all(split) and not any(summed):  # Of two operands that clash, the result follows one.
         rank = len(sides[0]) - len(contracted[0])
@@ -171,11 +182,37 @@ def _psum(target: Target, graph: Graph, node: Node) -> Node | None:
         def run(x: Array) -> list[Array]:
             return [(lax.psum(x, spare) if graph.check_vma else x)[None]]
 
-        parts = add("part", node.origin, node.inputs, [aval], run).output
+        parts = add("part", node.origin, node.inputs, [aval], run, is_input=not spare).output
         parts.layout = dims
         return parts
 
     return _commit(target, graph, node, layout(node.output), [], part)
+
+
+def find_scatter(target: Target, graph: Graph, node: Node) -> None:
+    """For a `psum_scatter`."""
+    (x,), named, params = node.inputs, node.params["axis_name"], node.params
+    named = named if isinstance(named, tuple) else (named,)
+    if not set(named) & set(target.axes):
+        return
+    try:
+        if named not in (target.axes, target.all_axes) or params["axis_index_groups"]:
+            raise _Left(f"it is not over all of {target.axes}, in order")
+        if any(layout(x)):
+            raise _Left("it is split over other axes too")
+        _require_sendable(target, node.origin, x.dtype, [(x, layout(x))])
+    except _Left as reason:
+        leave(node, "a psum_scatter", str(reason))
+        return
+    inputs, outputs = [(x, layout(x))], [(node.output.aval, layout(node.output))]
+    axis = params["scatter_dimension"]
+    ours = target.per_rank(graph, node.origin, own_sum, inputs, outputs, axis=axis)
+    ours.notes = [(node.origin, "a psum_scatter became reduce_scatter")]
+    replace(node.output, ours.output)
+
+
+def own_sum(ws: Workspace, x: Array, *, axis: int) -> list[Array]:
+    return [reduce_scatter(x, ws, axis=axis)]
 
 
 def _unreduced(target: Target, graph: Graph, node: Node) -> Node | None:

@@ -90,6 +90,15 @@ class Target:
     def whole(self, dims: Layout) -> Layout:
         return without(dims, self.axes)
 
+    def shared_out(self, dims: Layout, dim: int | None) -> Layout:
+        """A whole layout, with one dimension split by the workspace's axes too."""
+        return tuple(d + self.axes if i == dim else d for i, d in enumerate(dims))
+
+    def split_rows(self, dims: Layout) -> int | None:
+        """The dimension that `shared_out` would have split, unless that is the last."""
+        rows = range(len(dims) - 1)
+        return next((i for i in rows if dims == self.shared_out(self.whole(dims), i)), None)
+
     def local_size(self, origin: Origin, shape: Sequence[int], dims: Layout) -> int:
         sizes = self.mesh_at(origin).shape
         return math.prod(shape) // math.prod(sizes.get(axis, 1) for axis in axes_in(dims))
@@ -146,6 +155,7 @@ class Target:
             self._functions[key] = jax.jit(run)
         values = [value for value, _ in inputs]
         node = add(function.__name__, origin, values, avals, self._functions[key], **static)
+        node.shards = layouts[0]
         for value, (_, dims) in zip(node.outputs, outputs, strict=True):
             value.layout = dims
         return node
@@ -174,11 +184,10 @@ class Target:
         typed = [NamedSharding(mesh, spec_of(without(d, mesh.auto_axes))) for d in inputs]
         return lambda *args: mapped(*jax.reshard(list(args), typed))
 
-    def whole_type(self, value: Value) -> Any:
-        """Its type, without the workspace's axes."""
-        return retyped(
-            value.aval, self.whole(tuple(entries(value.aval.sharding.spec, len(value.shape))))
-        )
+    def whole_type(self, value: Value, shared: int | None = None) -> Any:
+        """Its type, without the workspace's axes but along the dimension `shared`."""
+        dims = self.whole(tuple(entries(value.aval.sharding.spec, len(value.shape))))
+        return retyped(value.aval, self.shared_out(dims, shared))
 
     def stacked_type(
         self, origin: Origin, like: Value, dims: Layout, dtype: Any

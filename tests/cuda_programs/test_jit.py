@@ -29,7 +29,9 @@ def test_a_greedy_step_has_our_calls_and_no_collective(cuda_mesh, monkeypatch):
     monkeypatch.setattr(Target, "_has_groups", lambda *_: True)  # The workspace's are CPUs.
     with jx.Workspace(mesh_of(2), "tp") as ws:
         compiled = jx.jit(step, ws).lower(*weights, like((B,), dtype="int32")).compile()
-    assert census(compiled) == {"all_gather": 1, "all_reduce_norm": 2, "top_k": 1}
+    assert census(compiled) == dict.fromkeys(
+        ["all_gather", "all_reduce_norm", "matmul_all_reduce_norm", "top_k"], 1
+    )
     before, _ = compiled.as_text().split('"jx_marker"')
     launches = re.findall(r"= (\S+) (?:fusion|while|copy|custom-call)\(", before.split("ENTRY")[1])
     assert launches == ["s8[]"]  # Itself.

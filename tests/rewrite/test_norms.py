@@ -29,6 +29,7 @@ from rewrite_model import (
 import jax_ext as jx
 
 FUSED, PLAIN = {"all_reduce_norm": 1}, {"all_reduce": 1}
+WITH_PRODUCT = {"matmul_all_reduce_norm": 1}
 
 
 def after_a_product(tail, dtype=F32, rows=B, tolerance=None, **options):
@@ -55,7 +56,7 @@ def test_a_norm_is_fused_however_it_is_spelled(name):
     x, w, r, g = block(mesh, BF16)[1]
     step = jx.jit(lambda x, w, r, g, b: tail(x @ w, r, g, b).astype(BF16), workspace(mesh))
     text = step.lower(x, w, r, g, g).as_text()
-    assert "jax_ext_all_reduce_norm" in text
+    assert "jax_ext_matmul_all_reduce_norm" in text
     assert "stablehlo.reduce" not in text
     assert "stablehlo.multiply" not in text, "the gain is left out"
 
@@ -155,7 +156,7 @@ def test_a_residual_that_is_added_in_float32_and_kept_narrow():
         return rms(h, gain).astype(BF16), h.astype(BF16)
 
     mesh = mesh_with()
-    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == FUSED
+    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == WITH_PRODUCT
     assert "xf32>" not in jx.jit(function, workspace(mesh)).lower(*block(mesh, BF16)[1]).as_text()
 
 
@@ -173,7 +174,7 @@ def test_a_norm_that_each_user_casts_is_computed_once():
         return jnp.sin(y.astype(BF16)), jnp.cos(y.astype(BF16))
 
     mesh = mesh_with()
-    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == FUSED
+    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == WITH_PRODUCT
     assert "rsqrt" not in jx.jit(function, workspace(mesh)).lower(*block(mesh, BF16)[1]).as_text()
 
 

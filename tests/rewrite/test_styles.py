@@ -136,7 +136,7 @@ def test_a_residual_split_along_the_sequence():
         return function, (array(mesh, (B, 2, D), P("dp", "tp")), *weights)
 
     found = check(make, mesh_with())
-    assert found.pop("all_reduce_norm") == 2
+    assert found.pop("all_reduce_norm_scattered") == 2
     assert set(found) == {"all_gather"}
 
 
