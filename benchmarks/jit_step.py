@@ -7,7 +7,8 @@ docs/jit.md has the command for the split GPU.
 
 Weights are random bf16. "stock" is the model under jax.jit. On the split GPU its lookup and its
 argmax are psums, in place of XLA's all-gathers. "psum" is the same step in a shard_map, and
-"by hand" that one with our ops. Where XLA's all-reduce cannot run, leave out "stock" and "psum".
+"by hand" that one with our ops after XLA's products, which jx.jit fuses too. Where XLA's all-reduce
+cannot run, leave out "stock" and "psum".
 
 "s to compile" is from the function to the executable. Unless --serial is given, the programs
 compile side by side. Dispatch is the host's time for a call with 300 arguments, against jax.jit of
