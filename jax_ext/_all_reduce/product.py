@@ -16,15 +16,21 @@ from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.op import Op
 from jax_ext._primitive.shots import rows_fit, shots_for
 from jax_ext._primitive.sum import add_up
-from jax_ext._runtime import AllReduce
+from jax_ext._runtime import AllReduce, JaxDevice, machine_of, ordinal_of
 from jax_ext._setup.group import Group
-from jax_ext._setup.topology import gpu_of
 from jax_ext._spec.modes import default_modes
 
 _HOPPER = 90
 # Bytes a microsecond that the GPU reads, and that one multiprocessor can.
 _GPU_RATE, _MULTIPROCESSOR_RATE = 4e6, 6e4
 _TILE_COLUMNS, _SAVED_MICROSECONDS = 64, 2
+
+
+def _has_kernel(device: JaxDevice) -> bool:
+    """A Hopper can also run a build for an older GPU, which lacks it."""
+    if not (machine := machine_of(device)):
+        return True
+    return machine.capability(ordinal_of(device)) == _HOPPER and _HOPPER in machine.architectures()
 
 
 def _is_faster(depth: int, columns: int) -> bool:
@@ -35,8 +41,7 @@ def _is_faster(depth: int, columns: int) -> bool:
 
 def is_fused(group: Group, rows: int, depth: int, columns: int, dtype: Any) -> bool:
     """Whether our kernel takes a rank's `[rows, depth] @ [depth, columns]`, and not XLA's."""
-    gpus = map(gpu_of, group.members.ranks)
-    if group.hosts or any(gpu and gpu.capability != _HOPPER for gpu in gpus):
+    if group.hosts or not all(map(_has_kernel, group.members.ranks)):
         return False
     if jnp.dtype(dtype).itemsize != 2 or depth % 8 or columns % 8:
         return False

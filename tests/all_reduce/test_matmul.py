@@ -1,6 +1,7 @@
 """The product with its all-reduce. Small integers make a product exact in any order."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -114,6 +115,15 @@ def test_a_deep_and_narrow_product_is_left_to_xla(monkeypatch):
     group = ranks_of(2).ws._group
     assert product.is_fused(group, 1, 14336, 4096, BF16)
     assert not product.is_fused(group, 1, 14336, 1024, BF16)
+
+
+@pytest.mark.parametrize(
+    ("card", "built", "fused"), [(90, [80, 90], True), (90, [80], False), (100, [90, 100], False)]
+)
+def test_the_kernel_needs_a_hopper_and_a_build_for_it(card, built, fused, monkeypatch):
+    machine = types.SimpleNamespace(capability=lambda _: card, architectures=lambda: built)
+    monkeypatch.setattr(product, "machine_of", lambda _: machine)
+    assert product.is_fused(ranks_of(2).ws._group, 1, 64, 64, BF16) == fused
 
 
 def test_empty_factors():
