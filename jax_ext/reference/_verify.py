@@ -59,10 +59,10 @@ def verify(
     )
     is_draft = jnp.arange(vocab) == draft[..., None]
     p, q = (jnp.where(is_draft, jnp.exp(x), 0).sum(axis=-1) for x in (log_p, log_q))
-    accepted = coin(words) * q < p
+    accepted = (q > 0) & (coin(words) * q < p)
 
-    # The logarithm of max(p - q, 0). With no draft, or with nothing left, the draw is from p.
-    left = (log_q < log_p) & (draft[..., None] >= 0)
+    # The logarithm of max(p - q, 0). With no draft from q, or nothing left, the draw is from p.
+    left = (log_q < log_p) & (q[..., None] > 0)
     gap = jnp.where(left, log_q, -jnp.inf) - jnp.where(left, log_p, 0)
     rest = jnp.where(left, log_p + jnp.log(-jnp.expm1(gap)), -jnp.inf)
     scores = jnp.where(left.any(axis=-1, keepdims=True), rest, log_p) + gumbel(words, vocab)

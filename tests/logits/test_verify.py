@@ -120,14 +120,15 @@ def test_a_bad_row_counts_only_if_its_request_reaches_it(ranks):
         assert_same(tokens, np.where(bad[:, None], -1, before.tokens))
 
 
-def test_a_draft_that_neither_side_could_draw_is_replaced(ranks):
-    """p and q are equal, so that max(p - q, 0) is nothing at all."""
-    (logits, _, drafts, keys, settings), _ = example()
-    got, drawn = verifier(ranks(2), VOCAB)(
-        logits, logits[:, :K], drafts * 0 + VOCAB, keys, settings
-    )
-    assert_same(got, drawn)
-    assert set(got.count) == {1}
+@pytest.mark.parametrize("draft", [0, VOCAB])
+def test_a_draft_that_q_cannot_give_is_replaced_by_a_draw_from_p(ranks, draft):
+    (logits, draft_logits, drafts, keys, settings), _ = example()
+    logits, draft_logits = logits.copy(), draft_logits.copy()
+    logits[..., 0], draft_logits[..., 0] = logits.max(axis=-1), -np.inf
+    verify = functools.partial(verifier(ranks(2), VOCAB), logits, draft_logits)
+    _, drawn = verify(np.full_like(drafts, -1), keys, settings)
+    assert_same(verify(np.full_like(drafts, draft), keys, settings)[0], drawn)
+    assert set(drawn.count) == {1}
 
 
 def test_a_request_whose_drafts_differ_between_ranks_has_no_tokens(ranks):

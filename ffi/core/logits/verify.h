@@ -112,7 +112,7 @@ struct SettleDrafts : VerifyArguments {
     Key stop = 0;  // The earliest position is the greatest.
     JX_NO_UNROLL
     for (int i = Block::Thread(); i <= length; i += Block::Threads()) {
-      const bool accepted = i < length && ps[i].valid() && qs[i].valid() &&
+      const bool accepted = i < length && ps[i].valid() && qs[i].valid() && qs[i].chance > 0 &&
                             digest.keys[first + i].Coin() * qs[i].chance < ps[i].chance;
       if (!accepted) stop = Max(stop, KeyOf(0, i));
     }
@@ -134,14 +134,15 @@ struct SettleDrafts : VerifyArguments {
   }
 
  private:
-  // From max(p - q, 0) in place of a draft, and from p where there is none or nothing is left.
+  // From max(p - q, 0) in place of a draft that q could have given. Otherwise, or where nothing is
+  // left, from p.
   template <LogitsBlockLike Block>
   JX_DEVICE Key Draw(const RowBlock<Block>& block, const RowFilters& row, const Finding& p,
                      const Finding& q, const Row& drafted) const {
     Distribution from = Distribution::Of(row, digest.keys[block.row.index]), draft = from;
     from.whole.top = ValueOf(p.top), draft.whole.top = ValueOf(q.top);
     const float ratio = p.support.mass / q.support.mass;
-    bool rejected = p.draft >= 0;
+    bool rejected = p.draft >= 0 && q.chance > 0;
     auto subtract = [&](int id, const float (&logits)[4], float (&scores)[4]) {
       if (!rejected) return;
       float others[4];
