@@ -129,7 +129,9 @@ def _map_heads(leaves: list[Leaf], cache: Any, heads: Any) -> None:
     """A map is for all leaves under it that have a `head` axis."""
 
     def is_map(node: Any) -> bool:
-        is_flat = isinstance(node, list | tuple) and all(np.isscalar(x) for x in node)
+        is_flat = isinstance(node, list | tuple) and all(
+            np.isscalar(x) or getattr(x, "ndim", None) == 0 for x in node
+        )
         return node is None or is_flat
 
     maps = jax.tree.map(_head_map, heads, is_leaf=is_map)

@@ -208,3 +208,9 @@ def test_a_rank_gets_each_head_from_one_holder_and_the_holders_share_the_work(mo
     (move,) = plan.send if mode == "put" else plan.recv
     pairs = [(r.rank, r.holder) if mode == "put" else (r.holder, r.rank) for r in move.routes]
     assert sorted(pairs) == [(0, 1), (1, 3), (2, 0), (3, 2)]
+
+
+@pytest.mark.parametrize("scalar", [np.array, jnp.array])
+def test_heads_may_be_a_list_of_arrays_with_no_axes(scalar):
+    given = layout_of(shaped(), 4, heads=[scalar(head) for head in (1, 0, 1, 0)])
+    assert given._description == layout_of(shaped(), 4, heads=[1, 0, 1, 0])._description
