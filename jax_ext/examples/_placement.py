@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import jax_ext as jx
 from jax_ext.examples._options import DEFAULT_DEGREE
 
 _DAY = 24 * 60 * 60
+_HOST_AND_PORT = re.compile(r"\[?(.+?)\]?:(\d+)")
 
 
 def asked_degrees(options: argparse.Namespace) -> dict[str, int | None]:
@@ -23,7 +25,7 @@ def asked_degrees(options: argparse.Namespace) -> dict[str, int | None]:
 
 def start_jax(options: argparse.Namespace) -> None:
     if options.role:
-        meeting_place(options)  # A mistake shows before the model is loaded.
+        _check_address(options)  # A mistake shows before the model is loaded.
     needed = sum(asked or DEFAULT_DEGREE for asked in asked_degrees(options).values())
     # Used only where there is no GPU.
     jax.config.update("jax_num_cpu_devices", -(-needed // (options.processes or 1)))
@@ -58,16 +60,24 @@ def meeting_place(options: argparse.Namespace) -> dict[str, Any]:
     key = os.environb.get(b"JAX_EXT_AUTHKEY", b"").strip()
     if options.authkey_file:
         key = Path(options.authkey_file).read_bytes().strip()
-    found = re.fullmatch(r"\[?(.+?)\]?:(\d+)", options.address)
+    found = _HOST_AND_PORT.fullmatch(options.address)
     if found and key:
         return {"address": (found[1], int(found[2])), "authkey": key}
-    # Without a key, "decode:1" is a name.
-    if options.authkey_file or (found and re.search(r"[.:]|^localhost$", found[1])):
+    if options.authkey_file:
         raise ValueError(
             "jobs on two hosts need --address HOST:PORT, and the same secret in JAX_EXT_AUTHKEY or "
             "in the file that --authkey-file names"
         )
     return {"address": options.address}
+
+
+def _check_address(options: argparse.Namespace) -> None:
+    if "authkey" not in meeting_place(options) and _HOST_AND_PORT.fullmatch(options.address):
+        print(
+            f"With no key, {options.address} is a name on this host. For jobs on two hosts, set "
+            "JAX_EXT_AUTHKEY or pass --authkey-file.",
+            file=sys.stderr,
+        )
 
 
 def link_sides(

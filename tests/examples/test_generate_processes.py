@@ -11,7 +11,7 @@ from plain_llama import PlainLlama
 from processes.jobs import free_address, job_environment, local_device_ids
 
 from jax_ext.examples import _checkpoint, _options
-from jax_ext.examples._placement import meeting_place
+from jax_ext.examples._placement import meeting_place, start_jax
 
 PROMPTS = ["a", "a prompt that fills more than one page"]
 STEPS = 5
@@ -84,6 +84,15 @@ def test_a_decode_job_does_not_take_the_pages_of_another_prompt(tiny_model):
     assert "could not receive prompt 0, which the prefill side must have too" in decode.stderr
 
 
+def test_with_no_key_a_host_and_port_is_a_name(monkeypatch, capsys):
+    monkeypatch.delenv("JAX_EXT_AUTHKEY", raising=False)
+    monkeypatch.setattr("jax.config.update", lambda *setting: None)
+    options = _options.parse(["--role=decode", "--address=localhost:7000"])
+    start_jax(options)
+    assert meeting_place(options) == {"address": "localhost:7000"}
+    assert "localhost:7000 is a name on this host" in capsys.readouterr().err
+
+
 def test_the_address_and_the_key(monkeypatch, tmp_path):
     def place(*arguments):
         return meeting_place(_options.parse(["--role=decode", *arguments]))
@@ -91,9 +100,8 @@ def test_the_address_and_the_key(monkeypatch, tmp_path):
     monkeypatch.delenv("JAX_EXT_AUTHKEY", raising=False)
     (file := tmp_path / "key").write_text("in a file\n")
     assert place("--address=decode:1") == {"address": "decode:1"}
-    for arguments in ["--address=127.0.0.1:9"], [f"--authkey-file={file}"]:
-        with pytest.raises(ValueError, match="HOST:PORT, and the same secret"):
-            place(*arguments)
+    with pytest.raises(ValueError, match="HOST:PORT, and the same secret"):
+        place(f"--authkey-file={file}")
     monkeypatch.setenv("JAX_EXT_AUTHKEY", "set")
     assert place() == {"address": "generate"}
     assert place("--address=decode:1") == {"address": ("decode", 1), "authkey": b"set"}
