@@ -39,10 +39,9 @@ class Agent:
 
     def __init__(self, buffers: Sequence[Buffer], device: JaxDevice, *, on_loopback: bool) -> None:
         self._nixl = nixl = import_nixl()
-        self.buffers = buffers
-        if machine := machine_of(device):
-            machine.make_current(ordinal_of(device))
-        self._kind = nixl.VRAM_SEG if machine else nixl.DRAM_SEG
+        self.buffers, self._device = buffers, device
+        self._use_device()
+        self._kind = nixl.VRAM_SEG if machine_of(device) else nixl.DRAM_SEG
         self._regions = [
             (segment.address, segment.nbytes, ordinal_of(owner if is_local(owner) else device))
             for segment, owner in buffers
@@ -53,7 +52,8 @@ class Agent:
         # Jobs that have met on loopback open no port on another interface.
         settings = _TUNING + ",NET_DEVICES=lo" * on_loopback
         self._agent.createBackend("UCX", {"engine_config": settings})
-        self._agent.registerMem(nixl.nixlRegDList(self._kind, [(*r, "") for r in self._regions]))
+        self._registered = nixl.nixlRegDList(self._kind, [(*r, "") for r in self._regions])
+        self._agent.registerMem(self._registered)
         self._transfers: set[int] = set()
         self._peer = b""
 
@@ -94,15 +94,25 @@ class Agent:
         return True
 
     def close(self) -> None:
-        """After this nothing touches the buffers, even if a transfer was under way."""
+        """After this nothing touches the buffers, even if a transfer was under way.
+
+        UCX frees pinned memory as it ends, which may wait for every kernel, with the GIL held.
+        """
+        self._use_device()
         while self._transfers:
             with contextlib.suppress(Exception):  # NIXL's errors have no narrower base.
                 self._agent.releaseXferReq(self._transfers.pop())
         if self._peer:
             with contextlib.suppress(Exception):  # NIXL drops a peer that has gone by itself.
                 self._agent.invalidateRemoteMD(self._peer)
-        del self._agent  # That deregisters the buffers.
+        with contextlib.suppress(Exception):  # The destructor does it too, but keeps the GIL.
+            self._agent.deregisterMem(self._registered)
+        del self._agent
         self.buffers = ()
+
+    def _use_device(self) -> None:
+        if machine := machine_of(self._device):
+            machine.make_current(ordinal_of(self._device))
 
 
 def spans_of(own: Sequence[int], theirs: Sequence[int], slot_bytes: int) -> np.ndarray:

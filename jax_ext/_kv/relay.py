@@ -18,6 +18,7 @@ from jax_ext._kv.directory import SIDE_NAMES, SOURCE, Directory, Presence
 from jax_ext._kv.terms import Terms
 from jax_ext._kv.wiring import Buffer
 from jax_ext._runtime import HostParty
+from jax_ext._setup.members import between_waits
 from jax_ext._setup.processes import ChannelClosed, Deadline, Message, TcpChannel
 from jax_ext._spec.errors import CollectiveError
 
@@ -110,7 +111,7 @@ class Relay(abc.ABC):
         if not started.done():
             started.set_exception(CollectiveError(f"could not link the hosts: {error}"))
         if agent:
-            agent.close()
+            between_waits(agent.close)
 
     def _serve(self) -> str | None:
         """Until this side ends. Returns what went wrong with it."""

@@ -33,6 +33,7 @@ _COLLECTOR_SECONDS = 1.0
 _UNJOINED_SECONDS = 1.0
 
 _living: set["Members"] = set()  # Until their memory is freed.
+_put_off: list[Task] = []  # By `between_waits`. An exit waits for them.
 
 
 class Members:
@@ -203,6 +204,19 @@ def free_pinned_memory() -> None:
         Task(_runtime.free_set_aside).wait(keeps_waiting(others_than(())))
 
 
+def between_waits(work: Callable[[], object]) -> None:
+    """For work that may wait for every kernel. While one is waiting, it is left to a thread."""
+
+    def when_none_waits() -> None:
+        while is_waiting(others_than(())):
+            pass
+        work()
+
+    _put_off.append(task := Task(when_none_waits))
+    if task.wait(keeps_waiting(others_than(()))):
+        _put_off.remove(task)
+
+
 def others_than(ours: Collection[Members], on: Collection[JaxDevice] | None = None) -> Selection:
     """The members of every other group, or those `on` some devices."""
     return lambda: [
@@ -226,10 +240,13 @@ def _close_all() -> None:
     with contextlib.ExitStack() as stack:  # An error in one does not spare the others.
         for members in everything:
             stack.callback(members.finish_closing)
+    for task in list(_put_off):
+        task.wait(lambda: False)
 
 
 def _disown() -> None:
     """A forked child has none of the memory, threads or sockets, and no say in their end."""
+    _put_off.clear()
     while _living:
         members = _living.pop()
         members.closed, members.by_device = True, {}

@@ -1,6 +1,7 @@
 """Caches on devices with a twin on the host, and a link that is checked against the model."""
 
 import math
+import os
 from contextlib import contextmanager
 
 import jax
@@ -14,6 +15,7 @@ from kv import model
 import jax_ext as jx
 
 DIMS = "page token head dim"
+ONE_CONNECTION = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
 
 
 def random_bits(random, shape, dtype):

@@ -19,12 +19,10 @@ import pytest
 from all_reduce_model import F32, MIB, Ranks
 from helpers import devices_of, mesh_of, on_split_gpu, run_python, run_script, slowly
 from jax import lax
-from kv.rig import Side, checked, status_of
+from kv.rig import ONE_CONNECTION, Side, checked, status_of
 
 import jax_ext as jx
 from jax_ext import Status
-
-ONE_CONNECTION = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
 
 
 @pytest.fixture

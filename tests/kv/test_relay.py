@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 from kv import model
 from kv.lanes import statuses_of
-from kv.rig import DIMS, Side, status_of
+from kv.rig import DIMS, ONE_CONNECTION, Side, status_of
 
 import jax_ext as jx
 from jax_ext import Status
 from jax_ext._kv import relay, wiring
-from jax_ext._kv.agent import spans_of
+from jax_ext._kv.agent import Agent, spans_of
 from jax_ext._setup import memory
+from jax_ext._setup.members import others_than
 from jax_ext._setup.processes import jobs
+from jax_ext._setup.waits import is_waiting
 
 pytestmark = pytest.mark.nixl
 KEY, OK = b"a secret", Status.OK
@@ -231,6 +233,25 @@ def test_a_target_that_closes_breaks_the_sends():
         hosts.sender.cancel(1)
         with pytest.raises(jx.CollectiveError, match="target has closed"):
             hosts.sender.check()
+
+
+@pytest.mark.skipif(ONE_CONNECTION, reason="the send would queue behind the receive")
+def test_a_link_that_ends_does_not_hold_up_a_receive_on_another(monkeypatch):
+    """NIXL's end may wait for every kernel, with the GIL held, so it has to come afterwards."""
+    ended, close = [], Agent.close
+    monkeypatch.setattr(Agent, "close", lambda agent: (close(agent), ended.append(agent)))
+    with Hosts(capacity=1, timeout=10) as steady, Hosts(capacity=1) as ending:
+        for hosts in steady, ending:
+            assert hosts.send(1) == hosts.recv(1) == OK
+        with ThreadPoolExecutor() as pool:
+            receiving = pool.submit(steady.recv, 2)
+            until(lambda: is_waiting(others_than(())))
+            ending.sender.close()
+            time.sleep(0.3)  # For the target to hear of it.
+            ended_early = len(ended)
+            assert steady.send(2) == receiving.result() == OK
+        assert ended_early == 0
+        until(lambda: len(ended) == 2)
 
 
 @pytest.mark.parametrize("shares", [True, False])
