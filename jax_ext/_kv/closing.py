@@ -3,6 +3,9 @@
 Either side's mark on the board ends it. The target's also refuses sends, so the source's is first.
 That normally follows the last queued send, which a receive may be waiting for. It comes sooner
 where those sends could be queued behind a wait.
+
+A side is marked once all its replicas have closed. The target is marked sooner if one of them closes
+while its receive waits, since nothing else would end that.
 """
 
 import functools
@@ -17,7 +20,7 @@ from jax_ext._setup.members import Members, others_than
 from jax_ext._setup.processes import ProcessTeam
 from jax_ext._setup.tasks import POLL_SECONDS, Task
 from jax_ext._setup.topology import gpu_of
-from jax_ext._setup.waits import keeps_waiting
+from jax_ext._setup.waits import is_waiting, keeps_waiting
 
 _SHARED_GPU_SECONDS = 2.0
 
@@ -33,12 +36,35 @@ def plan_closing(directory: Directory, sides: dict[int, Members], team: ProcessT
         if source and source.closed and SOURCE in directory.led:
             source.finish_closing()
         else:
-            directory.close(TARGET)
+            _end_receives(directory, target)
 
     target.before_close.append(before_target_closes)
-    target.at_exit.append(functools.partial(directory.close, TARGET))
+    target.at_exit.append(functools.partial(_end_receives, directory, target))
     if source:
         source.before_close.append(functools.partial(_watch_sends, directory, source, target))
+
+
+def _end_receives(directory: Directory, target: Members) -> None:
+    if len(directory.led.get(TARGET, ())) in (0, len(directory.segments)):
+        return directory.close(TARGET)
+    # Replicas in other processes go on, unless a receive here has to be ended.
+    ended, ours = threading.Event(), target.by_device.values
+    target.after_close.append(ended.set)
+
+    def watch() -> None:
+        waits = keeps_waiting(ours)
+        while not ended.wait(POLL_SECONDS):
+            if waits():
+                return directory.close_for_all(TARGET)
+        return None
+
+    def look_once() -> None:
+        if is_waiting(ours):
+            directory.close_for_all(TARGET)
+
+    watcher = Task(watch, if_exiting=look_once)
+    target.after_close.append(lambda: watcher.wait(lambda: False))
+    return None
 
 
 def _watch_sends(directory: Directory, source: Members, target: Members) -> None:

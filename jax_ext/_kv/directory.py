@@ -21,14 +21,25 @@ class Directory(NamedTuple):
     """For each side that has any, the replicas whose first rank is in this process."""
 
     def close(self, side: int) -> None:
-        """Left to the first ranks, since only those know when their last send is recorded."""
-        if side not in self.led or self.presence(side) != Presence.HERE:
+        """Left to the first ranks, since only those know when their last call is recorded."""
+        if side not in self.led:
             return
+        finished = [self._finish(side, replica) for replica in self.led[side]]
+        if finished[-1] == (self.sources if side == SOURCE else len(self.segments)):
+            self.close_for_all(side)
+
+    def close_for_all(self, side: int) -> None:
+        if self.presence(side) == Presence.HERE:
+            self.mark(side, Presence.CLOSED)
+
+    def _finish(self, side: int, replica: int) -> int:
+        """How many of the side's replicas have finished, with this one."""
+        device, lanes = native(self.device), len(self.segments)
         if side == SOURCE:
-            finished = [Kv.finish(native(self.device), self.board, each) for each in self.led[side]]
-            if finished[-1] < self.sources:
-                return
-        self.mark(side, Presence.CLOSED)
+            return Kv.finish(device, self.board, replica)
+        # The target's have a byte each at the end of the board's page, which no kernel reads.
+        device.write(self.board, Kv.BOARD_BYTES - lanes + replica, b"\1")
+        return device.read(self.board, Kv.BOARD_BYTES - lanes, lanes).count(1)
 
     def mark(self, side: int, presence: Presence) -> None:
         Kv.mark(native(self.device), self.board, side, presence)

@@ -87,7 +87,12 @@ class Relay(abc.ABC):
         self._stopping.set()
 
     def close(self) -> None:
-        """After this side's last call."""
+        """After this process's last call.
+
+        The thread ends by itself when every replica has closed, and what can travel has.
+        """
+        if self.side == SOURCE or len(self._lanes) > 1:
+            self._thread.join(self._terms.timeout + PATIENCE_SECONDS)
         self.abort()
         self._thread.join()
         self._questions.clear()  # They refer to this, and would keep its memory until a collection.

@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_ext._kv.agent import spans_of
 from jax_ext._kv.directory import SOURCE, TARGET
-from jax_ext._kv.relay import PATIENCE_SECONDS, POLL_SECONDS, PROBE, Relay
+from jax_ext._kv.relay import POLL_SECONDS, PROBE, Relay
 from jax_ext._kv.status import Status
 from jax_ext._runtime import native
 from jax_ext._setup.processes import Deadline
@@ -25,11 +25,6 @@ Key = tuple[int, int]
 
 class SourceRelay(Relay):
     side = SOURCE
-
-    def close(self) -> None:
-        """Its thread ends by itself when every replica has closed, and what can travel has."""
-        self._thread.join(self._terms.timeout + PATIENCE_SECONDS)
-        super().close()
 
     def _connect(self) -> None:
         self._sends = [0] * len(self._lanes)

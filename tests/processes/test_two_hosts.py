@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from processes.jobs import Job, mesh_of, put, shards, state
 
 import jax_ext as jx
 from jax_ext import Status
+from jax_ext._setup.members import others_than
+from jax_ext._setup.waits import is_waiting
 
 pytestmark = pytest.mark.nixl
 KEY, OK = b"a secret", Status.OK
@@ -206,3 +209,64 @@ def test_replicas_in_processes_of_their_own_close_one_by_one(decode, prefill, ho
         assert np.ravel(sending()).tolist() == [OK, Status.NOT_READY, OK, Status.CANCELLED]
         assert target.run(pages.receive, "halves", [0], 3) == [Status.BROKEN]
         pages.assert_target_has(target, {1: pages.numbered()[1], 2: pages.numbered()[4 + 2]})
+
+
+@pytest.mark.parametrize(
+    ("host", "first", "waits"),
+    [
+        ("a", 0, False),
+        ("a", 1, True),
+        pytest.param("a", 1, False, marks=pytest.mark.slow),
+        pytest.param("b", 0, False, marks=pytest.mark.slow),
+        pytest.param("b", 0, True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_target_replica_that_closes_spares_the_other(decode, prefill, host, first, waits):
+    """Unless its own receive waits. On host "b" the link shares memory."""
+
+    def listen_as_replicas():
+        mesh = mesh_of([[0], [1]], ("dp", "tp"))
+        state.halves = put(np.full(pages.SHAPE, -1, np.int32), mesh, P("dp", None, "tp"))
+        options = {"target": jx.KVLayout(state.halves, mesh, "tp"), "capacity": 8, "timeout": 20}
+        state.listener = jx.KVListener(("127.0.0.1", 0), authkey=KEY, **options)
+        return state.listener.address
+
+    def receive_and_close(first, waits):
+        """Replica `first` is idle, unless it waits for a request that never comes."""
+        link, request = state.links["halves"], np.roll([6 if waits else -1, 5], first)
+        with ThreadPoolExecutor() as pool, link:
+            receiving = pool.submit(link.recv, state.halves, [[0], [0]], request=request)
+            if waits and jax.process_index() == first:
+                deadline = time.monotonic() + 20
+                while not is_waiting(others_than(())):
+                    assert time.monotonic() < deadline
+            else:
+                jax.block_until_ready(receiving.result())
+        cache, status = receiving.result()
+        return shards(status)[0].item(), shards(cache)[0][0]
+
+    def send(to):
+        return int(state.links["halves"].send(state.source, [3], request=5, to=to))
+
+    def send_until_broken():
+        deadline = time.monotonic() + 10
+        while int(state.links["halves"].send(state.source, [0], request=9, to=0)) != Status.BROKEN:
+            assert time.monotonic() < deadline
+
+    with Job([1], hosts=host) if host == "b" else contextlib.nullcontext(prefill) as source:
+        (address,) = set(decode.run(listen_as_replicas))
+        connected = source.start(connect, address, "halves")
+        assert set(decode.run(accept, "halves")) == {"peer" if host == "b" else "nixl"}
+        connected()
+        source.run(pages.fill_source)
+        receiving = decode.start(receive_and_close, first, waits)
+        if waits:
+            assert [status for status, _ in receiving()] == [Status.BROKEN] * 2
+        else:
+            time.sleep(2)  # For the idle replica to close.
+            assert source.run(send, 1 - first) == [OK]
+            status, page = receiving()[1 - first]
+            assert status == OK
+            np.testing.assert_array_equal(page, pages.numbered()[3])
+        source.run(send_until_broken)
+        source.run(pages.do, "halves", "close")
