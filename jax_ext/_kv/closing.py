@@ -4,8 +4,8 @@ Either side's mark on the board ends it. The target's also refuses sends, so the
 That normally follows the last queued send, which a receive may be waiting for. It comes sooner
 where those sends could be queued behind a wait.
 
-A side is marked once all its replicas have closed. The target is marked sooner if one of them closes
-while its receive waits, since nothing else would end that.
+A side is marked once all its replicas have closed. The target is marked sooner if one of them
+closes while its receive waits, since nothing else would end that.
 """
 
 import functools

@@ -150,11 +150,14 @@ class Relay(abc.ABC):
         return Deadline(min(self._terms.timeout, PATIENCE_SECONDS))
 
     def _tell(self, *message: Any, numbers: Sequence[int] = ()) -> None:
-        """The other end gets `numbers`, which may be many, from `_take_numbers`."""
+        """It never waits, since `forget` needs the lock even while the other job is stalled.
+
+        The other end gets `numbers`, which may be many, from `_take_numbers`.
+        """
         starts = range(0, len(numbers), _MOST_NUMBERS)
         ahead = (("numbers", numbers[at : at + _MOST_NUMBERS]) for at in starts)
         for body in itertools.chain(ahead, [message]):
-            self._channel.send(Message(body), Deadline(self._terms.timeout))
+            self._channel.post(Message(body), self._terms.timeout)
         self._told += 1
 
     def _hear(self) -> Any:

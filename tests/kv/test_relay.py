@@ -18,7 +18,7 @@ from jax_ext._kv import relay, wiring
 from jax_ext._kv.agent import Agent, spans_of
 from jax_ext._setup import memory
 from jax_ext._setup.members import others_than
-from jax_ext._setup.processes import jobs
+from jax_ext._setup.processes import TcpChannel, jobs
 from jax_ext._setup.waits import is_waiting
 
 pytestmark = pytest.mark.nixl
@@ -213,6 +213,36 @@ def test_sends_receives_and_cancels_that_cross_leave_nothing_behind(mode, count)
         producing.result()
         assert seen - {Status.EVICTED} == {OK} and (mode == "get" or seen == {OK})
         hosts.settle(0, 0)
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_cancel_does_not_wait_for_a_job_that_has_stopped_reading(resumes, monkeypatch):
+    reading, read = threading.Event(), TcpChannel._read
+    monkeypatch.setattr(TcpChannel, "_read", lambda self: (read(self), reading.wait(30))[0])
+    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.05)
+    reading.set()
+    with Hosts(capacity=1, mode="get") as hosts, ThreadPoolExecutor() as pool:
+        source = hosts.sender._relay
+
+        def fill_the_connection_and_cancel():
+            with source._lock:
+                for _ in range(32):  # A withdrawal of what was never offered is ignored.
+                    source._tell("withdrawn", 0, "x" * 2**19)
+            hosts.sender.cancel(1)
+
+        reading.clear()
+        try:
+            pool.submit(fill_the_connection_and_cancel).result(10)
+            if not resumes:
+                source.abort()
+                until(lambda: not source._channel._writer.is_alive())
+        finally:
+            reading.set()
+        if resumes:
+            until(lambda: not source._questions)
+            assert [hosts.send(1), hosts.send(1), hosts.recv(1)] == [Status.CANCELLED, OK, OK]
+        else:
+            assert hosts.recv(1) == Status.BROKEN
 
 
 def test_a_source_that_closes_delivers_what_there_is_room_for():

@@ -17,7 +17,7 @@ import socket
 import threading
 from typing import Any
 
-from jax_ext._setup.processes.message import ChannelClosed, Deadline, Descriptor, Message
+from jax_ext._setup.processes.message import ChannelClosed, Deadline, Descriptor, Message, encode
 from jax_ext._setup.processes.sockets import GREETING_SECONDS, SocketChannel, framed, own
 from jax_ext._spec.errors import CollectiveError
 
@@ -26,6 +26,7 @@ TcpAddress = tuple[str, int]
 _BANNER = b"jax_ext link\r\n"
 _BYTES = 32  # Of a challenge, and of a proof.
 _PROBE_SECONDS, _LEAST_SILENCE_SECONDS = 2, 10  # A few lost packets must not end a link.
+_FLUSH_SECONDS = 1.0
 _MOST_UNPROVED = 64  # Callers at once. One more takes the place of the oldest.
 
 
@@ -33,7 +34,30 @@ class TcpChannel(SocketChannel):
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.is_on_loopback = ipaddress.ip_address(connection.getsockname()[0]).is_loopback
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._writer: threading.Thread | None = None
         super().__init__(connection)
+
+    def post(self, message: Message, seconds: float) -> None:
+        """`send`, but left to a thread, so it never waits. No `send` may follow.
+
+        The connection ends if the other end takes nothing for so many seconds.
+        """
+        self._outbox.put(encode(message.body))
+        if not self._writer:
+            self._writer = threading.Thread(
+                target=self._write_all, args=[seconds], name="jax_ext writer", daemon=True
+            )
+            self._writer.start()
+
+    def close(self, error: str | None = None) -> None:
+        if self._writer:
+            self._outbox.put(None)
+            self._writer.join(_FLUSH_SECONDS)
+            if self._writer.is_alive():  # A goodbye could land inside a message.
+                _hang_up(self._socket)
+                self._writer.join()
+        super().close(error)
 
     def give_up_after(self, seconds: float) -> None:
         """A host that loses its power or its network closes nothing. This has the kernel probe it,
@@ -46,6 +70,10 @@ class TcpChannel(SocketChannel):
             (socket.TCP_USER_TIMEOUT, min(max(seconds, _LEAST_SILENCE_SECONDS) * 1000, 2**31 - 1)),
         ):
             self._socket.setsockopt(socket.IPPROTO_TCP, option, int(value))
+
+    def _write_all(self, seconds: float) -> None:
+        while (data := self._outbox.get()) is not None:
+            self._write(data, Deadline(seconds))
 
     def _write(self, data: bytes, deadline: Deadline, *descriptors: Descriptor) -> None:
         try:
