@@ -92,11 +92,12 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, static: CallPar
 @default_modes()
 def _transpose(cotangents: Sequence[Any], x: Any, *, static: CallParams) -> list[Array]:
     assert static.group is not None
-    rank, width = lax.axis_index(static.group.axes), x.aval.shape[-1]
+    rank = lax.axis_index(static.group.axes)
     cotangent = ad.instantiate_zeros(cotangents[0])
     if not varying_axes(rank):  # check_vma is off, so each rank has a cotangent of its own.
         cotangent = add_up(cotangent, static.group)
-    mine = lax.dynamic_slice_in_dim(cotangent, rank * width, width, axis=-1)
+    # The checkify of jax 0.10 cannot trace a dynamic_slice in a shard_map.
+    mine = lax.select_n(rank, *jnp.split(cotangent, static.group.size, axis=-1))
     # Along these axes x was the same on every rank, and each copy counted.
     copies = tuple(varying_axes(mine) - x.aval.manual_axis_type.varying)
     if len(copies) == len(static.group.axes):

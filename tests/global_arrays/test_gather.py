@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from global_arrays.rig import grid, normal, without_collectives, workspace
+from global_arrays.rig import grid, normal, partly_manual, workspace
 from helpers import put
 from jax.sharding import PartitionSpec as P
 
@@ -18,7 +18,7 @@ def test_rows_stay_split_in_a_partly_manual_shard_map(kinds):
     with workspace(mesh, batch_axes="dp") as ws, jax.set_mesh(mesh):
         specs = {"in_specs": P(None, "tp"), "out_specs": P(), "axis_names": {"tp"}}
         gather = jax.shard_map(lambda x: jx.all_gather(x, ws, axis=1), **specs)
-        got, _ = without_collectives(gather, put(X, mesh, P("dp", "tp")))
+        got = partly_manual(gather, put(X, mesh, P("dp", "tp")))
         np.testing.assert_array_equal(got, X)
 
 

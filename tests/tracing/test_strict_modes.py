@@ -41,6 +41,7 @@ INPUTS = {
     "rows": np.int32([[1, -1], [0, 1]]),
     "gates": np.float32([[1, 2], [3, 4]]),
     "ids": np.int32([5, -1]),
+    "flags": np.array([True, False]),
     "keys": np.uint32([[1, 2], [3, 4]]),
     "key": np.uint32([5, 6]),
     "experts": np.ones((3, 2, 32), np.float32),
@@ -74,7 +75,7 @@ def collectives(ops, ws, a):
         gradient(lambda x: ops.log_probs(x, a["ids"], ws, vocab_size=30), a["shard"]),
         gradient(lambda x: norm(x, gain, ws, residual=a["wide"], post_weight=gain).normed),
         gradient(lambda x: ops.all_gather(x, ws, axis=1), a["shard"]),
-        ops.all_gather(a["ids"] > 0, ws),
+        ops.all_gather(a["flags"], ws),
         quant(format="mxfp8"),
         quant(format="nvfp4", scale=0.5),
         jax.vmap(lambda x: ops.moe_all_reduce_norm(x, a["rows"], a["gates"], gain, ws))(
