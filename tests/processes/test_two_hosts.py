@@ -29,6 +29,14 @@ def listen(shape=pages.SHAPE, timeout=60):
     return state.listener.address
 
 
+def listen_as_replicas():
+    mesh = mesh_of([[0], [1]], ("dp", "tp"))
+    state.halves = put(np.full(pages.SHAPE, -1, np.int32), mesh, P("dp", None, "tp"))
+    options = {"target": jx.KVLayout(state.halves, mesh, "tp"), "capacity": 8, "timeout": 20}
+    state.listener = jx.KVListener(("127.0.0.1", 0), authkey=KEY, **options)
+    return state.listener.address
+
+
 def accept(name):
     with state.listener:
         state.links = getattr(state, "links", {}) | {name: state.listener.accept(60)}
@@ -224,18 +232,13 @@ def test_replicas_in_processes_of_their_own_close_one_by_one(decode, prefill, ho
 def test_a_target_replica_that_closes_spares_the_other(decode, prefill, host, first, waits):
     """Unless its own receive waits. On host "b" the link shares memory."""
 
-    def listen_as_replicas():
-        mesh = mesh_of([[0], [1]], ("dp", "tp"))
-        state.halves = put(np.full(pages.SHAPE, -1, np.int32), mesh, P("dp", None, "tp"))
-        options = {"target": jx.KVLayout(state.halves, mesh, "tp"), "capacity": 8, "timeout": 20}
-        state.listener = jx.KVListener(("127.0.0.1", 0), authkey=KEY, **options)
-        return state.listener.address
-
     def receive_and_close(first, waits):
         """Replica `first` is idle, unless it waits for a request that never comes."""
         link, request = state.links["halves"], np.roll([6 if waits else -1, 5], first)
         with ThreadPoolExecutor() as pool, link:
-            receiving = pool.submit(link.recv, state.halves, [[0], [0]], request=request)
+            receiving = pool.submit(
+                link.recv, state.halves, [[[0]], [[0]]], request=request[:, None]
+            )
             if waits and jax.process_index() == first:
                 deadline = time.monotonic() + 20
                 while not is_waiting(others_than(())):
@@ -265,8 +268,31 @@ def test_a_target_replica_that_closes_spares_the_other(decode, prefill, host, fi
         else:
             time.sleep(2)  # For the idle replica to close.
             assert source.run(send, 1 - first) == [OK]
-            status, page = receiving()[1 - first]
-            assert status == OK
+            (idle, _), (status, page) = receiving()[:: -1 if first else 1]
+            assert (idle, status) == (Status.NOT_READY, OK)
             np.testing.assert_array_equal(page, pages.numbered()[3])
         source.run(send_until_broken)
         source.run(pages.do, "halves", "close")
+
+
+@pytest.mark.slow
+def test_a_target_replica_that_exits_spares_the_other(prefill):
+    def send():
+        return int(state.links["halves"].send(state.source, [3], request=5, to=1))
+
+    def receive():
+        _, status = state.links["halves"].recv(state.halves, [[[0]], [[0]]], request=[[-1], [5]])
+        return shards(status)[0].item()
+
+    with Job([1, 1], hosts="dd") as target:
+        connected = prefill.start(connect, target.run(listen_as_replicas)[0], "halves")
+        target.run(accept, "halves")
+        connected()
+        receiving = target.start(receive, on=[1])
+        assert target.run(receive, on=[0]) == [Status.NOT_READY]
+        target.processes[0].leave()
+        time.sleep(2)  # For it to close the link.
+        assert prefill.run(send) == receiving() == [OK]
+        target.processes[1].leave()
+        assert [process.exit_code() for process in target.processes] == [0, 0]
+    prefill.run(pages.do, "halves", "close")
