@@ -84,7 +84,7 @@ def test_one_request_of_a_vocabulary_that_must_be_padded():
     x = normal(3, 7)
     best = x.argmax(axis=1).tolist()
     with workspace(grid("EE")) as ws:
-        got = jx.verify(x, best[:2], jax.random.key(0), ws, draft_logits=x[1:], temperature=0)
+        got = jx.verify(x, best[:2], jax.random.key(0), ws, draft_logits=x[:2], temperature=0)
     assert (got.tokens.tolist(), got.count) == (best, 3)
 
 
