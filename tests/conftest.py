@@ -5,6 +5,7 @@ The choice also goes into the environment, so that subprocesses inherit it.
 
 import importlib.util
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -42,6 +43,8 @@ def pytest_configure(config):
         command = [str(SPLIT_GPU_LAUNCHER), str(split), sys.executable, *sys.orig_argv[1:]]
         os.execvp("bash", ["bash", *command])
 
+    # A shell's background job ignores Ctrl-C, and so would the children in the tests of it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     on_gpu = split is not None or config.getoption("--gpu")
     os.environ.update(
         JAX_PLATFORMS="cuda,cpu" if on_gpu else "cpu",

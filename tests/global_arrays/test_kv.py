@@ -15,7 +15,8 @@ OLD, NEW = ({"k": normal(6, 4, 2, 8, seed=i), "latent": normal(6, 4, 8, seed=i)}
 
 
 def placed(cache, mesh, specs=SPECS):
-    return {name: put(cache[name].copy(), mesh, specs[name]) for name in cache}
+    """A copy, since a CPU device borrows an aligned host array, which it cannot donate."""
+    return {name: put(cache[name], mesh, specs[name]).copy() for name in cache}
 
 
 def link_on(mesh):
