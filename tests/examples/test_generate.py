@@ -39,7 +39,11 @@ def assert_equal(results, expected):
             np.testing.assert_allclose(got["logprobs"], logprobs, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("degrees", [(1, 2), (3, 1), (2, 4), (8, 3)], ids=str)
+@pytest.mark.parametrize(
+    "degrees",
+    [(1, 2), (2, 4), *(pytest.param(x, marks=pytest.mark.slow) for x in [(3, 1), (8, 3)])],
+    ids=str,
+)
 def test_greedy_equals_the_plain_model(tiny_model, degrees):
     folder = tiny_model()
     assert_equal(run(folder, degrees=degrees), plain_search(folder, [1, 1, 1]))
@@ -70,6 +74,7 @@ def test_beams_of_different_widths_equal_the_plain_search(tiny_model):
     assert_equal(run(folder, "--beams", 3, 2, 3), expected)
 
 
+@pytest.mark.slow
 def test_sampling_follows_the_seed_and_the_filters_at_any_degree(tiny_model):
     folder, settings = tiny_model(), ["--temperature=1.5", "--top-k=4", "--top-p=0.95"]
     first, other_degree, other_seed = (
@@ -122,6 +127,7 @@ def test_a_draft_continues_an_earlier_match(text, draft):
     assert _speculate.look_up(text, 3) == draft
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_close_to_float32(tiny_model):
     folder = tiny_model()
     results = run(folder, "--dtype=bfloat16")

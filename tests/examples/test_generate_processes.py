@@ -54,6 +54,7 @@ def assert_one_prints_the_plain_result(folder, processes, beams=1):
         np.testing.assert_allclose(result["logprobs"], logprobs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "prefill", "decode", "beams"),
     [(3, 1, 2, 1), pytest.param(2, 2, 2, 2, marks=pytest.mark.slow)],

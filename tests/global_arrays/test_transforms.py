@@ -35,7 +35,11 @@ def plain_log_probs(logits, targets):
 
 
 @pytest.mark.parametrize("kinds", ["AA", "EE"])
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "remat"])
+@pytest.mark.parametrize(
+    "wrap",
+    [pytest.param(lambda f: f, marks=pytest.mark.slow), jax.checkpoint],
+    ids=["plain", "remat"],
+)
 def test_the_gradient_of_log_probs(kinds, wrap):
     mesh, want = grid(kinds), jax.jit(slope(plain_log_probs))(LOGITS, TARGETS)
     with workspace(mesh, batch_axes="dp") as ws, jax.set_mesh(mesh):

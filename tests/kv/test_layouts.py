@@ -115,6 +115,7 @@ def test_every_bit_pattern_survives(mode):
         assert np.asarray(target.cache[1]).tobytes() == patterns.tobytes()
 
 
+@pytest.mark.slow
 def test_the_last_page_of_a_pool_over_four_gibibytes():
     shape, dims = (131073, 2, 16, 8, 128), "page kv token head dim"
     last, mesh = shape[0] - 1, mesh_of(1)

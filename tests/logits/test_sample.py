@@ -53,6 +53,7 @@ def test_every_group_draws_the_tokens_of_the_reference(ranks, size):
     assert got.top_ids is got.top_logprobs is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "vocab", "dtype"),
     [
@@ -210,7 +211,7 @@ def test_changing_the_settings_does_not_retrace(ranks):
     assert next(traces) == 1
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("impl", ["threefry2x32", pytest.param("rbg", marks=pytest.mark.slow)])
 def test_a_single_key_is_split(ranks, impl):
     logits, key = np.zeros((2, 3, 100), np.float32), jax.random.key(5, impl=impl)
     got = ranks(2).run(jx.sample, logits, key).token

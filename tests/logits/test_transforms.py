@@ -115,6 +115,7 @@ def test_no_rows(ranks, want):
     assert_close(got, jax.tree.map(lambda x: x[0, :0], want))
 
 
+@pytest.mark.slow
 def test_many_calls_of_changing_size_between_all_reduces_stay_exact(ranks):
     group, turns = ranks(4), 100
 

@@ -28,6 +28,7 @@ def grids(tmp_path_factory):
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "shared_kib", "threads", "fit"),
     [

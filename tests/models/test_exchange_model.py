@@ -20,6 +20,7 @@ def test_every_mix_of_protocols_is_safe(size, tmp_path):
     assert first_error("exchange.pml", tmp_path, **size) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "protocol"),
     [
@@ -27,7 +28,7 @@ def test_every_mix_of_protocols_is_safe(size, tmp_path):
         ({"BANKS": 1}, TWO_SHOT),
         ({"BANKS": 1}, FLAG),
         ({"BANKS": 1}, POSTED),
-        pytest.param({"NO_CLEARING": 1, "LAUNCHES": 5}, SHARES, marks=pytest.mark.slow),
+        ({"NO_CLEARING": 1, "LAUNCHES": 5}, SHARES),
         ({"NO_GREETING": 1}, FLAG),
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, TWO_SHOT),
         ({"FIRST_WORD_ONLY": 1}, ONE_SHOT),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -151,9 +152,14 @@ def assert_alike(got, want):
 
 
 @pytest.mark.parametrize(
-    "mode", ["checks", "x64", pytest.param("eager", marks=pytest.mark.cpu_only)]
+    ("name", "mode"),
+    [
+        *itertools.product(["kernels", "reference", "helpers"], ["checks", "x64"]),
+        pytest.param("kernels", "eager", marks=[pytest.mark.cpu_only, pytest.mark.slow]),
+        pytest.param("reference", "eager", marks=[pytest.mark.cpu_only, pytest.mark.slow]),
+        pytest.param("helpers", "eager", marks=pytest.mark.cpu_only),
+    ],
 )
-@pytest.mark.parametrize("name", ["kernels", "reference", "helpers"])
 def test_a_tour_of_the_ops(tours, name, mode):
     f, argument, want = tours(name)
     with under(mode):
