@@ -212,6 +212,7 @@ def test_a_tour_of_a_link_between_replicas(mode):
         sent = link.send(cache, [[[0]], [[1]]], request=[[2], [1]], to=to)
         idle = link.send(cache, none[..., None], request=none, to=0)
         cache, received = link.recv(cache, [[0], [0]], request=[1, 1], wait=False)
+        received.block_until_ready()  # Once the source has closed, an absent request is BROKEN.
     statuses = [x.tolist() for x in jax.device_get([sent, idle, received])]
     ok = jx.Status.OK
     assert statuses == [[[jx.Status.CANCELLED], [ok]], [[], []], [ok, jx.Status.NOT_READY]]
