@@ -12,12 +12,13 @@ from jax.sharding import Mesh, NamedSharding
 
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._compat import trace_state_clean
+from jax_ext._primitive.workspace import require_open
 from jax_ext._rewrite.emit import emit
 from jax_ext._rewrite.graph import Graph
 from jax_ext._rewrite.passes import rewrite
 from jax_ext._rewrite.read import Reader
 from jax_ext._rewrite.report import lines
-from jax_ext._rewrite.target import Target, require_open
+from jax_ext._rewrite.target import Target
 from jax_ext._setup.workspace import Workspace
 
 _TRACING_OPTIONS = ("static_argnums", "static_argnames", "in_shardings", "out_shardings")
@@ -39,14 +40,12 @@ def jit(
       tokens, cache = step(weights, cache, tokens)
       print(step.explain(weights, cache, tokens))
     """
-    if not isinstance(ws, Workspace):
-        raise TypeError(f"jit: ws is {ws!r}. Pass a jax_ext.Workspace.")
+    require_open("jit", ws)
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, numbers.Real):
         raise TypeError(f"jit: max_bytes is {max_bytes!r}. Pass a number of bytes.")
     if not max_bytes >= 0:
         raise ValueError(f"jit: max_bytes is {max_bytes}. Pass 0 or more.")
     _refuse_concurrent_graphs(jit_options.get("compiler_options") or {})
-    require_open(ws)
     return Jitted(fun, ws, max_bytes, jit_options)
 
 
@@ -152,7 +151,7 @@ class Jitted:
     def _make(self, call: _Call, report: list[str]) -> Any:
         @functools.wraps(self._fun, updated=())
         def rewritten(*args: Any, **kwargs: Any) -> Any:
-            require_open(self._ws)
+            require_open("jit", self._ws)
             original = functools.partial(self._inner, *args, **kwargs)
             closed, shapes = jax.make_jaxpr(lambda: original(), return_shape=True)()
             leaves = map(id, jax.tree.leaves((args, kwargs)))

@@ -25,11 +25,6 @@ from jax_ext._setup.mesh import slices
 from jax_ext._setup.workspace import Workspace
 
 
-def require_open(ws: Workspace) -> None:
-    if ws._closed:
-        raise ValueError("jit: ws is closed. Make a new Workspace.")
-
-
 class Target:
     """`meshes` are the program's, which all have their devices in one order."""
 

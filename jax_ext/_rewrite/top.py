@@ -17,8 +17,9 @@ from jax_ext._rewrite.placement import layout
 from jax_ext._rewrite.report import leave
 from jax_ext._rewrite.target import Target
 from jax_ext._setup.workspace import Workspace
+from jax_ext._spec.logits_arguments import LONGEST_LIST
 
-_LARGEST_K, _LARGEST_VOCABULARY = 1024, 2**30
+_LARGEST_VOCABULARY = 2**30
 _MAGNITUDE, _SIGN = 0x7FFFFFFF, -0x80000000
 _MIDDLE, _LEAST_NORMAL = 1 << 30, 1 << 23
 
@@ -34,8 +35,8 @@ def find_top(target: Target, graph: Graph, node: Node) -> None:
         return leave(node, what, f"it is not over a last axis that is split by just {target.axes}")
     if not is_float(x):
         return leave(node, what, f"it is in {x.dtype}, and our top_k takes 16- and 32-bit floats")
-    if k > _LARGEST_K or vocab > _LARGEST_VOCABULARY:
-        return leave(node, what, f"k is {k} of {vocab}, and our top_k goes up to {_LARGEST_K}")
+    if k > LONGEST_LIST or vocab > _LARGEST_VOCABULARY:
+        return leave(node, what, f"k is {k} of {vocab}, and our top_k goes up to {LONGEST_LIST}")
     if what == "top_k" and target.transformed:
         return leave(node, what, "it is under a transformation, and our top_k has no derivative")
     padding, rows = -vocab % target.ws.size, (*dims[:-1], ())
