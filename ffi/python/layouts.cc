@@ -71,12 +71,13 @@ void BindBoard(nb::module_& m, nb::class_<Kv>& c) {
     Read(device, board, offsetof(Board, counts), lanes.data(), replicas * sizeof(Counts));
     return lanes;
   };
-  // How many source replicas have finished. Of two callers at once, one counts the other.
-  auto finish = [](Device& device, Segment& board, int replica) {
+  // How many of the side's replicas have finished. Of two callers at once, one counts the other.
+  auto finish = [](Device& device, Segment& board, int side, int replica) {
     uint8_t finished[kv::kMaxReplicas] = {1};
-    Write(device, board, offsetof(Board, finished) + replica, finished, 1);
+    const size_t offset = offsetof(Board, finished) + side * sizeof finished;
+    Write(device, board, offset + replica, finished, 1);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    Read(device, board, offsetof(Board, finished), finished, sizeof finished);
+    Read(device, board, offset, finished, sizeof finished);
     return std::ranges::count(finished, 1);
   };
   c.def_static("finish", finish, Unlocked());

@@ -24,22 +24,13 @@ class Directory(NamedTuple):
         """Left to the first ranks, since only those know when their last call is recorded."""
         if side not in self.led:
             return
-        finished = [self._finish(side, replica) for replica in self.led[side]]
+        finished = [Kv.finish(native(self.device), self.board, side, r) for r in self.led[side]]
         if finished[-1] == (self.sources if side == SOURCE else len(self.segments)):
             self.close_for_all(side)
 
     def close_for_all(self, side: int) -> None:
         if self.presence(side) == Presence.HERE:
             self.mark(side, Presence.CLOSED)
-
-    def _finish(self, side: int, replica: int) -> int:
-        """How many of the side's replicas have finished, with this one."""
-        device, lanes = native(self.device), len(self.segments)
-        if side == SOURCE:
-            return Kv.finish(device, self.board, replica)
-        # The target's have a byte each at the end of the board's page, which no kernel reads.
-        device.write(self.board, Kv.BOARD_BYTES - lanes + replica, b"\1")
-        return device.read(self.board, Kv.BOARD_BYTES - lanes, lanes).count(1)
 
     def mark(self, side: int, presence: Presence) -> None:
         Kv.mark(native(self.device), self.board, side, presence)

@@ -25,8 +25,8 @@ struct Presences {
 
 struct Board {
   uint32_t presence[2];
-  uint8_t finished[kMaxReplicas];  // For the hosts: each source replica that has closed.
-  Counts counts[kMaxReplicas];     // Each lane's, as of the last call that changed them.
+  uint8_t finished[2][kMaxReplicas];  // For the hosts: each side's replicas that have closed.
+  Counts counts[kMaxReplicas];        // Each lane's, as of the last call that changed them.
 
   static size_t OffsetOfPresence(int side) {
     return offsetof(Board, presence) + side * sizeof(Presence);
