@@ -4,6 +4,7 @@
 #include "core/logits/nucleus_pass.h"
 #include "core/logits/one_pass.h"
 #include "core/logits/sample.h"
+#include "core/logits/sampler.h"
 #include "core/logits/verify.h"
 #include "cpu/logits/block.h"
 
@@ -37,14 +38,7 @@ void RunNucleusPass(const Call& call, const Context& context) {
 }
 
 template <bool kDraws>
-void RunSample(const Call& call, const Context& context) {
-  if (call[logits::setting::logprobs] == logits::Logprobs::kSampled) {
-    return Run<logits::SampleFromSupport>(call, context);
-  }
-  if (call.Has(logits::out::summaries)) return Run<logits::Sample<kDraws>>(call, context);
-  if (call[logits::setting::filters] == logits::Filtering::kTopP) {
-    return RunNucleusPass(call, context);
-  }
+void RunOnePass(const Call& call, const Context& context) {
   using OnePass = logits::OnePass<kDraws ? logits::Scored::kFew : logits::Scored::kNone>;
   const auto op = OnePass::Of(call, context.peers);
   typename OnePass::Memory memory;
@@ -53,6 +47,20 @@ void RunSample(const Call& call, const Context& context) {
     parts = op.Plan(parts.end, context.peers, 1, 1);
     op.template Run<Crew>(context.peers, parts, 0, 0, memory);
   } while (parts.end < op.shard.rows);
+}
+
+template <bool kDraws>
+void RunSample(const Call& call, const Context& context) {
+  switch (logits::SamplerOf(call)) {
+    case logits::Sampler::kFromSupport:
+      return Run<logits::SampleFromSupport>(call, context);
+    case logits::Sampler::kFromDigest:
+      return Run<logits::Sample<kDraws>>(call, context);
+    case logits::Sampler::kNucleusPass:
+      return RunNucleusPass(call, context);
+    case logits::Sampler::kOnePass:
+      return RunOnePass<kDraws>(call, context);
+  }
 }
 
 void RunVerify(const Call& call, const Context& context) {

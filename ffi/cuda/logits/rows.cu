@@ -1,5 +1,6 @@
 // `sample`, `top_k` and `log_probs` on CUDA.
 #include "core/logits/sample.h"
+#include "core/logits/sampler.h"
 #include "cuda/logits/one_pass.h"
 #include "cuda/logits/rows.cuh"
 
@@ -25,14 +26,16 @@ void Run(const Call& call, const Context& context) {
 
 template <bool kDraws>
 void RunSample(const Call& call, const Context& context) {
-  if (call[logits::setting::logprobs] == logits::Logprobs::kSampled) {
-    return Run<logits::SampleFromSupport>(call, context);
+  switch (logits::SamplerOf(call)) {
+    case logits::Sampler::kFromSupport:
+      return Run<logits::SampleFromSupport>(call, context);
+    case logits::Sampler::kFromDigest:
+      return Run<logits::Sample<kDraws>>(call, context);
+    case logits::Sampler::kNucleusPass:
+      return SampleNucleusInOnePass(call, context);
+    case logits::Sampler::kOnePass:
+      return SampleInOnePass(call, context, kDraws);
   }
-  if (call.Has(logits::out::summaries)) return Run<logits::Sample<kDraws>>(call, context);
-  if (call[logits::setting::filters] == logits::Filtering::kTopP) {
-    return SampleNucleusInOnePass(call, context);
-  }
-  SampleInOnePass(call, context, kDraws);
 }
 
 const Op<Context> sample(logits::op::kSample, RunSample<true>);
