@@ -24,6 +24,8 @@ struct Block {
   static JX_DEVICE int Threads() { return blockDim.x; }
   static JX_DEVICE int Index() { return blockIdx.x; }
   static JX_DEVICE int Count() { return gridDim.x; }
+  static JX_DEVICE int Lane() { return threadIdx.x % kLanes; }
+  static JX_DEVICE int Warp() { return threadIdx.x / kLanes; }
 
   static JX_DEVICE void Sync() { __syncthreads(); }
   static JX_DEVICE bool All(bool vote) { return __syncthreads_and(vote); }

@@ -51,7 +51,7 @@ class Product {
   // The rows past those of `x` hold anything, which reaches only sums that are dropped.
   static JX_DEVICE void AddSlab(Sums& sums, uint32_t stage) {
     constexpr bool kBFloat16 = std::is_base_of_v<BFloat16, T>;
-    const uint32_t row = Lane() % 16, half = Lane() / 16;
+    const uint32_t row = Block::Lane() % 16, half = Block::Lane() / 16;
     const Vector x = cuda::ptx::LoadMatrices(stage + Ring::Input(row, half));
     JX_UNROLL
     for (int v = 0; v < kLine / 8; v += 2) {
@@ -64,12 +64,13 @@ class Product {
   JX_DEVICE void Share(const Sums& sums) const {
     JX_UNROLL
     for (int half = 0; half < 2; half++) {
-      const int row = 8 * half + Lane() / 4;
+      const int row = 8 * half + Block::Lane() / 4;
       if (row >= a_.rows) break;
       JX_UNROLL
       for (int v = 0; v < kLine / 8; v++) {
         const float* pair = sums[v] + 2 * half;
-        reinterpret_cast<float2*>(sums_[row].of[Warp()])[4 * v + Lane() % 4] = {pair[0], pair[1]};
+        reinterpret_cast<float2*>(sums_[row].of[Block::Warp()])[4 * v + Block::Lane() % 4] = {
+            pair[0], pair[1]};
       }
     }
   }

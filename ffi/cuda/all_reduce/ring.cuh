@@ -23,9 +23,6 @@ struct ProductPlan {
   }
 };
 
-JX_DEVICE uint32_t Lane() { return uint32_t(cuda::Block::Thread()) % cuda::Block::kLanes; }
-JX_DEVICE uint32_t Warp() { return uint32_t(cuda::Block::Thread()) / cuda::Block::kLanes; }
-
 // Each warp fetches its own slabs, with the matching columns of `x`, and so waits for no other.
 // What lies past the edge of `w`, or past the depth of `x`, comes as zeros.
 class Ring {
@@ -45,9 +42,9 @@ class Ring {
 
   JX_DEVICE Ring(const ProductPlan& plan, const Arguments& a, std::byte* shared)
       : plan_(plan), a_(a), column_(plan.FirstColumn(a)) {
-    stage_ = first_ = cuda::ptx::SharedAddress(shared) + Warp() * kStages * kStageBytes;
+    stage_ = first_ = cuda::ptx::SharedAddress(shared) + Block::Warp() * kStages * kStageBytes;
     Aim();
-    if (Warp() >= kProductWarps) return;
+    if (Block::Warp() >= kProductWarps) return;
     JX_NO_UNROLL
     for (int i = 1; i < kStages; i++) Fetch();
   }
@@ -62,12 +59,15 @@ class Ring {
   }
 
  private:
+  using Block = cuda::Block;
+
   // Points this lane at its first vectors of the tile at `column_`.
   JX_DEVICE void Aim() {
-    const uint32_t line = Warp() >> (3 - plan_.shift), k = Warp() * kSlabRows & (plan_.step - 1);
-    const int column = column_ + line * kLine + Lane() % 8 * 8;
-    w_ = a_.w + 2 * size_t((k + Lane() / 8) * a_.hidden + column);
-    x_ = a_.x + 2 * (size_t(Lane() / 2) * a_.depth + k + Lane() % 2 * 8);
+    const uint32_t line = Block::Warp() >> (3 - plan_.shift),
+                   k = Block::Warp() * kSlabRows & (plan_.step - 1);
+    const int column = column_ + line * kLine + Block::Lane() % 8 * 8;
+    w_ = a_.w + 2 * size_t((k + Block::Lane() / 8) * a_.hidden + column);
+    x_ = a_.x + 2 * (size_t(Block::Lane() / 2) * a_.depth + k + Block::Lane() % 2 * 8);
     left_ = a_.depth - k;
     end_ = -int(k);
     has_column_ = column < a_.hidden;
@@ -81,7 +81,8 @@ class Ring {
         const uint32_t to = stage_ + (w_slot_ ^ i % 8 * sizeof(Vector)) + i * kLineBytes;
         cuda::ptx::Fetch(to, w_ + i * 2 * a_.hidden, has_column_ && left_ > int(i / 8 * 8));
       }
-      if (Lane() / 2 < a_.rows) cuda::ptx::Fetch(stage_ + x_slot_, x_, left_ > int(Lane() % 2 * 8));
+      if (Block::Lane() / 2 < a_.rows)
+        cuda::ptx::Fetch(stage_ + x_slot_, x_, left_ > int(Block::Lane() % 2 * 8));
       w_ += uint32_t(2 * plan_.step * a_.hidden), x_ += 2 * plan_.step;
       if ((left_ -= plan_.step) <= end_) column_ += plan_.stride, Aim();
     }
@@ -92,8 +93,8 @@ class Ring {
 
   const ProductPlan& plan_;
   const Arguments& a_;
-  const uint32_t w_slot_ = cuda::ptx::Opaque(int(Weight(Lane() / 8, Lane() % 8)));
-  const uint32_t x_slot_ = cuda::ptx::Opaque(int(Input(Lane() / 2, Lane() % 2)));
+  const uint32_t w_slot_ = cuda::ptx::Opaque(int(Weight(Block::Lane() / 8, Block::Lane() % 8)));
+  const uint32_t x_slot_ = cuda::ptx::Opaque(int(Input(Block::Lane() / 2, Block::Lane() % 2)));
   uint32_t first_, stage_;  // The next to be filled is the one that was filled longest ago.
   const std::byte *w_, *x_;
   int column_, left_, end_;  // The rows of `w` from this warp's next slab on, and that at the end.

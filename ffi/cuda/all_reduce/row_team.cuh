@@ -39,7 +39,7 @@ class RowTeam {
 
   // A warp holds chunks that follow each other, which in two-shot have different owners.
   JX_DEVICE RowTeam(Shared& shared, const TeamPlan& plan) : shared_(shared), plan_(plan) {
-    const int warp = uint32_t(Block::Thread()) / kLanes, block = Block::Index() & (blocks() - 1);
+    const int warp = Block::Warp(), block = Block::Index() & (blocks() - 1);
     first_chunk_ = warp < plan.warps ? (block * plan.warps + warp) * kVectors : kMaxRowChunks;
   }
 
@@ -57,7 +57,7 @@ class RowTeam {
   JX_DEVICE void Forget() { first_chunk_ = ptx::Opaque(first_chunk_); }
 
   JX_DEVICE int index() const { return kCluster ? Block::Index() >> plan_.shift : Block::Index(); }
-  JX_DEVICE int VectorAt(int k) const { return (first_chunk_ + k) * kLanes + Lane(); }
+  JX_DEVICE int VectorAt(int k) const { return (first_chunk_ + k) * kLanes + Block::Lane(); }
 
   template <class Row>
   JX_DEVICE bool Holds(const Row& row, int k) const {
@@ -90,10 +90,10 @@ class RowTeam {
     }
     JX_UNROLL
     for (int k = 0; k < kVectors; k++) {
-      if (first_chunk_ + k >= plan_.chunks || Lane() >= blocks()) continue;
+      if (first_chunk_ + k >= plan_.chunks || Block::Lane() >= blocks()) continue;
       SumAndMax* to = &shared_.partials[turn_][first_chunk_ + k];
       if constexpr (kCluster) {
-        ptx::SendCluster(Lane(), to, BitCast<uint64_t>(own[k]), &shared_.barriers[turn_]);
+        ptx::SendCluster(Block::Lane(), to, BitCast<uint64_t>(own[k]), &shared_.barriers[turn_]);
       } else {
         *to = own[k];
       }
@@ -110,7 +110,7 @@ class RowTeam {
     auto at = [&](int chunk) {
       return chunk < plan_.chunks ? shared_.partials[turn_][chunk] : SumAndMax{};
     };
-    const SumAndMax low = at(Lane()), high = at(Lane() + kLanes);
+    const SumAndMax low = at(Block::Lane()), high = at(Block::Lane() + kLanes);
     turn_ = kCluster ? turn_ + 1 : turn_ ^ 1;
     return AcrossWarp({low.sum + high.sum, Max(low.largest, high.largest)});
   }
@@ -123,7 +123,6 @@ class RowTeam {
   }
 
  private:
-  static JX_DEVICE int Lane() { return uint32_t(Block::Thread()) % kLanes; }
   static JX_DEVICE bool OwnsBarriers() { return Block::Thread() == Block::Threads() - kLanes; }
   JX_DEVICE int blocks() const { return kCluster ? 1 << plan_.shift : 1; }
 

@@ -17,7 +17,7 @@ struct AllButLastWarp : Block {
 };
 
 struct LastWarp : Block {
-  static JX_DEVICE int Thread() { return threadIdx.x % kLanes; }
+  static JX_DEVICE int Thread() { return Lane(); }
   static JX_DEVICE int Threads() { return kLanes; }
   static JX_DEVICE void Sync() { __syncwarp(); }
   static JX_DEVICE bool All(bool vote) { return Sync(), __all_sync(~0u, vote); }
