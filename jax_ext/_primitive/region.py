@@ -65,14 +65,17 @@ class Region:
         return ordered if auto and set(typed) <= set(ordered) else (*typed, *auto)
 
 
-def dimensions(spec: PartitionSpec, ndim: int) -> list[Axes]:
-    """The axes that split each dimension."""
+def dimensions(spec: PartitionSpec, ndim: int) -> list[Any]:
+    """For each dimension, the tuple of axes that split it, or `UNCONSTRAINED`."""
     entries = [*spec.partitions, *[None] * (ndim - len(spec.partitions))]
-    return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
+    return [
+        e if e is PartitionSpec.UNCONSTRAINED or isinstance(e, tuple) else () if e is None else (e,)
+        for e in entries
+    ]
 
 
-def spec_of(dims: Iterable[Axes]) -> PartitionSpec:
-    return PartitionSpec(*(axes or None for axes in dims))
+def spec_of(dims: Iterable[Any]) -> PartitionSpec:
+    return PartitionSpec(*(d if d is PartitionSpec.UNCONSTRAINED else d or None for d in dims))
 
 
 def explicit_part(spec: PartitionSpec, mesh: AbstractMesh, ndim: int) -> PartitionSpec:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ext._primitive.region import dimensions, spec_of
 from jax_ext._rewrite.exchange import Plan, put_exchange
 from jax_ext._rewrite.fuse import fuse, is_plain, norm_after, options, tail_operands
 from jax_ext._rewrite.graph import Graph, Layout, Node, Origin, Value, add
@@ -14,12 +15,10 @@ from jax_ext._rewrite.patterns import last_copy
 from jax_ext._rewrite.placement import (
     axes_in,
     conform,
-    entries,
     is_ordinary,
     layout,
     layout_of,
     retyped,
-    spec_of,
     unsplit,
     varying,
 )
@@ -45,7 +44,7 @@ def lift(target: Target, graph: Graph, node: Node) -> None:
         if i is None or dims is None or not (total := node.outputs[i]).users:
             continue
         spec = params["out_specs"][i]
-        manual = entries(spec, len(dims))
+        manual = dimensions(spec, len(dims))
         if set(axes_in(manual)) & set(target.all_axes) or spec.unreduced or spec.reduced:
             continue
         outer = layout_of(spec, params["mesh"], len(dims))

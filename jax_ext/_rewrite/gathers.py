@@ -9,16 +9,10 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from jax_ext._all_reduce import all_gather
+from jax_ext._primitive.region import dimensions
 from jax_ext._rewrite.graph import Graph, Layout, Node, Origin, Value, replace
 from jax_ext._rewrite.patterns import FLOATS, PLACEMENTS, is_same
-from jax_ext._rewrite.placement import (
-    conformed,
-    entries,
-    is_ordinary,
-    layout,
-    layout_of,
-    varying,
-)
+from jax_ext._rewrite.placement import conformed, is_ordinary, layout, layout_of, varying
 from jax_ext._rewrite.report import leave
 from jax_ext._rewrite.target import Target
 from jax_ext._setup.workspace import Workspace
@@ -74,7 +68,7 @@ def _unsplit_inputs(target: Target, node: Node) -> list[int]:
 
     def unsplits(value: Value, spec: P, mesh: Any) -> bool:
         ndim = len(value.shape)
-        dims = [entries(spec, ndim)[i] for i in target.split_dims(layout(value))]
+        dims = [dimensions(spec, ndim)[i] for i in target.split_dims(layout(value))]
         return P.UNCONSTRAINED not in dims and not target.split_dims(layout_of(spec, mesh, ndim))
 
     return [i for i, where in enumerate(wanted) if where and unsplits(node.inputs[i], *where)]

@@ -9,22 +9,14 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ext import _compat_jaxpr as compat
+from jax_ext._primitive.region import dimensions, spec_of
 from jax_ext._rewrite.graph import Layout, Origin, Value, add
-
-
-def entries(spec: P, ndim: int) -> list[Any]:
-    """A spec's entry for each dimension: a tuple of axes, or `P.UNCONSTRAINED`."""
-    padded = [*spec.partitions, *[None] * (ndim - len(spec.partitions))]
-    return [
-        e if e is P.UNCONSTRAINED or isinstance(e, tuple) else () if e is None else (e,)
-        for e in padded
-    ]
 
 
 def layout_of(spec: P, mesh: Any, ndim: int) -> Layout:
     return tuple(
         () if axes is P.UNCONSTRAINED else tuple(a for a in axes if mesh.shape[a] > 1)
-        for axes in entries(spec, ndim)
+        for axes in dimensions(spec, ndim)
     )
 
 
@@ -49,10 +41,6 @@ def axes_in(dims: Iterable[tuple[str, ...]]) -> list[str]:
 
 def without(dims: Iterable[Any], axes: Collection[Hashable]) -> tuple[Any, ...]:
     return tuple(d if d is P.UNCONSTRAINED else tuple(a for a in d if a not in axes) for d in dims)
-
-
-def spec_of(dims: Iterable[Any]) -> P:
-    return P(*(d if d is P.UNCONSTRAINED else d or None for d in dims))
 
 
 def varying(aval: Any) -> frozenset[Hashable]:

@@ -13,17 +13,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ext import _compat_jaxpr as compat
+from jax_ext._primitive.region import dimensions, spec_of
 from jax_ext._rewrite.emit import emit
 from jax_ext._rewrite.graph import Graph, Layout, Node, Value
 from jax_ext._rewrite.patterns import is_float, unwidened, vector_in, with_offset
-from jax_ext._rewrite.placement import (
-    entries,
-    is_ordinary,
-    layout_of,
-    spec_of,
-    typed_layout,
-    without,
-)
+from jax_ext._rewrite.placement import is_ordinary, layout_of, typed_layout, without
 from jax_ext._rewrite.target import Target
 
 UNMATCHED = ("reduce_max", "reduce_min", "reduce_prod", "argmin", "sort", "cumsum", "approx_top_k")
@@ -101,7 +95,7 @@ def _can_be_tagged(value: Value) -> bool:
 
 
 def _whole(target: Target, sharding: NamedSharding) -> NamedSharding:
-    return sharding.update(spec=spec_of(target.whole(tuple(entries(sharding.spec, 0)))))
+    return sharding.update(spec=spec_of(target.whole(tuple(dimensions(sharding.spec, 0)))))
 
 
 def _struct(value: Value, sharding: Any) -> Any:
@@ -121,7 +115,7 @@ def _settled(target: Target, value: Value, found: Layout) -> Layout:
     auto = without(found[:ndim], [*unused, *value.aval.sharding.mesh.explicit_axes])
     if node and node.name == "sharding_constraint" and hasattr(node.params["sharding"], "spec"):
         spec, mesh = node.params["sharding"].spec, node.params["sharding"].mesh
-        both = zip(entries(spec, ndim), layout_of(spec, mesh, ndim), auto, strict=True)
+        both = zip(dimensions(spec, ndim), layout_of(spec, mesh, ndim), auto, strict=True)
         auto = tuple(free if entry is P.UNCONSTRAINED else fixed for entry, fixed, free in both)
     if node and node.name == "shard_map":
         spec = node.params["out_specs"][node.outputs.index(value)]

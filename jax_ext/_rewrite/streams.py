@@ -12,10 +12,11 @@ from typing import Any
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_ext._primitive.region import dimensions, spec_of
 from jax_ext._rewrite.graph import Graph, Node, Origin, Value, crossings, replace
 from jax_ext._rewrite.norms import find_norm
 from jax_ext._rewrite.patterns import ELEMENTWISE, PLACEMENTS, is_float, last_copy
-from jax_ext._rewrite.placement import constraint, entries, layout_of, spec_of
+from jax_ext._rewrite.placement import constraint, layout_of
 from jax_ext._rewrite.tails import tails
 from jax_ext._rewrite.target import Target
 
@@ -111,7 +112,7 @@ def _make_whole(
             return value, None
         if not (split := target.split_dims(layout_of(old.spec, old.mesh, ndim))):
             return value, None
-        dims: list[Any] = list(target.whole(tuple(entries(old.spec, ndim))))
+        dims: list[Any] = list(target.whole(tuple(dimensions(old.spec, ndim))))
         dims = [P.UNCONSTRAINED if i in split and i < ndim - 1 else d for i, d in enumerate(dims)]
         whole = constraint(node.origin, node.inputs[0], NamedSharding(old.mesh, spec_of(dims)))
         replace(value, whole)

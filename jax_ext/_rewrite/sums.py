@@ -8,19 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ext._all_reduce import reduce_scatter
+from jax_ext._primitive.region import dimensions, spec_of
 from jax_ext._rewrite.exchange import Plan, put_exchange
 from jax_ext._rewrite.gathers import whole_copy
 from jax_ext._rewrite.graph import Graph, Layout, Node, Origin, Value, add, replace
 from jax_ext._rewrite.lookups import as_lookup, indexed_dims, own_rows
 from jax_ext._rewrite.patterns import FLOATS
-from jax_ext._rewrite.placement import (
-    axes_in,
-    entries,
-    is_ordinary,
-    layout,
-    spec_of,
-    without,
-)
+from jax_ext._rewrite.placement import axes_in, is_ordinary, layout, without
 from jax_ext._rewrite.report import leave
 from jax_ext._rewrite.target import Target
 from jax_ext._setup.workspace import Workspace
@@ -226,7 +220,7 @@ def _unreduced(target: Target, graph: Graph, node: Node) -> Node | None:
         raise _Left("it is under a transformation, or not every axis is Explicit")
 
     def part(aval: Any, dims: Layout) -> Value:
-        stacked = spec_of([tuple(target.axes), *entries(sharding.spec, len(node.output.shape))])
+        stacked = spec_of([tuple(target.axes), *dimensions(sharding.spec, len(node.output.shape))])
         specs = {"in_specs": sharding.spec, "out_specs": [stacked], "mesh": sharding.mesh}
         run = jax.shard_map(lambda x: [x[None]], check_vma=False, **specs)
         parts = add("part", node.origin, node.inputs, [aval], run).output

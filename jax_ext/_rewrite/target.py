@@ -10,17 +10,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jax_ext import _compat_jaxpr as compat
+from jax_ext._primitive.region import dimensions, spec_of
 from jax_ext._rewrite.graph import Graph, Layout, Node, Origin, Value, add
-from jax_ext._rewrite.placement import (
-    axes_in,
-    conform,
-    conformed,
-    entries,
-    layout,
-    retyped,
-    spec_of,
-    without,
-)
+from jax_ext._rewrite.placement import axes_in, conform, conformed, layout, retyped, without
 from jax_ext._setup.mesh import slices
 from jax_ext._setup.workspace import Workspace
 
@@ -181,7 +173,7 @@ class Target:
 
     def whole_type(self, value: Value, shared: int | None = None) -> Any:
         """Its type, without the workspace's axes but along the dimension `shared`."""
-        dims = self.whole(tuple(entries(value.aval.sharding.spec, len(value.shape))))
+        dims = self.whole(tuple(dimensions(value.aval.sharding.spec, len(value.shape))))
         return retyped(value.aval, self.shared_out(dims, shared))
 
     def stacked_type(
