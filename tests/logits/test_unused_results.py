@@ -92,6 +92,22 @@ def test_one_launch_draws_the_tokens_of_two(ranks, size, rows, vocab, dtype, sof
     assert got.min() >= 0
 
 
+@pytest.mark.parametrize(("size", "vocab"), [(1, 3000), (4, 6000)])
+def test_top_p_is_exact_where_bounds_on_the_mass_decide(ranks, size, vocab):
+    """Rows go from flat to peaked, and slope, so that each part has another bar."""
+    group, random, rows = ranks(size), np.random.default_rng(2), 600
+    spread, slope = random.choice([0.1, 1, 2, 6], (2, rows, 1))
+    logits = spread * random.standard_normal((rows, vocab)) + slope * np.linspace(-1, 1, vocab)
+
+    def draw(x, keys, top_p):
+        call = functools.partial(jx.sample, x, keys, group.ws, top_p=top_p)
+        return call().token, call()
+
+    top_p = random.uniform(0.2, 1, rows).astype(np.float32)
+    got, want = group.program(draw)(logits.astype(np.float32), keys_for(rows), top_p)
+    np.testing.assert_array_equal(got, want.token)
+
+
 def test_bad_and_extreme_rows(ranks):
     logits, temperature = mixed_logits(60, 3000), np.ones(60, np.float32)
     logits[0, -1], logits[1, 0], logits[2], temperature[3:5] = (

@@ -28,8 +28,8 @@ class MassSums {
     for (int f = 0; f < kFloors; f++) bars_[f] = Threshold::Of(floors.of[f]);
   }
 
-  template <LogitsBlockLike Block>
-  JX_DEVICE void Add(const Tile<Block>& tile) {
+  template <LogitsBlockLike Block, class TileOrChunk>
+  JX_DEVICE void Add(const TileOrChunk& tile) {
     // Which tokens tie with a floor depends on their ids, but changes in one tile at most.
     auto add = [&](auto place) {
       Masses part{};

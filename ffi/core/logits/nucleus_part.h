@@ -9,10 +9,30 @@ namespace jx::logits {
 
 inline constexpr int kPartRunners = 3;
 
+// Far more than the share by which rounding can change a weight or a sum of weights.
+inline constexpr float kMassMargin = 0x1p-10f;
+
 struct Errand {
   enum Kind { kRace, kWeigh, kDone } kind;
   float least;    // In powers of 2. A race finds every token that scores this much,
   Floors floors;  // and is at or above the first of these.
+};
+
+// Of a warp's tiles or of a part. The masses are tempered, and count `top` as 1. That is NaN if a
+// logit is.
+struct PartSummary {
+  float top;
+  int top_id;
+  float mass;
+  float bar, light_mass;  // Tokens under `bar` have at least this much of the mass.
+
+  JX_HOST_DEVICE Key key() const { return KeyOf(top, top_id); }
+};
+
+struct alignas(16) PartReport {
+  PartSummary summary;
+  Entrant runners[kPartRunners];
+  uint32_t checksum, padding;
 };
 
 // For a part of at most `kTiles` tiles.
@@ -25,10 +45,10 @@ struct PartMemory {
   // From the clerk.
   Errand errand;
   Distribution from;
-  Entry best[kPartRunners];
-  // From each warp. A summary has only the tempered mass, and its top is NaN if a logit is.
-  LogitsSummary summaries[kMostWorkers];
-  Entry runners[kMostWorkers][2];
+  PartReport report;
+  // From each warp.
+  PartSummary summaries[kMostWorkers];
+  Entrant runners[kMostWorkers][kPartRunners];
   Masses masses[kMostWorkers];
 };
 
@@ -41,25 +61,40 @@ struct NucleusPart {
   JX_DEVICE int origin() const { return row.shard.origin + begin * kTile; }
   JX_DEVICE int strips() const { return (end - begin) * kStripsPerTile; }
 
+  // A warp's bar is the logit of the mean weight in its first tile.
   JX_DEVICE void Summarise(float temperature) const {
-    float shift = -kLargest, mass = 0, scale = 1;
+    float shift = -kLargest, mass = 0, light_mass = 0, scale = 1, bar = -INFINITY;
+    bool first = true;
     auto weigh = [&](const Tile<Block>& tile, float top) {
       // Tied to `top`, so that the logits are asked for before the temperature is awaited.
       scale = ExponentScale(top == top ? temperature : 1);
-      const float higher = Block::Larger(shift, ShiftFor(top));
-      float sums[4] = {mass * Block::Exp2((shift - higher) * scale)};
+      float higher = Block::Larger(shift, ShiftFor(top));
+      if (first) higher = FromOrdered(Block::WarpMax(Ordered(higher)));
+      auto weight_of = [&](float logit) { return Block::Exp2((logit - higher) * scale); };
+      float weights[tile.kSize];
       JX_UNROLL
-      for (int i = 0; i < tile.kSize; i++) {
-        sums[i % 4] += Block::Exp2((fminf(tile.logits[i], kLargest) - higher) * scale);
+      for (int i = 0; i < tile.kSize; i++) weights[i] = weight_of(fminf(tile.logits[i], kLargest));
+      auto total = [&](float before, auto counts) {
+        float sums[4] = {before * weight_of(shift)};
+        JX_UNROLL
+        for (int i = 0; i < tile.kSize; i++) sums[i % 4] += counts(weights[i]) ? weights[i] : -0.0f;
+        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      };
+      mass = total(mass, [](float) { return true; });
+      if (first) {
+        const float mean = Block::WarpSum(mass) / kTile;
+        bar = higher + Block::Log2(mean) * kLn2 * UsableTemperature(temperature);
       }
-      shift = higher, mass = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      const float light = weight_of(bar) * (1 - kMassMargin);
+      light_mass = total(light_mass, [&](float weight) { return weight < light; });
+      shift = higher, first = false;
     };
     Key best = BestOfTiles<Block>(row, begin, end, memory.maxima->of, weigh);
     best = Max(WarpBest<Block>(best), FloorAt(-INFINITY));
-    mass = Block::WarpSum(mass * Block::Exp2((shift - ShiftFor(ValueOf(best))) * scale));
-    if (Block::Lane() == 0) {
-      memory.summaries[WarpIndex<Block>()] = {ValueOf(best), IdOf(best), 0, mass};
-    }
+    const float share = Block::Exp2((shift - ShiftFor(ValueOf(best))) * scale);
+    const PartSummary summary{ValueOf(best), IdOf(best), Block::WarpSum(mass * share), bar,
+                              Block::WarpSum(light_mass * share)};
+    if (Block::Lane() == 0) memory.summaries[WarpIndex<Block>()] = summary;
   }
 
   // The workers make a short part's while the clerk adds up their summaries. The clerk makes a long
@@ -102,32 +137,39 @@ struct NucleusPart {
       from.noise.OfQuad<Block>(id, noises);
       podium.Offer(id, logits, noises, from.whole.top, from.inverse_temperature, floor);
     }
-    podium.ForBest<Block>([&](int place, const Entrant& entrant) {
-      memory.runners[WarpIndex<Block>()][place] = {entrant};
+    podium.ForBest<Block, kPartRunners>([&](int place, const Entrant& entrant) {
+      memory.runners[WarpIndex<Block>()][place] = entrant;
     });
   }
 
-  // Backwards, since the tiles that were read last are the likeliest to be in the cache.
+  // A thread reads those of its own chunks that reach the lowest floor, so the order of the sums is
+  // fixed. It goes backwards, since what was read last is the likeliest to be in the cache.
   JX_DEVICE void Weigh(const Floors& floors) const {
-    constexpr int kMostCached = 64;  // A longer part is one of a large batch.
+    constexpr int kMostCached = 64;  // Tiles. A longer part is one of a large batch.
+    constexpr int kAhead = 4;
     MassSums sums(floors, memory.from.whole.shift(), memory.from.exponent_scale);
-    auto reaches = [&](int tile) {
-      const float* maxima = memory.maxima->of + (tile - begin) * kChunksPerTile;
-      bool any = false;
-      for (int c = Block::Lane(); c < kChunksPerTile; c += Block::kLanes) {
-        any |= maxima[c] >= ValueOf(floors.of[0]);
-      }
-      return Block::Ballot(any) != 0;
-    };
-    const int warps = WarpCount<Block>(), first = begin + WarpIndex<Block>();
-    int tile = first < end ? end - 1 - (end - 1 - first) % warps : -1;
-    bool wanted = tile >= begin && reaches(tile);
+    const float* maxima = memory.maxima->of;
+    const int chunks = 4 * strips(), threads = Block::Threads();
     JX_NO_UNROLL
-    for (; tile >= begin; tile -= warps) {
-      const bool next = tile - warps >= begin && reaches(tile - warps);
-      if (next && end - begin > kMostCached) row.PrefetchTile<Block>(tile - warps);
-      if (wanted) sums.Add(Tile<Block>(row, tile));
-      wanted = next;
+    for (int first = Block::Thread(); first < chunks; first += 32 * threads) {
+      uint32_t wanted = 0;
+      JX_NO_UNROLL
+      for (int at = first, bit = 0; at < chunks && bit < 32; at += threads, bit++) {
+        wanted |= uint32_t(maxima[at] >= ValueOf(floors.of[0])) << bit;
+      }
+      auto take_last = [&](uint32_t& bits) {
+        const int bit = Block::BitWidth(bits) - 1;
+        bits ^= 1u << bit;
+        return origin() + (first + bit * threads) * kChunk;
+      };
+      uint32_t far = end - begin > kMostCached ? wanted : 0;
+      JX_NO_UNROLL
+      for (int i = 0; i < kAhead && far; i++) row.PrefetchChunk<Block>(take_last(far));
+      JX_NO_UNROLL
+      while (wanted) {
+        if (far) row.PrefetchChunk<Block>(take_last(far));
+        sums.Add<Block>(Chunk<Block>(row, take_last(wanted)));
+      }
     }
     const Masses total = Block::WarpReduce(sums.own(), AddMasses{});
     if (Block::Lane() == 0) memory.masses[WarpIndex<Block>()] = total;

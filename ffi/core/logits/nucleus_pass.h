@@ -1,7 +1,8 @@
 // `sample` in one launch, where top-p is the only filter and only the tokens are used. Each member
 // of a team has a part of the row, and keeps that part's digest itself.
 //  1. Each runs a race in its part. They trade their best logits, masses and best runners.
-//  2. They trade the masses ahead of the leaders among those.
+//  2. They trade the masses ahead of the leaders among those, unless what they have traded already
+//     shows that the first is in the nucleus.
 // `Race` says when both are repeated. The scores are then reckoned from the whole row's best logit.
 #pragma once
 
@@ -14,11 +15,6 @@ inline constexpr int kMostMembers = 32;
 
 // A wider vocabulary takes two launches.
 inline constexpr int kWidestNucleusPass = 1 << 19;
-
-struct PartReport {
-  LogitsSummary summary;
-  Entry runners[kPartRunners];  // Their words are the checksum.
-};
 
 template <CrewLike Crew, class Memory>
 class NucleusClerk {
@@ -40,8 +36,13 @@ class NucleusClerk {
     if (Crew::kAlone || !part_.is_short()) part_.template MakeCeilings<Clerk>(from_.noise);
     if (Crew::kAlone) part_.Summarise(filters_.temperature);
     Crew::Meet();
-    const LogitsSummary own[] = {part_.memory.summaries[worker()]};
-    from_.whole = Combine(own, [&](int) { return is_worker(); });
+    const PartSummary& own = part_.memory.summaries[worker()];
+    from_.whole = Combine({own}, [&](int) { return is_worker(); });
+    const PartSummary summary{
+        from_.whole.top, from_.whole.top_id, from_.whole.tempered_mass,
+        FromOrdered(Clerk::WarpMax(Ordered(own.bar))),
+        Clerk::WarpSum(is_worker() ? own.light_mass * ShareOf(own, from_.whole.top) : 0)};
+    if (Clerk::Lane() == 0) report() = {summary, {}, checksum_};
     from_.floor = FloorAt(-INFINITY);
     const int token = Decide();
     Ask({Errand::kDone});
@@ -49,6 +50,7 @@ class NucleusClerk {
   }
 
  private:
+  JX_DEVICE PartReport& report() const { return part_.memory.report; }
   JX_DEVICE int workers() const { return WarpCount<typename Crew::Workers>(); }
   JX_DEVICE int worker() const { return Min(Clerk::Lane(), workers() - 1); }
   JX_DEVICE bool is_worker() const { return Clerk::Lane() < workers(); }
@@ -64,27 +66,30 @@ class NucleusClerk {
     Crew::Meet();
   }
 
-  JX_DEVICE float MassOf(const LogitsSummary& part, float shift) const {
-    return part.tempered_mass * Clerk::Exp2((part.shift() - shift) * from_.exponent_scale);
+  // What the part's masses are multiplied by, for them to count `top` as 1.
+  JX_DEVICE float ShareOf(const PartSummary& part, float top) const {
+    return Clerk::Exp2((ShiftFor(part.top) - ShiftFor(top)) * from_.exponent_scale);
   }
 
   template <int N, class Counts>
-  JX_DEVICE LogitsSummary Combine(const LogitsSummary (&parts)[N], Counts counts) const {
+  JX_DEVICE LogitsSummary Combine(const PartSummary (&parts)[N], Counts counts) const {
     Key top = 0;
     float mass = 0;
     for (int i = 0; i < N; i++) top = counts(i) ? Max(top, parts[i].key()) : top;
     top = WarpBest<Clerk>(top);
-    for (int i = 0; i < N; i++) mass += counts(i) ? MassOf(parts[i], ShiftFor(ValueOf(top))) : 0;
+    for (int i = 0; i < N; i++) {
+      mass += counts(i) ? parts[i].mass * ShareOf(parts[i], ValueOf(top)) : 0;
+    }
     return {ValueOf(top), IdOf(top), 0, Clerk::WarpSum(mass)};
   }
 
   JX_DEVICE int Decide() {
     const bool draws = filters_.temperature > 0 && from_.whole.top > -INFINITY;
     RaceAndTrade(from_.floor, draws ? Clerk::Log2(from_.whole.tempered_mass) - kField : INFINITY);
-    LogitsSummary parts[kEach];
+    PartSummary parts[kEach];
     for (int i = 0; i < kEach; i++) {
       parts[i] = reports_[i].summary;
-      if (reports_[i].runners[0].word != checksum_) parts[i].top = NaN();
+      if (reports_[i].checksum != checksum_) parts[i].top = NaN();
     }
     from_.whole = Combine(parts, [&](int i) { return is_member(i); });
     if (!(team_.ok() && filters_.valid() && from_.whole.top > -INFINITY)) return -1;
@@ -96,7 +101,8 @@ class NucleusClerk {
         // The heaviest part set the highest bar.
         float heaviest = 0;
         for (int i = 0; i < kEach; i++) {
-          if (is_member(i)) heaviest = Max(heaviest, MassOf(parts[i], from_.whole.shift()));
+          const float mass = parts[i].mass * ShareOf(parts[i], from_.whole.top);
+          if (is_member(i)) heaviest = Max(heaviest, mass);
         }
         least = Clerk::Log2(BitCast<float>(Clerk::WarpMax(BitCast<uint32_t>(heaviest)))) - kField;
       } else {
@@ -105,26 +111,27 @@ class NucleusClerk {
       raced = false;
       return FindLeaders(least);
     };
-    const float mass = from_.whole.tempered_mass;
-    const Key token = Race(team_, from_, {mass, from_.Limit(mass)}, find_leaders,
-                           [&](const Floors& floors) { return MassFrom(floors); });
+    const float mass = from_.whole.tempered_mass, limit = from_.Limit(mass);
+    auto mass_from = [&](const Floors& floors) {
+      const float most = MostFrom(floors.of[0]) + mass * kMassMargin;
+      return most < limit ? Masses{most, most, most} : MassFrom(floors);
+    };
+    const Key token = Race(team_, from_, {mass, limit}, find_leaders, mass_from);
     return team_.ok() ? IdOf(token) : -1;
   }
 
   JX_DEVICE void RaceAndTrade(Key floor, float least) {
     Ask({Errand::kRace, least, {floor}});
     Podium podium;
-    JX_UNROLL
-    for (int place = 0; place < 2; place++) {
-      const Entrant runner = part_.memory.runners[worker()][place].entrant;
-      const float score = runner.Score(from_.whole.top, from_.inverse_temperature);
-      if (is_worker()) podium.Offer(runner, score);
+    const Entrant* runners = part_.memory.runners[0];
+    JX_NO_UNROLL
+    for (int at = Clerk::Lane(); at < workers() * kPartRunners; at += Clerk::kLanes) {
+      podium.Offer(runners[at], runners[at].Score(from_.whole.top, from_.inverse_temperature));
     }
-    Entry* best = part_.memory.best;
     podium.ForBest<Clerk, kPartRunners>(
-        [&](int place, const Entrant& it) { best[place] = {it, checksum_}; });
+        [&](int place, const Entrant& it) { report().runners[place] = it; });
     Clerk::Sync();
-    team_.Trade(PartReport{from_.whole, {best[0], best[1], best[2]}}, reports_);
+    team_.Trade(report(), reports_);
   }
 
   // As `Leaders`. A member may have more runners under `least` or under its last, so the order
@@ -136,7 +143,7 @@ class NucleusClerk {
       Key last = ~Key(0);
       JX_UNROLL
       for (int place = 0; place < kPartRunners; place++) {
-        const Entrant& runner = reports_[i].runners[place].entrant;
+        const Entrant& runner = reports_[i].runners[place];
         const int at = kPartRunners * i + place;
         scores[at] = is_member(i) ? runner.Standing(from_.whole.top, from_.inverse_temperature) : 0;
         tokens[at] = KeyOf(runner.logit, runner.id);
@@ -156,6 +163,18 @@ class NucleusClerk {
       next = leader = Max(leader, WarpBest<Clerk>(WarpBest<Clerk>(score) == score ? token : 0));
     }
     return leaders;
+  }
+
+  // A bound on the mass at or above `floor`, from the reports alone. A peaked row has few parts
+  // that reach the floor, and in a flat one the floor is most often over every bar.
+  JX_DEVICE float MostFrom(Key floor) const {
+    float most = 0;
+    for (int i = 0; i < kEach; i++) {
+      const PartSummary& part = reports_[i].summary;
+      const float mass = part.mass - (part.bar <= ValueOf(floor) ? part.light_mass : 0);
+      most += is_member(i) && part.key() >= floor ? mass * ShareOf(part, from_.whole.top) : 0;
+    }
+    return Clerk::WarpSum(most);
   }
 
   JX_DEVICE Masses MassFrom(const Floors& floors) {

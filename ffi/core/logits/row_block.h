@@ -109,7 +109,7 @@ struct RowBlock {
   JX_DEVICE Masses MassFrom(const Floors& floors, float shift, float scale) const {
     MassSums sums(floors, shift, scale);
     ForEachTile<Block>(row, floors.of[0], team.twin(), team.twins(),
-                       [&](const Tile<Block>& tile) { sums.Add(tile); });
+                       [&](const Tile<Block>& tile) { sums.Add<Block>(tile); });
     const AddMasses add;
     Masses total = Block::Reduce(sums.own(), add);
     if (team.members() == 1) return total;

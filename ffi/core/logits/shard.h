@@ -121,11 +121,15 @@ struct Row {
     return Pick(logits, id);
   }
 
+  template <LogitsBlockLike Block>
+  JX_DEVICE void PrefetchChunk(int id) const {
+    if (Holds(id)) Block::PrefetchLine(AddressOf(id));
+  }
+
   // Run by a warp.
   template <LogitsBlockLike Block>
   JX_DEVICE void PrefetchTile(int tile) const {
-    const int id = shard.origin + tile * kTile + Block::Lane() * (kTile / Block::kLanes);
-    if (Holds(id)) Block::PrefetchLine(AddressOf(id));
+    PrefetchChunk<Block>(shard.origin + tile * kTile + Block::Lane() * (kTile / Block::kLanes));
   }
 
  private:
@@ -197,6 +201,17 @@ struct Tile {
     }
     return start + offset;
   }
+};
+
+// A chunk that one thread reads.
+template <LogitsBlockLike Block>
+struct Chunk {
+  static constexpr int kSize = kChunk;
+  float logits[kSize];
+  int start;
+
+  JX_DEVICE Chunk(const Row& row, int id) : start(id) { row.Load<Block>(start, 4, logits); }
+  JX_DEVICE int id(int i) const { return start + i; }
 };
 
 // Visits tiles `part`, `part + parts` and so on, but not those that lie wholly under `floor`.
