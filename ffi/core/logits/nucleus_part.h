@@ -119,12 +119,20 @@ struct NucleusPart {
     const int chunks = Append<Block>(memory, 0, [&](auto next) {
       const float shift = from.whole.shift(), scale = from.exponent_scale;
       JX_NO_UNROLL
-      for (int at = Block::Thread(); at < 4 * strips(); at += Block::Threads()) {
-        const float top = memory.maxima[at / 4].of[at % 4];
-        const uint32_t ceilings = memory.ceilings[at / 4];
-        if (Noise::MayReach(ceilings, at % 4, top - shift, scale, least) &
-            (top >= ValueOf(floor))) {
-          memory.chunks[next()] = at;
+      for (int s = Block::Thread(); s < strips(); s += Block::Threads()) {
+        const ChunkMaxima tops = memory.maxima[s];
+        const uint32_t ceilings = memory.ceilings[s];
+        uint32_t chosen = 0;
+        JX_UNROLL
+        for (int c = 0; c < 4; c++) {
+          const bool reaches = Noise::MayReach(ceilings, c, tops.of[c] - shift, scale, least);
+          chosen |= (reaches & (tops.of[c] >= ValueOf(floor))) << c;
+        }
+        JX_NO_UNROLL
+        while (chosen) {
+          const int c = Block::BitWidth(chosen) - 1;
+          memory.chunks[next()] = 4 * s + c;
+          chosen ^= 1 << c;
         }
       }
     });

@@ -33,6 +33,7 @@ class NucleusClerk {
 
   // The token, or -1. The workers have begun their summaries unasked, and end by being dismissed.
   JX_DEVICE int Draw() {
+    if (Clerk::Lane() == 0) part_.memory.from = from_;
     if (Crew::kAlone || !part_.is_short()) part_.template MakeCeilings<Clerk>(from_.noise);
     if (Crew::kAlone) part_.Summarise(filters_.temperature);
     Crew::Meet();
@@ -59,7 +60,7 @@ class NucleusClerk {
   }
 
   JX_DEVICE void Ask(const Errand& errand) const {
-    if (Clerk::Lane() == 0) part_.memory.errand = errand, part_.memory.from = from_;
+    if (Clerk::Lane() == 0) part_.memory.errand = errand, part_.memory.from.whole = from_.whole;
     Crew::Meet();
     if (errand.kind == Errand::kDone) return;
     if (Crew::kAlone) part_.Do(errand);
@@ -95,28 +96,26 @@ class NucleusClerk {
     if (!(team_.ok() && filters_.valid() && from_.whole.top > -INFINITY)) return -1;
     if (filters_.temperature == 0) return from_.whole.top_id;
 
+    // The heaviest part's race had the highest `least`.
+    float heaviest = 0;
+    for (int i = 0; i < kEach; i++) {
+      const float mass = parts[i].mass * ShareOf(parts[i], from_.whole.top);
+      heaviest = is_member(i) ? Max(heaviest, mass) : heaviest;
+    }
+    heaviest = BitCast<float>(Clerk::WarpMax(BitCast<uint32_t>(heaviest)));
+    Floors leaders = FindLeaders(Clerk::Log2(heaviest) - kField);
+    const float mass = from_.whole.tempered_mass, limit = from_.Limit(mass);
+    const Key first = leaders.of[0];
+    if (first && MostFrom(first + 1) + mass * kMassMargin < limit) return IdOf(first);
+
     bool raced = true;
     auto find_leaders = [&](Key floor, float least) {
-      if (raced) {
-        // The heaviest part set the highest bar.
-        float heaviest = 0;
-        for (int i = 0; i < kEach; i++) {
-          const float mass = parts[i].mass * ShareOf(parts[i], from_.whole.top);
-          if (is_member(i)) heaviest = Max(heaviest, mass);
-        }
-        least = Clerk::Log2(BitCast<float>(Clerk::WarpMax(BitCast<uint32_t>(heaviest)))) - kField;
-      } else {
-        RaceAndTrade(floor, least);
-      }
+      if (!raced) RaceAndTrade(floor, least), leaders = FindLeaders(least);
       raced = false;
-      return FindLeaders(least);
+      return leaders;
     };
-    const float mass = from_.whole.tempered_mass, limit = from_.Limit(mass);
-    auto mass_from = [&](const Floors& floors) {
-      const float most = MostFrom(floors.of[0]) + mass * kMassMargin;
-      return most < limit ? Masses{most, most, most} : MassFrom(floors);
-    };
-    const Key token = Race(team_, from_, {mass, limit}, find_leaders, mass_from);
+    const Key token = Race(team_, from_, {mass, limit}, find_leaders,
+                           [&](const Floors& floors) { return MassFrom(floors); });
     return team_.ok() ? IdOf(token) : -1;
   }
 
