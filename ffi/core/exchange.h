@@ -91,6 +91,9 @@ class Exchange {
     return TakeAll(values, sender, slot, 0, [](int) { return true; }) ? values[0] : EmptyVector();
   }
 
+  // For a prefetch, while `ok()`.
+  JX_DEVICE const Vector* AddressOf(size_t slot) const { return At(peers_.own, slot); }
+
   // Takes `slot + i * stride` into `values[i]` wherever `wanted(i)`, with all the loads in flight
   // at once. The other values must be `Postable`. After a failure it is false, and the wanted ones
   // may hold anything.

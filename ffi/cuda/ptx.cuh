@@ -180,6 +180,15 @@ JX_DEVICE void Fetch(uint32_t to, const void* from, bool wanted) {
                : "memory");
 }
 
+// The same for bytes that are read once. They are the first to leave the cache.
+JX_DEVICE void FetchOnce(uint32_t to, const void* from, bool wanted) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 // Ends a group of this thread's fetches.
 JX_DEVICE void CommitFetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

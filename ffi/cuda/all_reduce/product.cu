@@ -15,14 +15,16 @@ template <class T, class Known>
 void LaunchProduct(const cuda::Context& context, const Arguments& a) {
   const int most = context.multiprocessors(), wide = CeilDiv(a.hidden, kLine) > most;
   const int tiles = CeilDiv(a.hidden, kLine << wide), blocks = CeilDiv(tiles, CeilDiv(tiles, most));
-  const ProductPlan plan{wide, kProductWarps * kSlabRows >> wide, blocks * kLine << wide};
+  // Once the memory is busy, more loads in flight only hold up the small ones.
+  const int stages = 4 * blocks > 3 * most ? Ring::kShallow : Ring::kDeep;
+  const ProductPlan plan{wide, kProductWarps * kSlabRows >> wide, blocks * kLine << wide, stages};
 
   const int chunks = a.slot_map.row_slots / kChunk;
   const int shift = chunks > kMostWarps || (chunks > 4 && 2 * a.rows <= blocks);
   const TeamPlan team{shift, CeilDiv(chunks, 1 << shift), chunks};
   const int warps = Min(kMostWarps, Max(team.warps, kProductWarps) + 1);
   const cuda::Grid grid{unsigned(RoundUp(Max(blocks, a.rows << shift), 1 << shift)),
-                        unsigned(warps * kChunk), Ring::kBytes + a.rows * sizeof(RowSums),
+                        unsigned(warps * kChunk), Ring::Bytes(stages) + a.rows * sizeof(RowSums),
                         1u << shift};
   shift
       ? cuda::Launch<AllReduceProduct<T, Known, true>>(context, grid, plan, team, context.peers, a)

@@ -27,11 +27,11 @@ class Product {
       : plan_(plan),
         a_(a),
         ring_(plan, a, shared),
-        sums_(reinterpret_cast<RowSums*>(shared + Ring::kBytes)) {}
+        sums_(reinterpret_cast<RowSums*>(shared + Ring::Bytes(plan.stages))) {}
 
   template <class Shots>
   JX_DEVICE void Run(Shots& shots) {
-    if (Block::Thread() >= kMultipliers) return;
+    if (Block::Thread() >= kMultipliers) return PrefetchSlots(shots);
     JX_NO_UNROLL
     for (int column = plan_.FirstColumn(a_); column < a_.hidden; column += plan_.stride) {
       Sums sums = {};
@@ -47,6 +47,20 @@ class Product {
  private:
   using Block = cuda::Block;
   using Sums = float[kLine / 8][4];
+
+  // Run by the other warps. Weights have pushed the slots out of the cache since their last use.
+  template <class Shots>
+  JX_DEVICE void PrefetchSlots(const Shots& shots) const {
+    constexpr int kPerSector = 32 / sizeof(Vector);
+    const int message = a_.rows * a_.slot_map.row_slots, threads = Block::Threads() - kMultipliers;
+    const int slots = shots.two_shot() ? a_.slot_map.sums + message : shots.size() * message;
+    if (!shots.exchange.ok()) return;
+    JX_NO_UNROLL
+    for (int slot = kPerSector * (Block::Index() * threads + Block::Thread() - kMultipliers);
+         slot < slots; slot += kPerSector * Block::Count() * threads) {
+      cuda::ptx::PrefetchToL2(shots.exchange.AddressOf(slot));
+    }
+  }
 
   // The rows past those of `x` hold anything, which reaches only sums that are dropped.
   static JX_DEVICE void AddSlab(Sums& sums, uint32_t stage) {

@@ -15,6 +15,7 @@ struct ProductPlan {
   int shift;   // A tile is one line wide, or if this is 1, two.
   int step;    // The rows of `w` that a block takes at once.
   int stride;  // The columns from one of a block's tiles to the next.
+  int stages;  // `Ring::kShallow` or `Ring::kDeep`.
 
   // A block past those that have tiles starts past the last column.
   JX_DEVICE int FirstColumn(const Arguments& a) const {
@@ -27,9 +28,9 @@ struct ProductPlan {
 // What lies past the edge of `w`, or past the depth of `x`, comes as zeros.
 class Ring {
  public:
-  static constexpr int kStages = 6, kSlabBytes = kSlabRows * kLineBytes;
+  static constexpr int kShallow = 3, kDeep = 6, kSlabBytes = kSlabRows * kLineBytes;
   static constexpr int kStageBytes = kSlabBytes + kMostProductRows * 2 * sizeof(Vector);
-  static constexpr int kBytes = kProductWarps * kStages * kStageBytes;
+  static JX_HOST_DEVICE int Bytes(int stages) { return kProductWarps * stages * kStageBytes; }
 
   // Where a vector lies in a stage. Vectors change places so that eight rows of one column fall
   // in different banks.
@@ -42,18 +43,19 @@ class Ring {
 
   JX_DEVICE Ring(const ProductPlan& plan, const Arguments& a, std::byte* shared)
       : plan_(plan), a_(a), column_(plan.FirstColumn(a)) {
-    stage_ = first_ = cuda::ptx::SharedAddress(shared) + Block::Warp() * kStages * kStageBytes;
+    stage_ = first_ = cuda::ptx::SharedAddress(shared) + Block::Warp() * plan_.stages * kStageBytes;
     Aim();
     if (Block::Warp() >= kProductWarps) return;
     JX_NO_UNROLL
-    for (int i = 1; i < kStages; i++) Fetch();
+    for (int i = 1; i < plan_.stages; i++) Fetch();
   }
 
   // The address of the next stage, once it is full. The last one is given up.
   JX_DEVICE uint32_t Next() {
     __syncwarp();
     Fetch();
-    cuda::ptx::AwaitFetches<kStages - 1>();
+    plan_.stages == kDeep ? cuda::ptx::AwaitFetches<kDeep - 1>()
+                          : cuda::ptx::AwaitFetches<kShallow - 1>();
     __syncwarp();
     return stage_;
   }
@@ -79,7 +81,7 @@ class Ring {
       JX_UNROLL
       for (uint32_t i = 0; i < kSlabRows; i += 4) {
         const uint32_t to = stage_ + (w_slot_ ^ i % 8 * sizeof(Vector)) + i * kLineBytes;
-        cuda::ptx::Fetch(to, w_ + i * 2 * a_.hidden, has_column_ && left_ > int(i / 8 * 8));
+        cuda::ptx::FetchOnce(to, w_ + i * 2 * a_.hidden, has_column_ && left_ > int(i / 8 * 8));
       }
       if (Block::Lane() / 2 < a_.rows)
         cuda::ptx::Fetch(stage_ + x_slot_, x_, left_ > int(Block::Lane() % 2 * 8));
@@ -88,7 +90,7 @@ class Ring {
     }
     cuda::ptx::CommitFetches();
     stage_ += kStageBytes;
-    if (stage_ == first_ + kStages * kStageBytes) stage_ = first_;
+    if (stage_ == first_ + plan_.stages * kStageBytes) stage_ = first_;
   }
 
   const ProductPlan& plan_;
