@@ -69,6 +69,10 @@ concept CanWait = requires(uint32_t spins) {
   { B::Now() } -> std::same_as<uint64_t>;    // In nanoseconds.
   { B::Spin(spins) } -> std::same_as<bool>;  // A turn of a wait. False when the clock is due,
   { +B::kSpins } -> std::same_as<uint32_t>;  // which is once in so many turns.
+  // With `kWaitsWhole`, whether all voted true of the lanes that happen to be here together, and
+  // otherwise this lane's vote. It waits for no other lane.
+  { +B::kWaitsWhole } -> std::same_as<int>;
+  { B::AllHere(true) } -> std::same_as<bool>;
 };
 
 template <class B>

@@ -44,7 +44,7 @@ class Exchange {
         status_(Block::LoadSinceLaunch(&peers.control->state) == peers.generation ? kWell
                                                                                   : kFailed) {
     if (Block::Index() != 0) return;
-    ForEachPeer([&](int peer) {
+    ForEachPeer<false>([&](int peer) {
       uint64_t* entry = &peers.header(peer)->greetings[epoch_ % 2][peers.rank];
       if (ok()) Block::Store(entry, Greeting(epoch_, peers.call));
     });
@@ -64,20 +64,23 @@ class Exchange {
   JX_DEVICE bool ok() const { return status_ == kWell; }
 
   // Spins on `ready`, which reads local memory, until it is true or the group fails.
+  // With `Block::kWaitsWhole`, lanes leave a short wait together, and all should enter it.
   template <class Ready>
   JX_DEVICE bool Wait(int awaited, Ready ready) {
     if (!ok()) return false;
     uint64_t since = 0;
     JX_NO_UNROLL
-    for (uint32_t spins = 1; !ready(); spins++) {
+    for (uint32_t spins = 1;; spins++) {
+      const bool done = ready();
+      if (Block::AllHere(done)) return true;
       if (Block::Spin(spins)) [[likely]]
         continue;
+      if (done) return true;
       if (!since) since = Block::Now();
       if (!IsHopeless<Block>(peers_, epoch_, spins / Block::kSpins, since)) continue;
       status_ = GiveUp<Block>(peers_) ? awaited : kFailed;
       return false;
     }
-    return true;
   }
 
   // Words: the data is its own flag, so no word of `value` may be `kEmptyWord`.
@@ -137,7 +140,7 @@ class Exchange {
     const bool first = !agreed_;
     agreed_ = true;
     if (first) {
-      ForEachPeer([&](int peer) {
+      ForEachPeer<Block::kWaitsWhole>([&](int peer) {
         const uint64_t* entry = &peers_.header()->greetings[epoch_ % 2][peer];
         // What a failed peer left here may be meant for a call that this rank skipped.
         Wait(peer, [&] {
@@ -164,12 +167,15 @@ class Exchange {
   }
 
   // On the block's last threads, so that a kernel can give greetings a warp with nothing else to
-  // do.
-  template <class Body>
+  // do. With `kWholeWarp`, the other lanes of that warp repeat a peer.
+  template <bool kWholeWarp, class Body>
   JX_DEVICE void ForEachPeer(Body body) {
     if constexpr (Block::kLanes >= kMaxRanks) {
       const int peer = Block::Threads() - 1 - Block::Thread();
-      if (peer < peers_.size && peer != peers_.rank) body(peer);
+      const bool has_own = peer < peers_.size && peer != peers_.rank;
+      if (kWholeWarp ? peer < Block::kLanes && peers_.size > 1 : has_own) {
+        body(has_own ? peer : peers_.rank == 0);
+      }
     } else {
       for (int peer = 0; peer < peers_.size; peer++) {
         if (peer != peers_.rank) body(peer);

@@ -24,6 +24,8 @@ struct Block {
 
   static void Sync() {}
   static bool All(bool vote) { return vote; }
+  static constexpr bool kWaitsWhole = false;
+  static bool AllHere(bool vote) { return vote; }
   template <class T, class Combine>
   static T WarpReduce(T value, Combine) {
     return value;

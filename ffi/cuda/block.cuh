@@ -116,6 +116,8 @@ struct Block {
 
   static JX_DEVICE uint64_t Now() { return ptx::Nanoseconds(); }
   static JX_DEVICE bool Spin(uint32_t spins) { return spins % kSpins != 0; }
+  static constexpr bool kWaitsWhole = false;
+  static JX_DEVICE bool AllHere(bool vote) { return vote; }
 
   template <class Format>
   using Number = cuda::Number<Format>;

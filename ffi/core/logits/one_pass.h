@@ -200,8 +200,8 @@ struct OnePass {
       JX_UNROLL
       for (int first = 0; first < kWidestSweep; first += Clerk::kLanes) {
         const int lane = first + Clerk::Lane();
-        auto wanted = [&](int i) { return lane + i / kLength * parts.width < count; };
-        if (lane < parts.width) body(lane, wanted);
+        const int left = lane < parts.width ? count - lane : 0;
+        body(lane, [&](int i) { return i / kLength * parts.width < left; });
       }
     };
     exchange.Agree();  // The greetings are read while the posts are on their way.

@@ -64,8 +64,9 @@ class Team {
     JX_NO_UNROLL
     for (int at = Block::Thread(); at < members() * length; at += Block::Threads()) {
       const int member = at / length, i = at % length;
-      if (member != me())
-        exchange_.Post(RankOf(member), Slot(BlockOf(member), me(), i), message(i));
+      if (member == me()) continue;
+      const int rank = RankOf(member);
+      exchange_.Post(rank, Slot(BlockOf(member, rank), me(), i), message(i));
     }
   }
 
@@ -104,18 +105,18 @@ class Team {
     for (Vector& part : own.of) part = Postable(part);
     StartRound(kLength);
     auto is_other = [&](int member) { return member < members() && member != me(); };
+    int ranks[N];
     for (int i = 0, member = Block::Lane(); i < N; i++, member += Block::kLanes) {
+      ranks[i] = RankOf(member);
       if (!is_other(member)) continue;
-      const size_t slot = Slot(BlockOf(member), me(), 0);
+      const size_t slot = Slot(BlockOf(member, ranks[i]), me(), 0);
       JX_UNROLL
-      for (int at = 0; at < kLength; at++) exchange_.Post(RankOf(member), slot + at, own.of[at]);
+      for (int at = 0; at < kLength; at++) exchange_.Post(ranks[i], slot + at, own.of[at]);
     }
     for (int i = 0, member = Block::Lane(); i < N; i++, member += Block::kLanes) {
       Parts taken = own;
-      if (is_other(member)) {
-        exchange_.TakeAll(taken.of, RankOf(member), Slot(Block::Index(), member, 0), 1,
-                          [](int) { return true; });
-      }
+      exchange_.TakeAll(taken.of, ranks[i], Slot(Block::Index(), member, 0), 1,
+                        [&](int) { return is_other(member); });
       all[i] = BitCast<T>(taken);
     }
     Agree();
@@ -134,8 +135,8 @@ class Team {
     }
   }
 
-  JX_DEVICE int BlockOf(int member) const {
-    return Block::Index() - twin_ + member - RankOf(member) * twins();
+  JX_DEVICE int BlockOf(int member, int rank) const {
+    return Block::Index() - twin_ + member - rank * twins();
   }
   JX_DEVICE int RankOf(int member) const {
     return ranks() == 1 ? 0 : twins() == 1 ? member : uint32_t(member) / twins();

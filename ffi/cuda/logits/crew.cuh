@@ -25,6 +25,10 @@ struct LastWarp : Block {
   static JX_DEVICE T Reduce(T value, Combine combine) {
     return Sync(), WarpReduce(value, combine);
   }
+  // A warp that is split by a wait stays so until a barrier of the block, and its shuffles are then
+  // several times as slow.
+  static constexpr bool kWaitsWhole = true;
+  static JX_DEVICE bool AllHere(bool vote) { return __all_sync(__activemask(), vote); }
 };
 
 struct Crew {
