@@ -7,8 +7,8 @@ docs/jit.md has the command for the split GPU.
 
 Weights are random bf16. "stock" is the model under jax.jit. On the split GPU its lookup and its
 argmax are psums, in place of XLA's all-gathers. "psum" is the same step in a shard_map, and
-"by hand" that one with our ops after XLA's products, which jx.jit fuses too. Where XLA's all-reduce
-cannot run, leave out "stock" and "psum".
+"by hand" that one with our ops after XLA's products. "products" fuses those too, as jx.jit does.
+Where XLA's all-reduce cannot run, leave out "stock" and "psum".
 
 "s to compile" is from the function to the executable. Unless --serial is given, the programs
 compile side by side. Dispatch is the host's time for a call with 300 arguments, against jax.jit of
@@ -35,7 +35,7 @@ from traces import keep_graphs_while_tracing, trace_each
 
 import jax_ext as jx
 
-RIVALS = ["by hand", "psum", "stock"]
+RIVALS = ["products", "by hand", "psum", "stock"]
 
 
 def filled(shapes, position):
@@ -95,6 +95,7 @@ def parse_arguments():
     parser.add_argument("--tiny", action="store_true", help="narrow layers, for CPU devices")
     parser.add_argument("--serial", action="store_true", help="compile one program at a time")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
+    parser.add_argument("--kernels", type=int, default=0, help="list this many of the slowest")
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()
 
@@ -153,6 +154,8 @@ def main():
     traces = trace_each(runs.values(), mesh.size, WAITING_KERNELS)
     for case, trace in zip(cases, traces, strict=True):
         rows[case] |= {"kernels": round(trace.total("launches")), "graphs": round(trace.graphs)}
+        if options.kernels:
+            print(*case, f"\n{table(trace.kernels[: options.kernels])}\n", flush=True)
     for (batch, _), row in rows.items():
         for name, column in (
             ("time / jx.jit's", "ms a token"),

@@ -71,17 +71,20 @@ def attention(y, w, cache, position):
     scores = jnp.einsum("bhgd,bthd->bhgt", rotate(q, position), keys).astype(jnp.float32)
     shares = jax.nn.softmax(scores / head_dim**0.5, where=jnp.arange(context) <= position)
     mixed = jnp.einsum("bhgt,bthd->bhgd", shares.astype(y.dtype), values)
-    return mixed.reshape(batch, -1) @ w["o"], (keys, values)
+    return mixed.reshape(batch, -1), (keys, values)
 
 
-def forward(sum_and_norm, x, weights, cache, position):
-    """`sum_and_norm(x, gain, residual)` gives the normalised rows and the new residual."""
+def forward(sum_and_norm, x, weights, cache, position, product=operator.matmul):
+    """`sum_and_norm(x, gain, residual)` gives the normalised rows and the new residual.
+
+    Its `x` is the lookup's, or what `product` makes of the factors of a row-parallel product.
+    """
     residual, new_cache = None, []
     for w, old in zip(weights["layers"], cache, strict=True):
         y, residual = sum_and_norm(x, w["attention_gain"], residual)
         x, new = attention(y, w, old, position)
-        y, residual = sum_and_norm(x, w["mlp_gain"], residual)
-        x = (jax.nn.silu(y @ w["gate"]) * (y @ w["up"])) @ w["down"]
+        y, residual = sum_and_norm(product(x, w["o"]), w["mlp_gain"], residual)
+        x = product(jax.nn.silu(y @ w["gate"]) * (y @ w["up"]), w["down"])
         new_cache.append(new)
     return sum_and_norm(x, weights["gain"], residual)[0] @ weights["head"], new_cache
 
@@ -122,10 +125,15 @@ def argmax_by_psum(mesh, logits, axis):
     return jax.shard_map(best_by_psum, mesh=mesh, in_specs=COLUMNS, out_specs=P())(logits)
 
 
-def rank_step(sum_and_norm, best, weights, state):
+def our_norm(ws, x, gain, residual):
+    op, factors = (jx.matmul_all_reduce_norm, x) if type(x) is tuple else (jx.all_reduce_norm, [x])
+    return op(*factors, gain, ws, residual=residual, eps=EPS)
+
+
+def rank_step(sum_and_norm, best, product, weights, state):
     cache, tokens, position = state
     x = own_rows(weights["table"], tokens)
-    logits, cache = forward(sum_and_norm, x, weights, cache, position)
+    logits, cache = forward(sum_and_norm, x, weights, cache, position, product)
     return cache, best(logits), position
 
 
@@ -138,12 +146,12 @@ def jitted(variant, ws, mesh, shapes, *, can_gather=True):
         sums = {} if can_gather else {"lookup": lookup_by_psum, "argmax": argmax_by_psum}
         sums = {name: functools.partial(function, mesh) for name, function in sums.items()}
         return jax.jit(functools.partial(plain_step, **sums), **options)
+    ours = functools.partial(our_norm, ws), lambda logits: jx.top_k(logits, 1, ws).ids[:, 0]
+    psums = lambda x, *others: add_and_norm(lax.psum(x, "tp"), *others), best_by_psum
     exchanges = {
-        "psum": (lambda x, *others: add_and_norm(lax.psum(x, "tp"), *others), best_by_psum),
-        "by hand": (
-            lambda x, gain, residual: jx.all_reduce_norm(x, gain, ws, residual=residual, eps=EPS),
-            lambda logits: jx.top_k(logits, 1, ws).ids[:, 0],
-        ),
+        "psum": (*psums, operator.matmul),
+        "by hand": (*ours, operator.matmul),
+        "products": (*ours, lambda *factors: factors),
     }
     specs = jax.tree.map(lambda x: x.sharding.spec, shapes)
     step = functools.partial(rank_step, *exchanges[variant])

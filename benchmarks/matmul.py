@@ -6,6 +6,7 @@
 "fused" is matmul_all_reduce_norm. "apart" is XLA's product and all_reduce_norm, and "flashinfer" is
 XLA's product and the faster of FlashInfer's two kernels. A shape is the whole K by the columns.
 "reading %" is the time that the weights take at the rate of a long sum, as a share of the call's.
+--always takes the fused kernel even where it is thought slower, to test that choice.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from jax_ext._all_reduce import product
 
 # Attention's and the MLP's last products, of Llama-3-8B and of Llama-3-70B.
 SHAPES = ["4096x4096", "14336x4096", "8192x8192", "28672x8192"]
@@ -118,12 +120,15 @@ def parse_arguments():
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 8, 16])
     parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="KxN")
     parser.add_argument("--rivals", nargs="*", choices=["flashinfer"], default=["flashinfer"])
+    parser.add_argument("--always", action="store_true")
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()
 
 
 def main():
     options = parse_arguments()
+    if options.always:
+        product._is_faster = lambda depth, columns: True
     mesh = Mesh(jax.devices()[: options.ranks], ("tp",))
     sizes = [(t, *map(int, shape.split("x"))) for shape in options.shapes for t in options.tokens]
     shapes = {size: Shape(mesh.size, size[0], size[2]) for size in sizes}
