@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
@@ -21,9 +22,10 @@ from jax_ext._setup.group import Group
 from jax_ext._spec.modes import default_modes
 
 _HOPPER = 90
-# Bytes a microsecond that the GPU reads, and that one multiprocessor can.
-_GPU_RATE, _MULTIPROCESSOR_RATE = 4e6, 6e4
-_TILE_COLUMNS, _SAVED_MICROSECONDS = 64, 2
+# By columns: the nanoseconds that we lose to XLA for each row of weights. docs/matmul.md has the
+# measurements.
+_LOSSES = {0: 1.75, 1024: 1.16, 2048: 0.70, 4096: 0.26, 8192: 0}
+_SAVED_NANOSECONDS = 2000
 
 
 def _has_kernel(device: JaxDevice) -> bool:
@@ -35,8 +37,8 @@ def _has_kernel(device: JaxDevice) -> bool:
 
 def _is_faster(depth: int, columns: int) -> bool:
     """One multiprocessor reads a whole tile, so a deep and narrow product leaves the GPU idle."""
-    lost = 2 * depth * (_TILE_COLUMNS / _MULTIPROCESSOR_RATE - columns / _GPU_RATE)
-    return lost < _SAVED_MICROSECONDS
+    loss = float(np.interp(columns, list(_LOSSES), list(_LOSSES.values())))
+    return depth * loss < _SAVED_NANOSECONDS
 
 
 def is_fused(group: Group, rows: int, depth: int, columns: int, dtype: Any) -> bool:

@@ -113,8 +113,9 @@ def test_a_product_is_never_cut_into_pieces_that_each_read_the_weights():
 def test_a_deep_and_narrow_product_is_left_to_xla(monkeypatch):
     monkeypatch.undo()
     group = ranks_of(2).ws._group
-    assert product.is_fused(group, 1, 14336, 4096, BF16)
-    assert not product.is_fused(group, 1, 14336, 1024, BF16)
+    faster = [(1024, 1024), (1024, 4096), (3584, 4096), (7168, 4096), (14336, 8192)]
+    slower = [(4096, 1024), (4096, 2048), (16384, 2048), (14336, 4096)]
+    assert [s for s in faster + slower if product.is_fused(group, 16, *s, BF16)] == faster
 
 
 @pytest.mark.parametrize(
