@@ -108,6 +108,21 @@ def test_top_p_is_exact_where_bounds_on_the_mass_decide(ranks, size, vocab):
     np.testing.assert_array_equal(got, want.token)
 
 
+def test_top_p_counts_a_long_tail_of_tiny_weights(ranks):
+    """Each is under half a unit in the last place of the mass before it."""
+    group, weights = ranks(1), np.full(1 << 19, 5.5e-8)
+    weights[:2] = 1, 0.5
+    top_p = 1.001 / weights.sum()  # The second token is just inside the nucleus.
+
+    def draw(x, keys):
+        return jx.sample(x, keys, group.ws, top_p=top_p).token
+
+    logits, keys = np.tile(np.log(weights, dtype=np.float32), (12, 1)), keys_for(12)
+    want = np.argmax(logits[:, :2] + jax.jit(gumbel, static_argnums=1)(keys, 2), axis=1)
+    assert set(want.tolist()) == {0, 1}
+    np.testing.assert_array_equal(group.program(draw)(logits, keys), want)
+
+
 def test_bad_and_extreme_rows(ranks):
     logits, temperature = mixed_logits(60, 3000), np.ones(60, np.float32)
     logits[0, -1], logits[1, 0], logits[2], temperature[3:5] = (

@@ -75,10 +75,13 @@ struct NucleusPart {
       JX_UNROLL
       for (int i = 0; i < tile.kSize; i++) weights[i] = weight_of(fminf(tile.logits[i], kLargest));
       auto total = [&](float before, auto counts) {
-        float sums[4] = {before * weight_of(shift)};
+        // A lone lane has a whole part's weights, and would lose small ones beside a long sum.
+        constexpr bool kAddsLast = Block::kLanes == 1;
+        float sums[4] = {kAddsLast ? 0 : before * weight_of(shift)};
         JX_UNROLL
         for (int i = 0; i < tile.kSize; i++) sums[i % 4] += counts(weights[i]) ? weights[i] : -0.0f;
-        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        return kAddsLast ? sum + before * weight_of(shift) : sum;
       };
       mass = total(mass, [](float) { return true; });
       if (first) {
