@@ -36,7 +36,8 @@ def main():
         for dtype, kib in itertools.product(options.dtypes, options.kib):
             length = mesh.size * (kib << 10) // jnp.dtype(dtype).itemsize
             x = jnp.zeros(length, dtype, device=NamedSharding(mesh, P("tp")))
-            timers = [timer(mesh, op, x, min(64, max(2, 8192 // kib))) for op in ops]
+            # A run's new buffers cost page faults, which a short chain would mostly be timing.
+            timers = [timer(mesh, op, x, min(64, max(16, 8192 // kib))) for op in ops]
             # They take turns, and the best of three rounds counts: other programs share the cores.
             ours, theirs = map(min, zip(*([t() for t in timers] for _ in range(3)), strict=True))
             times = {"all_reduce us": ours, "psum us": theirs, "times as long": ours / theirs}

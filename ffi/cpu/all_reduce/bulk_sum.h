@@ -5,29 +5,11 @@
 // sum. A room's flag is the slot of the same number.
 #pragma once
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include "core/all_reduce/arguments.h"
 #include "core/exchange.h"
 #include "cpu/block.h"
 
 namespace jx::cpu {
-
-// To an aligned place that another core last read. A plain store would first take each line from
-// that core's cache, which between a processor's dies is slower than going through memory.
-inline void CopyPastCache(std::byte* to, const std::byte* from, size_t bytes) {
-  size_t done = 0;
-#ifdef __SSE2__
-  for (; done + sizeof(__m128i) <= bytes; done += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
-  }
-  _mm_sfence();  // A release does not order those.
-#endif
-  memcpy(to + done, from + done, bytes - done);
-}
 
 template <NumberLike T>
 class BulkSum {
@@ -77,33 +59,38 @@ class BulkSum {
   }
 
   void Send(int peer, int room, const std::byte* from, size_t bytes) {
-    // Among more ranks, which may share cores, the cache is the quicker way.
-    const bool is_far = exchange_.size() == 2 && bytes > kMostInOneShot;
-    if (exchange_.ok())
-      is_far ? CopyPastCache(Room(peer, room), from, bytes)
-             : void(memcpy(Room(peer, room), from, bytes));
+    if (exchange_.ok()) memcpy(Room(peer, room), from, bytes);
     exchange_.Signal(peer, room);
   }
 
   // In rank order, rounded once. A word's elements are kept apart, so that none changes its lane.
   void Add(size_t at, int words) {
     const int rank = exchange_.rank();
+    auto part_of = [&](int sender) {
+      const std::byte* start = sender == rank ? a_.x + Start(rank) : Room(rank, sender);
+      return [part = reinterpret_cast<const AnyWord*>(start + at)](int i, int j) {
+        return T::Widen(part[i] >> 16 * j);
+      };
+    };
+    auto store = [sum = reinterpret_cast<AnyWord*>(a_.sum + Start(rank) + at), words](auto total) {
+      for (int i = 0; i < words; i++) {
+        const float word[] = {total(i, 0), total(i, T::kPerWord - 1)};
+        sum[i] = T::Narrow(word);
+      }
+    };
+    if (exchange_.size() == 2) {
+      return store([a = part_of(0), b = part_of(1)](int i, int j) { return a(i, j) + b(i, j); });
+    }
     float totals[T::kPerWord][kBatchBytes / sizeof(AnyWord)];
     for (int sender = 0; sender < exchange_.size(); sender++) {
-      const std::byte* start = sender == rank ? a_.x + Start(rank) : Room(rank, sender);
-      const auto* part = reinterpret_cast<const AnyWord*>(start + at);
+      const auto term = part_of(sender);
       for (int i = 0; i < words; i++) {
         for (int j = 0; j < T::kPerWord; j++) {
-          const float term = T::Widen(part[i] >> 16 * j);
-          totals[j][i] = sender ? totals[j][i] + term : term;
+          totals[j][i] = sender ? totals[j][i] + term(i, j) : term(i, j);
         }
       }
     }
-    auto* sum = reinterpret_cast<AnyWord*>(a_.sum + Start(rank) + at);
-    for (int i = 0; i < words; i++) {
-      const float word[] = {totals[0][i], totals[T::kPerWord - 1][i]};
-      sum[i] = T::Narrow(word);
-    }
+    store([&](int i, int j) { return totals[j][i]; });
   }
 
   Exchange<Block>& exchange_;
