@@ -35,8 +35,8 @@ def _meet(module: Any, local: int, devices: int) -> None:
     """Keeps each device from launching until all have built their CUDA graphs.
 
     Building one can wait for a kernel on another device, which may be waiting for that very graph.
-    XLA builds all of a program's graphs before it runs any part. It schedules a call that has no
-    operand and no user first, so this one splits no graph.
+    XLA builds a program's graphs before it runs any part, but for a loop's on its first run. It
+    schedules a call that has no operand and no user first, so this one splits no graph.
     """
     main: Any = ir.SymbolTable(module.operation)["main"]
     with ir.InsertionPoint.at_block_begin(main.entry_block):
