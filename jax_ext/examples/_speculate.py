@@ -31,11 +31,12 @@ LONGEST_MATCH = 3
 
 def look_up(text: Sequence[int], length: int) -> list[int]:
     """What followed the text's last few tokens when they last occurred, if they ever did."""
-    for size in range(min(LONGEST_MATCH, len(text) - 1), 0, -1):
-        earlier = np.lib.stride_tricks.sliding_window_view(text[:-1], size)
-        if len(starts := np.flatnonzero((earlier == text[-size:]).all(axis=1))):
+    tokens = np.asarray(text)
+    for size in range(min(LONGEST_MATCH, len(tokens) - 1), 0, -1):
+        earlier = np.lib.stride_tricks.sliding_window_view(tokens[:-1], size)
+        if len(starts := np.flatnonzero((earlier == tokens[-size:]).all(axis=1))):
             # A match near the end is taken for a loop, and goes round again.
-            return [int(token) for token in np.resize(text[starts[-1] + size :], length)]
+            return [int(token) for token in np.resize(tokens[starts[-1] + size :], length)]
     return []
 
 
