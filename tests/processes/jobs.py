@@ -8,6 +8,7 @@ A function travels as source, so it sees its module's names and its arguments, b
 Arguments and results are pickled. What must last from one function to the next goes into `state`.
 """
 
+import atexit
 import contextlib
 import functools
 import inspect
@@ -181,8 +182,12 @@ def nccl_environment(index):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
+    """The port stays bound, or Linux could give it away before a child listens on it."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # As the child's server does.
+    holder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 # The rest runs in the children.
