@@ -4,8 +4,8 @@ python benchmarks/kv.py [bandwidth] [copy_pages] [scaling] [entries] [eviction] 
 
 The cache is Llama-3-70B's: 80 layers of K and V, 8 heads of 128, pages of 16 tokens, bfloat16.
 Bandwidth and scaling need 4 devices, and keep the two sides apart if there are 8. The link takes
-32 GB in all, and the largest pools 54 GB. "cache to cache %" sets a send and its receive together
-against the quicker side's one copy.
+8 GB on each device that holds it, and the largest pools 54 GB in all. "cache to cache %" sets a
+send and its receive together against the quicker side's one copy.
 """
 
 import argparse
@@ -41,7 +41,8 @@ def pair(options, source, target, **both):
 def one_way_times(source, target, tokens, mode="put", padding=1):
     """Microseconds for a send and for a receive, each timed alone, and the wrong elements."""
     pages = [side.shuffled_pages(tokens, padding) for side in (source, target)]
-    requests = REQUESTS if tokens > 1024 else 384
+    holders = (target if mode == "put" else source).mesh.size
+    requests = REQUESTS * holders // 4 if tokens > 1024 else 384
     capacity = requests * tokens // source.page_size
     with jx.KVLink(source.layout, target.layout, capacity=capacity, mode=mode, timeout=5) as link:
         send = source, lambda arrays, i: jx.send_kv(arrays, pages[0], link, request=i)
