@@ -112,7 +112,7 @@ def times_of(steps, calls, status_shape=()):
     counts = calls // 3, calls
     programs = compile_all(_loop(*step, count, status_shape) for count in counts for step in steps)
     caches = [cache for cache, _ in steps] * 2
-    samples = [list(map(_time, programs, caches)) for _ in range(7)][2:]
+    samples = [list(map(_time, programs, caches)) for _ in range(23)][2:]
     few, many = np.median(samples, axis=0).reshape(2, -1)
     return (many - few) / (counts[1] - counts[0])
 
