@@ -81,6 +81,19 @@ def test_one_page_to_thousands_on_one_device_without_shard_map():
     assert_same_bits(cache["k"], host)
 
 
+@pytest.mark.slow
+def test_more_steps_in_a_launch_than_an_int32_counts():
+    # A page of 31 bytes takes 31 steps, and a launch takes 256 leaves.
+    sources, targets = np.arange(272_000) % 7, np.arange(272_000) + 7
+    pages = np.random.default_rng(0).integers(1, 256, (256, 7, 31), np.uint8)
+    cache = [jnp.pad(own, ((0, len(targets)), (0, 0))) for own in pages]
+    copy = jax.jit(lambda *args: jx.copy_pages(*args, dims="page x"), donate_argnums=0)
+    cache, status = copy(cache, sources, targets)
+    assert status == Status.OK
+    for leaf, own in zip(cache, pages, strict=True):
+        assert_same_bits(leaf[7:], own[sources])
+
+
 def test_the_pool_is_not_copied():
     side = Side(2, page=4096)
     compiled = copier(side).lower(side.cache, ints(0), ints(1)).compile()

@@ -30,6 +30,7 @@ def squares(*dims):
 
 
 REAL = {"head": 8, "dim": 128, "token": 16}
+LONG = {"leaves": [(DIMS, FP8), (DIMS, BF16)], "head": 1, "token": 1, "dim": 1_800_001}
 CASES = {
     "4 to 4": (4, REAL, 4, REAL),
     "2 to 4, heads first": (2, REAL, 4, REAL | leaves(*["head page token dim"] * 2)),
@@ -56,6 +57,7 @@ CASES = {
     "a rank with nothing": (2, {"heads": [-1, 0]}, 3, {"heads": [0, -1, 0]}),
     "some of the heads": (2, {}, 2, {"heads": [3, 1]}),
     "more leaves than one launch takes": (1, leaves(*[DIMS] * 400), 1, leaves(*[DIMS] * 400)),
+    "two launches, so long that warps claim their work": (1, LONG, 1, LONG),
     "more routes than one launch takes": (1, {"head": 70}, 2, {"heads": list(range(69, -1, -1))}),
 }
 

@@ -31,6 +31,18 @@ struct Divisor {
     index = (uint32_t(uint64_t(index) * magic >> 32) + index) >> shift;
     return whole - index * value;
   }
+
+  struct Division {
+    uint32_t quotient, remainder;
+  };
+
+  // Of any number whose quotient fits.
+  JX_HOST_DEVICE Division Divide(uint64_t number) const {
+    if (number > INT32_MAX) return {uint32_t(number / value), uint32_t(number % value)};
+    uint32_t quotient = number;
+    const uint32_t remainder = Remainder(quotient);
+    return {quotient, remainder};
+  }
 };
 
 struct Loop {

@@ -3,7 +3,7 @@
 //   Context, and kLongRun for `Schedule`
 //   Run<Phase>(context, transfer)     Phase::Run on one block
 //   Pair(context, pairing)            PairPages on one block
-//   Copy(context, move, max_pieces)
+//   Copy(context, move, max_pieces, claims), where `claims` is the work's, or null
 //   Break(context, entries)           BreakAll on one block
 #pragma once
 
@@ -25,7 +25,9 @@ class Ops {
     const Transfer transfer = ReadTransfer(call, context);
     const auto moves = Schedule(call, context, transfer.work, kInBuffer, Kernels::kLongRun);
     Kernels::template Run<Open>(context, transfer);
-    for (const Move& move : moves) Kernels::Copy(context, move, transfer.max_pieces);
+    for (const Move& move : moves) {
+      Kernels::Copy(context, move, transfer.max_pieces, &transfer.work->claims);
+    }
     Kernels::template Run<Close>(context, transfer);
   }
 
@@ -44,7 +46,8 @@ class Ops {
   static void RunCopyPages(const Call& call, const Context& context) {
     const Buffer work = call[in::work];
     for (const Move& move : Schedule(call, context, work.as<Work>(), {}, Kernels::kLongRun)) {
-      Kernels::Copy(context, move, Work::PiecesIn(work.nbytes()));
+      // The work is an operand, which other calls may be reading, so it takes no claims.
+      Kernels::Copy(context, move, Work::PiecesIn(work.nbytes()), nullptr);
     }
   }
 

@@ -25,8 +25,9 @@ struct alignas(16) Piece {
 
 // Followed in memory by the pieces.
 struct alignas(16) Work {
-  Status status;  // Of a link's call: kOk if any of its entries is.
-  int32_t count;  // Of pieces: 0 unless the status is kOk.
+  Status status;    // Of a link's call: kOk if any of its entries is.
+  int32_t count;    // Of pieces: 0 unless the status is kOk.
+  uint32_t claims;  // For a copy's warps to share it out. It is 0 between launches.
 
   static size_t Bytes(size_t pieces) { return sizeof(Work) + pieces * sizeof(Piece); }
   static size_t PiecesIn(size_t nbytes) { return (nbytes - sizeof(Work)) / sizeof(Piece); }

@@ -37,7 +37,7 @@ struct Kernels {
 
   static void Pair(const Context&, const kv::Pairing& pairing) { kv::PairPages<KvBlock>(pairing); }
 
-  static void Copy(const Context&, const kv::Move& move, int64_t) {
+  static void Copy(const Context&, const kv::Move& move, int64_t, uint32_t*) {
     if (move.width >= kLongRun) {
       return ForEachStep(move, [&](const kv::Step& step) {
         memcpy(step.start[kv::kTarget], step.start[kv::kSource], move.width);

@@ -6,6 +6,6 @@
 namespace jx::cuda {
 
 // The number of pieces is known only on the device. `max_pieces` bounds the grid.
-void LaunchCopy(const Context& context, const kv::Move& move, int64_t max_pieces);
+void LaunchCopy(const Context& context, const kv::Move& move, int64_t max_pieces, uint32_t* claims);
 
 }  // namespace jx::cuda
