@@ -1,6 +1,7 @@
 """Records what Transformers' logits processors do, for test_recipes.py. It needs torch, not jax.
 
-PYTHONPATH=tests python tests/logits/record_transformers.py > tests/logits/transformers.json
+PYTHONPATH=tests/support python tests/logits/record_transformers.py \\
+    > tests/logits/transformers.json
 """
 
 import itertools

@@ -16,7 +16,7 @@ GOLDEN = json.loads((TESTS / "examples" / "smollm2_greedy.json").read_text())
 def test_the_golden_tokens():
     from sharded_smollm2 import SmolLM2
 
-    assert "jax_ext" not in (TESTS / "sharded_smollm2.py").read_text()
+    assert "jax_ext" not in (TESTS / "support" / "sharded_smollm2.py").read_text()
     mesh = mesh_of(3)
     model = SmolLM2(GOLDEN[0]["model"], mesh)
     step = jx.jit(model.step, workspace(mesh), donate_argnames="cache")

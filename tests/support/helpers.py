@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 ROOT = TESTS.parent
 
 
@@ -78,7 +79,8 @@ def child_environment(**changes):
     A change of None removes the variable.
     """
     package = Path(importlib.util.find_spec("jax_ext").origin).parent
-    path = [str(TESTS), str(package.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    folders = map(str, (SUPPORT, TESTS, package.parent))
+    path = [*folders, *filter(None, [os.environ.get("PYTHONPATH")])]
     merged = os.environ | {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"} | changes
     return {name: str(value) for name, value in merged.items() if value is not None}
 
