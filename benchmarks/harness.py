@@ -1,6 +1,6 @@
 """What the benchmark scripts share: timing, reports, and building other projects' kernels.
 
-`python benchmarks/harness.py benchmarks/peers/*.cu` builds ahead of time, with no GPU.
+`python -m benchmarks.harness benchmarks/peers/*.cu` builds ahead of time, with no GPU.
 """
 
 import ctypes

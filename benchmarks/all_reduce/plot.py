@@ -1,6 +1,6 @@
-"""Plots the JSON files of benchmarks/all_reduce.py, one column for each.
+"""Plots the JSON files of benchmarks/all_reduce/norm.py, one column for each.
 
-python benchmarks/plot_all_reduce.py w2.json w4.json w8.json --output docs/all_reduce.png
+python -m benchmarks.all_reduce.plot w2.json w4.json w8.json --output docs/all_reduce.png
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """A row-parallel product, its all-reduce, residual and RMSNorm in bf16, on weights not in cache.
 
-    python benchmarks/matmul.py --json matmul.json
-    tests/split_gpu/split-gpu 4 python benchmarks/matmul.py --shapes 4096x4096 --tokens 1 16
+    python -m benchmarks.matmul.matmul --json matmul.json
+    tests/split_gpu/split-gpu 4 python -m benchmarks.matmul.matmul --shapes 4096x4096 --tokens 1 16
 
 "fused" is matmul_all_reduce_norm. "apart" is XLA's product and all_reduce_norm, and "flashinfer" is
 XLA's product and the faster of FlashInfer's two kernels. A shape is the whole K by the columns.
@@ -17,13 +17,13 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from all_reduce_contenders import CONTENDERS, Shape, supports
-from harness import chain, compile_all, microseconds, report, table
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from benchmarks.all_reduce.contenders import CONTENDERS, Shape, supports
+from benchmarks.harness import chain, compile_all, microseconds, report, table
 from jax_ext._all_reduce import product
 
 # Attention's and the MLP's last products, of Llama-3-8B and of Llama-3-70B.

@@ -1,8 +1,8 @@
 """One request from cache to cache, beside gather, `device_put` and scatter.
 
-python benchmarks/kv_latency.py [--ranks N] [--pages N ...] [--json FILE]
+python -m benchmarks.kv.latency [--ranks N] [--pages N ...] [--json FILE]
 
-The cache is that of benchmarks/kv.py, and each side has devices of its own. A method is timed from
+The cache is that of benchmarks/kv/transfer.py, and each side has devices of its own. A method is timed from
 the first call on the host until the target's cache is ready. Page lists are on the devices.
 """
 
@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import report
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from kv_caches import Cache
 
 import jax_ext as jx
+from benchmarks.harness import report
+from benchmarks.kv.caches import Cache
 
 TRIPS = 256
 

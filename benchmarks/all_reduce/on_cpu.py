@@ -1,6 +1,6 @@
 """all_reduce beside lax.psum on CPU devices, in each dtype.
 
-JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=2 python benchmarks/sum_on_cpu.py
+JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=2 python -m benchmarks.all_reduce.on_cpu
 """
 
 import argparse
@@ -9,11 +9,11 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-from harness import chain, microseconds, report
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from benchmarks.harness import chain, microseconds, report
 
 
 def timer(mesh, op, x, calls):

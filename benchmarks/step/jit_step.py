@@ -1,7 +1,7 @@
 """A Llama-3-8B-shaped greedy step in plain JAX: under jax.jit, under jx.jit, and fused by hand.
 
-    python benchmarks/jit_step.py --json jit.json
-    JAX_NUM_CPU_DEVICES=4 python benchmarks/jit_step.py --tiny --serial --batch 1
+    python -m benchmarks.step.jit_step --json jit.json
+    JAX_NUM_CPU_DEVICES=4 python -m benchmarks.step.jit_step --tiny --serial --batch 1
 
 docs/jit.md has the command for the split GPU.
 
@@ -26,14 +26,14 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-from decode_step import WAITING_KERNELS
-from harness import is_split_gpu, microseconds, report, table
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jit_step_models import TINY, Shape, arguments, jitted
-from traces import keep_graphs_while_tracing, trace_each
 
 import jax_ext as jx
+from benchmarks.harness import is_split_gpu, microseconds, report, table
+from benchmarks.step.decode_step import WAITING_KERNELS
+from benchmarks.step.jit_step_models import TINY, Shape, arguments, jitted
+from benchmarks.traces import keep_graphs_while_tracing, trace_each
 
 RIVALS = ["products", "by hand", "psum", "stock"]
 

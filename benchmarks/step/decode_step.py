@@ -1,8 +1,8 @@
 """A whole decode step of a Llama-3-8B-shaped model, with random bf16 weights and top-p sampling.
 
-    python benchmarks/decode_step.py --json decode.json
+    python -m benchmarks.step.decode_step --json decode.json
     tests/split_gpu/split-gpu 4 benchmarks/xla_kernels/with-xla-kernels \\
-        python benchmarks/decode_step.py --kernels 12
+        python -m benchmarks.step.decode_step --kernels 12
 
 "stock" is JAX alone: lax.psum, a plain norm, a gather and a plain sampler. "fused" has
 all_reduce_norm and sample, and "our norm" and "our sampler" have one each. "unfused" is "stock"
@@ -18,13 +18,22 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import chain, compile_all, is_split_gpu, microseconds, plain, psum_limit, report, table
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from traces import keep_graphs_while_tracing, trace_each
 
 import jax_ext as jx
+from benchmarks.harness import (
+    chain,
+    compile_all,
+    is_split_gpu,
+    microseconds,
+    plain,
+    psum_limit,
+    report,
+    table,
+)
+from benchmarks.traces import keep_graphs_while_tracing, trace_each
 from jax_ext.examples._checkpoint import Config
 from jax_ext.examples._engine import CACHE_SPEC, page_table
 from jax_ext.examples._model import PAGE_SIZE, Pool, forward

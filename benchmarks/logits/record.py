@@ -1,6 +1,6 @@
-"""Records a real model's logits as it writes at temperature 1, for benchmarks/logits.py.
+"""Records a real model's logits as it writes at temperature 1, for benchmarks/logits/sample.py.
 
-python benchmarks/logits_record.py recorded.npy
+python -m benchmarks.logits.record recorded.npy
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """All-reduce + residual + RMSNorm in bf16: jax_ext beside FlashInfer, a bare kernel and lax.psum.
 
-    python benchmarks/all_reduce.py --json all_reduce.json         # on all GPUs
-    tests/split_gpu/split-gpu 4 python benchmarks/all_reduce.py    # on one GPU
-    JAX_NUM_CPU_DEVICES=2 python benchmarks/all_reduce.py          # 4 KiB on CPU devices
+    python -m benchmarks.all_reduce.norm --json all_reduce.json         # on all GPUs
+    tests/split_gpu/split-gpu 4 python -m benchmarks.all_reduce.norm    # on one GPU
+    JAX_NUM_CPU_DEVICES=2 python -m benchmarks.all_reduce.norm          # 4 KiB on CPU devices
 
 "jax_ext_fp8" adds per-row fp8. The "_sum" contenders are the all-reduce alone. "psum" is stock JAX.
 On the split GPU it needs benchmarks/xla_kernels/with-xla-kernels in front of `python`.
@@ -18,13 +18,13 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from all_reduce_contenders import CONTENDERS, Shape, supports
-from harness import chain, compile_all, microseconds, plain, report, table
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from traces import keep_graphs_while_tracing, trace_each
 
 import jax_ext as jx
+from benchmarks.all_reduce.contenders import CONTENDERS, Shape, supports
+from benchmarks.harness import chain, compile_all, microseconds, plain, report, table
+from benchmarks.traces import keep_graphs_while_tracing, trace_each
 
 HANG_SECONDS = 15
 FLASHINFER = ["flashinfer_one_shot", "flashinfer_two_shot"]

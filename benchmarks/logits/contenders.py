@@ -1,4 +1,4 @@
-"""The samplers that benchmarks/logits.py times. Each maps (logits, key words, mode) to tokens."""
+"""The samplers that benchmarks/logits/sample.py times. Each maps (logits, key words, mode) to tokens."""
 
 import functools
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import load_peer, plain
 from jax import lax
 
 import jax_ext as jx
+from benchmarks.harness import load_peer, plain
 
 
 class Mode(NamedTuple):

@@ -1,6 +1,6 @@
 """One request over NIXL between two processes on loopback, beside bare NIXL with the same bytes.
 
-python benchmarks/kv_hosts.py [--mib N] [--json FILE]
+python -m benchmarks.kv.hosts [--mib N] [--json FILE]
 
 Each process has one device, and they play two hosts. The link is timed from the call of `send`
 until the other process's waiting `recv` has filled its cache, and again without those two copies:
@@ -21,10 +21,10 @@ os.environ.update(
 
 import jax
 import numpy as np
-from harness import report
-from kv_caches import Cache
 
 import jax_ext as jx
+from benchmarks.harness import report
+from benchmarks.kv.caches import Cache
 
 LAYERS, TOKEN_BYTES = 16, 16 * 2 * 8 * 128 * 2
 SEGMENTS = "1M", "4M", "16M"  # UCX's default, 8K, is far slower.

@@ -1,7 +1,7 @@
 """Verifying 4 drafts a request from float32 logits and draft logits: jax_ext beside FlashInfer.
 
-    python benchmarks/logits_verify.py --ranks 1                    # a whole GPU
-    tests/split_gpu/split-gpu 4 python benchmarks/logits_verify.py
+    python -m benchmarks.logits.verify --ranks 1                    # a whole GPU
+    tests/split_gpu/split-gpu 4 python -m benchmarks.logits.verify
 
 FlashInfer's time is of its softmax, its filters and its chain sampling. "no draft logits" is
 jax_ext without them. "wrong" counts the tokens of jax_ext that are not those of jx.reference.
@@ -15,13 +15,13 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import chain, compile_all, microseconds, report
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from logits import SYNTHETIC, VOCAB
-from logits_contenders import MODES, register_flashinfer, supports
 
 import jax_ext as jx
+from benchmarks.harness import chain, compile_all, microseconds, report
+from benchmarks.logits.contenders import MODES, register_flashinfer, supports
+from benchmarks.logits.sample import SYNTHETIC, VOCAB
 
 DRAFTS, KEYS = 4, 8
 SPECS = P(None, None, "tp"), P(None, None, "tp"), P(), P()

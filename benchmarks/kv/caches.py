@@ -6,12 +6,12 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import compile_all
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from benchmarks.harness import compile_all
 
 HEADS, DIM = 8, 128
 USUAL = "page token head dim"

@@ -1,6 +1,6 @@
-"""Plots the JSON files of benchmarks/decode_step.py, one panel for each.
+"""Plots the JSON files of benchmarks/step/decode_step.py, one panel for each.
 
-python benchmarks/plot_decode_step.py decode.json --output docs/decode_step.png
+python -m benchmarks.step.plot decode.json --output docs/decode_step.png
 """
 
 import argparse

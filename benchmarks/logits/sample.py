@@ -1,8 +1,8 @@
 """Sampling from float32 logits: jax_ext beside FlashInfer and plain JAX.
 
-    python benchmarks/logits.py --ranks 1                           # a whole GPU
-    tests/split_gpu/split-gpu 4 python benchmarks/logits.py --rows 32
-    python benchmarks/logits.py --logits recorded.npy               # from logits_record.py
+    python -m benchmarks.logits.sample --ranks 1                           # a whole GPU
+    tests/split_gpu/split-gpu 4 python -m benchmarks.logits.sample --rows 32
+    python -m benchmarks.logits.sample --logits recorded.npy               # from logits_record.py
 
 On several ranks "plain" is merge_logits and then the plain sampler. "wrong" counts the tokens of
 jax_ext that are not those of jx.reference, and "strays" those of FlashInfer outside the top k.
@@ -18,12 +18,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import chain, compile_all, microseconds, report
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from logits_contenders import CONTENDERS, MODES, supports
 
 import jax_ext as jx
+from benchmarks.harness import chain, compile_all, microseconds, report
+from benchmarks.logits.contenders import CONTENDERS, MODES, supports
 
 VOCAB = 128_256
 KEYS = 16

@@ -1,6 +1,6 @@
 """merge_logits and merge_fragments beside a contiguous copy of the same bytes on the same devices.
 
-    tests/split_gpu/split-gpu 4 python benchmarks/logits_merge.py
+    tests/split_gpu/split-gpu 4 python -m benchmarks.logits.merge
 
 The bytes are those of each device's result. "share" is the copy's time over ours.
 """
@@ -10,11 +10,11 @@ import sys
 
 import jax
 import numpy as np
-from harness import chain, microseconds, report
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from benchmarks.harness import chain, microseconds, report
 
 VOCAB = 128_256
 CALLS = 256

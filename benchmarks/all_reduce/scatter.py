@@ -1,7 +1,7 @@
 """all_reduce_norm with scatter_residual, beside the same call with a whole residual, in bf16.
 
-python benchmarks/scatter.py --json scatter.json
-tests/split_gpu/split-gpu 4 python benchmarks/scatter.py
+python -m benchmarks.all_reduce.scatter --json scatter.json
+tests/split_gpu/split-gpu 4 python -m benchmarks.all_reduce.scatter
 """
 
 import argparse
@@ -11,13 +11,13 @@ import sys
 
 import jax
 import jax.numpy as jnp
-from all_reduce import chain_length, problem
-from all_reduce_contenders import Shape
-from harness import chain, compile_all, microseconds, report
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from benchmarks.all_reduce.contenders import Shape
+from benchmarks.all_reduce.norm import chain_length, problem
+from benchmarks.harness import chain, compile_all, microseconds, report
 
 
 def start(shape, scatter):

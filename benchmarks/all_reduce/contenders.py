@@ -1,4 +1,4 @@
-"""The implementations that benchmarks/all_reduce.py compares."""
+"""The implementations that benchmarks/all_reduce/norm.py compares."""
 
 import ctypes
 import functools
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from harness import load_peer, plain, psum_limit
 
 import jax_ext as jx
+from benchmarks.harness import load_peer, plain, psum_limit
 from jax_ext._primitive.shots import link_bytes
 
 MIB = 1 << 20
