@@ -9,7 +9,7 @@ from helpers import ROOT, devices_of, run_script
 
 import jax_ext as jx
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def python_in(page, *, without=None):

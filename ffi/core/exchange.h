@@ -8,7 +8,7 @@
 //
 // By 3, a rank that finishes epoch e + 1 knows that all have finished epoch e, so two banks are
 // enough. A failed rank stops posting, so it cannot overwrite what a late peer has yet to read.
-// docs/protocols.md has the memory-ordering argument.
+// docs/internals/protocols.md has the memory-ordering argument.
 //
 // A grid that waits must be resident all at once.
 #pragma once

@@ -1,4 +1,4 @@
-"""What the two ends of a link between hosts have in common (docs/kv_protocol.md).
+"""What the two ends of a link between hosts have in common (docs/internals/kv_protocol.md).
 
 Each job has a whole link of its own, in which a thread of its first process plays the other side.
 The two threads talk over the jobs' TCP channel. A message is a list: its kind, then its arguments.

@@ -4,7 +4,7 @@
 //
 //   | Header | a Slot for each page of the device tier, then of the host tier | two Rings |
 //
-// Only the first rank of each replica touches it, under the lock (docs/kv_protocol.md).
+// Only the first rank of each replica touches it, under the lock (docs/internals/kv_protocol.md).
 #pragma once
 
 #include "core/kv/board.h"

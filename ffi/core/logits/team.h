@@ -9,7 +9,7 @@
 //  3. takes, and so clears, every message sent to it, and meets its own threads in `Agree`.
 // A member comes back to a half only after hearing from all in the other one. What it heard was
 // sent after the sender's fence, which follows the sender's clearing of the first half.
-// docs/protocols.md has the memory-ordering argument.
+// docs/internals/protocols.md has the memory-ordering argument.
 #pragma once
 
 #include "core/exchange.h"
