@@ -2,7 +2,7 @@
 
 python -m benchmarks.kv.latency [--ranks N] [--pages N ...] [--json FILE]
 
-The cache is that of benchmarks/kv/transfer.py, and each side has devices of its own. A method is timed from
+The cache is that of transfer.py, and each side has devices of its own. A method is timed from
 the first call on the host until the target's cache is ready. Page lists are on the devices.
 """
 

@@ -1,6 +1,7 @@
 """KV transfer beside a contiguous copy of the same bytes.
 
-python -m benchmarks.kv.transfer [bandwidth] [copy_pages] [scaling] [entries] [eviction] [--json FOLDER]
+python -m benchmarks.kv.transfer [bandwidth] [copy_pages] [scaling] [entries] [eviction]
+    [--json FOLDER]
 
 The cache is Llama-3-70B's: 80 layers of K and V, 8 heads of 128, pages of 16 tokens, bfloat16.
 Bandwidth and scaling need 4 devices, and keep the two sides apart if there are 8. The link takes

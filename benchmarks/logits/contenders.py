@@ -1,4 +1,4 @@
-"""The samplers that benchmarks/logits/sample.py times. Each maps (logits, key words, mode) to tokens."""
+"""The samplers that sample.py times. Each maps (logits, key words, mode) to tokens."""
 
 import functools
 from typing import NamedTuple

@@ -28,8 +28,8 @@ concept HasThreads = requires(bool vote, float value, float (*combine)(float, fl
   { B::Reduce(value, combine) } -> std::same_as<float>;
 };
 
-// Accesses to memory that other ranks or the host may touch. docs/internals/protocols.md relies on their
-// ordering and scope, which a back end may only strengthen.
+// Accesses to memory that other ranks or the host may touch. docs/internals/protocols.md relies on
+// their ordering and scope, which a back end may only strengthen.
 template <class B>
 concept HasOrderedMemory = requires(uint32_t* word, uint64_t* wide, Vector* vector, bool wanted) {
   // Relaxed, at system scope.
