@@ -5,13 +5,13 @@
 
 #include "all_reduce_peer.cuh"
 
-// FlashInfer sizes its grid from the runtime's multiprocessor count, and needs all of it resident.
+// FlashInfer sizes its grid from the runtime's SM count, and needs all of it resident.
 // On the split GPU only the driver's count is one device's share.
-static int multiprocessors;
+static int sm_count;
 static cudaError_t ShareAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (attribute != cudaDevAttrMultiProcessorCount)
     return cudaDeviceGetAttribute(value, attribute, device);
-  *value = multiprocessors;
+  *value = sm_count;
   return cudaSuccess;
 }
 #define cudaDeviceGetAttribute ShareAttribute
@@ -82,14 +82,14 @@ cudaError_t Upload(void** address, const Element* host, int count) {
   return cudaMemcpy(*address, host, count * sizeof(Element), cudaMemcpyHostToDevice);
 }
 
-cudaError_t ReadMultiprocessors() {
+cudaError_t ReadSmCount() {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
   auto get = reinterpret_cast<decltype(&cuDeviceGet)>(dlsym(driver, "cuDeviceGet"));
   auto read =
       reinterpret_cast<decltype(&cuDeviceGetAttribute)>(dlsym(driver, "cuDeviceGetAttribute"));
   CUdevice device;
   bool failed =
-      get(&device, 0) || read(&multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+      get(&device, 0) || read(&sm_count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
   return failed ? cudaErrorUnknown : cudaSuccess;
 }
 
@@ -101,7 +101,7 @@ extern "C" int allocate(int ranks, int one_shot_mib, int two_shot_mib) {
   const size_t one_shot_bytes = size_t(ranks) * one_shot_mib << 20;
   const int control[] = {0, 0, 0, int(one_shot_bytes), 0};
   void* table[3 * kMaxRanks + 1];
-  RETURN_IF_FAILED(ReadMultiprocessors());
+  RETURN_IF_FAILED(ReadSmCount());
   for (int rank = 0; rank < ranks; rank++) {
     RETURN_IF_FAILED(UseDeviceOf(rank, ranks));
     RETURN_IF_FAILED(AllocateFilled(&table[rank], size_t(2) * two_shot_mib << 20, 0));

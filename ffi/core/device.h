@@ -68,7 +68,7 @@ class Device {
   virtual ~Device() = default;
 
   int ordinal() const { return ordinal_; }
-  int multiprocessors() const { return multiprocessors_; }
+  int sm_count() const { return sm_count_; }
   int capability() const { return capability_; }  // 90 for Hopper, 0 on CPU.
 
   // Memory on this device, and pinned host memory. Only this device has access at first.
@@ -96,7 +96,7 @@ class Device {
 
  protected:
   explicit Device(int ordinal) : ordinal_(ordinal) {}
-  int ordinal_, multiprocessors_ = 1, capability_ = 0;
+  int ordinal_, sm_count_ = 1, capability_ = 0;
 
  private:
   // Pieces of one size, from tables that are never freed.

@@ -1,13 +1,13 @@
-// One launch's conversation with the other ranks of its group.
+// One launch's communication with the other ranks of its group.
 //
-// 1. Every thread makes an `Exchange`, which reads the epoch. Block 0 greets each peer with the
-//    call's fingerprint.
-// 2. The kernel posts to peers and takes from its own buffer. It uses a slot at most once, and
-//    takes everything that was posted to it.
-// 3. Every block calls `Agree` before it writes a result. That waits for each peer's greeting.
+// 1. Every thread makes an `Exchange`, which reads the epoch. Block 0 sends each peer a handshake,
+//    which holds the call's fingerprint.
+// 2. The kernel sends to its peers' buffers and receives from its own. It uses a slot at most once,
+//    and receives everything that was sent to it.
+// 3. Every block calls `AwaitHandshake` before it writes a result.
 //
 // By 3, a rank that finishes epoch e + 1 knows that all have finished epoch e, so two banks are
-// enough. A failed rank stops posting, so it cannot overwrite what a late peer has yet to read.
+// enough. A failed rank stops sending, so it cannot overwrite what a late peer has yet to read.
 // docs/internals/protocols.md has the memory-ordering argument.
 //
 // A grid that waits must be resident all at once.
@@ -18,19 +18,19 @@
 namespace jx {
 
 // The word that marks an empty slot. It is NaN in all three float types, and -1 as an id.
-inline constexpr uint32_t kEmptyWord = ~0u;
+inline constexpr uint32_t kSentinel = ~0u;
 
-JX_HOST_DEVICE Vector EmptyVector() { return {kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord}; }
+JX_HOST_DEVICE Vector SentinelVector() { return {kSentinel, kSentinel, kSentinel, kSentinel}; }
 
 // A vector may arrive in parts, so every word is tested.
 JX_HOST_DEVICE uint32_t HighestWord(const Vector& v) {
   return Max(Max(Max(v.words[0], v.words[1]), v.words[2]), v.words[3]);
 }
 
-// Makes floats fit to post, by turning the empty word into a neighbouring NaN.
-JX_HOST_DEVICE Vector Postable(Vector v) {
+// Makes floats fit to send, by turning the sentinel into a neighbouring NaN.
+JX_HOST_DEVICE Vector Sanitize(Vector v) {
   JX_UNROLL
-  for (uint32_t& word : v.words) word = Min(word, kEmptyWord - 1);
+  for (uint32_t& word : v.words) word = Min(word, kSentinel - 1);
   return v;
 }
 
@@ -45,8 +45,8 @@ class Exchange {
                                                                                   : kFailed) {
     if (Block::Index() != 0) return;
     ForEachPeer<false>([&](int peer) {
-      uint64_t* entry = &peers.header(peer)->greetings[epoch_ % 2][peers.rank];
-      if (ok()) Block::Store(entry, Greeting(epoch_, peers.call));
+      uint64_t* entry = &peers.header(peer)->handshakes[epoch_ % 2][peers.rank];
+      if (ok()) Block::Store(entry, Handshake(epoch_, peers.call));
     });
   }
 
@@ -59,8 +59,8 @@ class Exchange {
   JX_DEVICE int size() const { return peers_.size; }
 
   // Whether all has gone well as far as this thread knows. If not, the group's buffers may have
-  // been freed: posts do nothing, waits return at once, and `Bulk` must not be touched. Threads
-  // of a block may differ until `Agree`, so never skip a barrier on this.
+  // been freed: sends do nothing, waits return at once, and `Bulk` must not be touched. Threads
+  // of a block may differ until `AwaitHandshake`, so never skip a barrier on this.
   JX_DEVICE bool ok() const { return status_ == kWell; }
 
   // Spins on `ready`, which reads local memory, until it is true or the group fails.
@@ -83,25 +83,27 @@ class Exchange {
     }
   }
 
-  // Words: the data is its own flag, so no word of `value` may be `kEmptyWord`.
-  JX_DEVICE void Post(int peer, size_t slot, const Vector& value) {
+  // Lamport: the data is its own flag, so no word of `value` may be `kSentinel`.
+  JX_DEVICE void Send(int peer, size_t slot, const Vector& value) {
     Block::StoreIf(ok(), At(peers_.buffers[peer], slot), value);
   }
 
-  // Waits for a slot and empties it. After a failure it gives `EmptyVector()`.
-  JX_DEVICE Vector Take(size_t slot, int sender) {
+  // Waits for a slot and empties it. After a failure it gives `SentinelVector()`.
+  JX_DEVICE Vector Receive(size_t slot, int sender) {
     Vector values[1] = {};
-    return TakeAll(values, sender, slot, 0, [](int) { return true; }) ? values[0] : EmptyVector();
+    return ReceiveAll(values, sender, slot, 0, [](int) { return true; }) ? values[0]
+                                                                         : SentinelVector();
   }
 
   // For a prefetch, while `ok()`.
   JX_DEVICE const Vector* AddressOf(size_t slot) const { return At(peers_.own, slot); }
 
-  // Takes `slot + i * stride` into `values[i]` wherever `wanted(i)`, with all the loads in flight
-  // at once. The other values must be `Postable`. After a failure it is false, and the wanted ones
-  // may hold anything.
+  // Receives `slot + i * stride` into `values[i]` wherever `wanted(i)`, with all the loads in
+  // flight at once. The other values must be sanitized. After a failure it is false, and the wanted
+  // ones may hold anything.
   template <int N, class Wanted>
-  JX_DEVICE bool TakeAll(Vector (&values)[N], int sender, size_t slot, int stride, Wanted wanted) {
+  JX_DEVICE bool ReceiveAll(Vector (&values)[N], int sender, size_t slot, int stride,
+                            Wanted wanted) {
     Vector* first = Block::Opaque(At(peers_.own, slot));
     const bool taken = Wait(sender, [&] {
       uint32_t highest = 0;
@@ -109,16 +111,16 @@ class Exchange {
       for (int i = 0; i < N; i++) Block::LoadIf(wanted(i), first + i * stride, values[i]);
       JX_UNROLL
       for (int i = 0; i < N; i++) highest = Max(highest, HighestWord(values[i]));
-      return highest != kEmptyWord;
+      return highest != kSentinel;
     });
     if (!taken) return false;
     JX_UNROLL
-    for (int i = 0; i < N; i++) Block::StoreIf(wanted(i), first + i * stride, EmptyVector());
+    for (int i = 0; i < N; i++) Block::StoreIf(wanted(i), first + i * stride, SentinelVector());
     return true;
   }
 
   // Bulk: plain bytes. The writers store, the block synchronises, and one thread signals. One
-  // thread awaits, the block synchronises, and the readers load. A flag takes a words slot.
+  // thread awaits, the block synchronises, and the readers load. A flag takes a Lamport slot.
   JX_DEVICE std::byte* Bulk(int peer) const {
     return peers_.buffers[peer] + peers_.layout.BulkOffset(epoch_ % 2);
   }
@@ -130,22 +132,22 @@ class Exchange {
   JX_DEVICE bool Await(size_t slot, int sender) {
     uint32_t* flag = At(peers_.own, slot)->words;
     if (!Wait(sender, [&] { return Block::LoadAcquire(flag) == 0; })) return false;
-    Block::Store(flag, +kEmptyWord);
+    Block::Store(flag, +kSentinel);
     return true;
   }
 
   // A block barrier that returns whether every peer is in this same call and no thread of the
   // block has failed. It may be repeated, and is then only a vote.
-  JX_DEVICE bool Agree() {
+  JX_DEVICE bool AwaitHandshake() {
     const bool first = !agreed_;
     agreed_ = true;
     if (first) {
       ForEachPeer<Block::kWaitsWhole>([&](int peer) {
-        const uint64_t* entry = &peers_.header()->greetings[epoch_ % 2][peer];
+        const uint64_t* entry = &peers_.header()->handshakes[epoch_ % 2][peer];
         // What a failed peer left here may be meant for a call that this rank skipped.
         Wait(peer, [&] {
           const uint32_t alarm = Block::Load(&peers_.header()->alarm);
-          return (Block::Load(entry) == Greeting(epoch_, peers_.call)) & !alarm;
+          return (Block::Load(entry) == Handshake(epoch_, peers_.call)) & !alarm;
         });
       });
     }
@@ -162,11 +164,11 @@ class Exchange {
 
  private:
   JX_DEVICE Vector* At(std::byte* buffer, size_t slot) const {
-    const size_t offset = peers_.layout.WordsOffset(epoch_ % 2) + slot * sizeof(Vector);
+    const size_t offset = peers_.layout.LamportOffset(epoch_ % 2) + slot * sizeof(Vector);
     return reinterpret_cast<Vector*>(buffer + offset);
   }
 
-  // On the block's last threads, so that a kernel can give greetings a warp with nothing else to
+  // On the block's last threads, so that a kernel can give handshakes a warp with nothing else to
   // do. With `kWholeWarp`, the other lanes of that warp repeat a peer.
   template <bool kWholeWarp, class Body>
   JX_DEVICE void ForEachPeer(Body body) {

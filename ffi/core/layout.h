@@ -1,9 +1,9 @@
 // Where everything lives in a group's memory.
 //
 // Each rank has a buffer that its peers can write:
-//   | Header | words, bank 0 | words, bank 1 | bulk, bank 0 | bulk, bank 1 |
+//   | Header | Lamport, bank 0 | Lamport, bank 1 | bulk, bank 0 | bulk, bank 1 |
 // A launch uses the bank given by the parity of its epoch. Between launches every bit of the
-// words regions is set, and the bulk regions hold anything.
+// Lamport regions is set, and the bulk regions hold anything.
 #pragma once
 
 #include "core/portable.h"
@@ -27,17 +27,17 @@ struct Failure {
 };
 
 // A fingerprint with the low bits of the epoch that it belongs to.
-JX_HOST_DEVICE uint64_t Greeting(uint32_t epoch, uint64_t call) {
+JX_HOST_DEVICE uint64_t Handshake(uint32_t epoch, uint64_t call) {
   return uint64_t(epoch) << 48 | call;
 }
-JX_HOST_DEVICE uint64_t CallOf(uint64_t greeting) { return greeting << 16 >> 16; }
-JX_HOST_DEVICE bool IsFrom(uint32_t epoch, uint64_t greeting) {
-  return greeting >> 48 == (epoch & 0xffff);
+JX_HOST_DEVICE uint64_t CallOf(uint64_t handshake) { return handshake << 16 >> 16; }
+JX_HOST_DEVICE bool IsFrom(uint32_t epoch, uint64_t handshake) {
+  return handshake >> 48 == (epoch & 0xffff);
 }
 
 // Arrays are indexed by the rank that writes the entry. All of it starts as zero.
 struct Header {
-  uint64_t greetings[2][kMaxRanks];
+  uint64_t handshakes[2][kMaxRanks];
   uint64_t stuck[kMaxRanks];  // CPU: the call that a rank has ready while it waits for its turn.
   uint64_t next_site;         // CPU: the call site that rank 0 runs next.
   uint32_t alarm;             // One more than a rank whose entry of `failures` is complete.
@@ -68,19 +68,19 @@ struct Layout {
   static constexpr size_t kHeaderBytes = 4096;
   static_assert(sizeof(Header) <= kHeaderBytes);
 
-  size_t words_bytes;  // Of one bank.
-  size_t bulk_bytes;   // Of one bank.
+  size_t lamport_bytes;  // Of one bank.
+  size_t bulk_bytes;     // Of one bank.
 
   static Layout Of(size_t nbytes) {
     size_t bulk = nbytes / 8;
     return {(nbytes - kHeaderBytes) / 2 - bulk, bulk};
   }
-  JX_HOST_DEVICE size_t slots() const { return words_bytes / sizeof(Vector); }
-  JX_HOST_DEVICE size_t WordsOffset(uint32_t bank) const {
-    return kHeaderBytes + (bank ? words_bytes : 0);
+  JX_HOST_DEVICE size_t slots() const { return lamport_bytes / sizeof(Vector); }
+  JX_HOST_DEVICE size_t LamportOffset(uint32_t bank) const {
+    return kHeaderBytes + (bank ? lamport_bytes : 0);
   }
   JX_HOST_DEVICE size_t BulkOffset(uint32_t bank) const {
-    return kHeaderBytes + 2 * words_bytes + bank * bulk_bytes;
+    return kHeaderBytes + 2 * lamport_bytes + bank * bulk_bytes;
   }
 };
 

@@ -46,7 +46,7 @@ Member::Member(Device& device, Membership membership)
   if (buffers.size() > kMaxRanks) throw std::invalid_argument("a group has at most 16 ranks");
   const Segment& own = *buffers.at(membership_.rank);
   auto view = std::make_shared<GroupView>();
-  view->multiprocessors = membership_.multiprocessors;
+  view->sm_count = membership_.sm_count;
   for (const auto& each : membership_.attachments) view->attachments.push_back(each->address());
   Peers& peers = view->peers;
   peers.generation = generations += 2;
@@ -88,7 +88,7 @@ void Member::Reset(Stream stream) {
     device_.FillWords(to, word, nbytes, stream);
   };
   fill(peers.own, 0, Layout::kHeaderBytes);
-  fill(peers.own + peers.layout.WordsOffset(0), ~0u, 2 * peers.layout.words_bytes);
+  fill(peers.own + peers.layout.LamportOffset(0), ~0u, 2 * peers.layout.lamport_bytes);
   fill(peers.mailbox, 0, sizeof(Mailbox));
   auto* clock = reinterpret_cast<uint32_t*>(&peers.control->clock);
   fill(clock, 0);
@@ -128,8 +128,8 @@ std::optional<uint32_t> Member::AwaitedEpoch() const {
   device_.Copy(&header, peers.header(), sizeof header);
   const uint32_t epoch = EpochOf(clock);
   for (int peer = 0; peer < peers.size; peer++) {
-    for (uint64_t greeting : {header.greetings[epoch % 2][peer], header.stuck[peer]}) {
-      if (IsFrom(epoch, greeting) && CallOf(greeting)) return epoch;
+    for (uint64_t handshake : {header.handshakes[epoch % 2][peer], header.stuck[peer]}) {
+      if (IsFrom(epoch, handshake) && CallOf(handshake)) return epoch;
     }
   }
   return {};
@@ -143,8 +143,9 @@ void Member::Announce(uint64_t call) {
     uint64_t clock;
     device_.Copy(&clock, &peers.control->clock, sizeof clock);
     const uint32_t epoch = EpochOf(clock);
-    const uint64_t greeting = Greeting(epoch, call);
-    device_.Copy(&peers.header(peer)->greetings[epoch % 2][peers.rank], &greeting, sizeof greeting);
+    const uint64_t handshake = Handshake(epoch, call);
+    device_.Copy(&peers.header(peer)->handshakes[epoch % 2][peers.rank], &handshake,
+                 sizeof handshake);
   }
 }
 

@@ -16,14 +16,14 @@ struct Membership {
   Segments buffers;           // Each rank's.
   Segments attachments;       // Whatever else the group's ops need to reach.
   double timeout;             // In seconds.
-  int multiprocessors;        // The fewest that any rank has.
+  int sm_count;               // The fewest that any rank has.
 };
 
 // All that a member's launches are made from. It owns no memory, so a CUDA site can keep it after
 // the group has closed.
 struct GroupView {
   Peers peers;
-  int multiprocessors;
+  int sm_count;
   std::vector<std::byte*> attachments;
 
   Peers For(uint64_t call) const {

@@ -15,7 +15,7 @@ struct Caller {
   Peers peers;            // Set only with `view`.
 
   // What to size a grid from: the same on every rank of a group.
-  int multiprocessors() const { return view ? view->multiprocessors : device.multiprocessors(); }
+  int sm_count() const { return view ? view->sm_count : device.sm_count(); }
 };
 
 template <class Context>

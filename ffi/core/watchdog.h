@@ -22,15 +22,15 @@ JX_DEVICE bool IsStopped(const Peers& peers) {
 }
 
 // Whether there is a reason to stop waiting. `look` counts from 1, and `since` is when the wait
-// began. A look reads one peer's greeting, and only one in kMaxRanks goes as far as the host.
+// began. A look reads one peer's handshake, and only one in kMaxRanks goes as far as the host.
 template <BlockLike Block>
 JX_DEVICE bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uint64_t since) {
   if (Block::Load(&peers.control->state) != peers.generation) return true;
   if (Block::Load(&peers.header()->alarm) || Block::Now() > since + peers.timeout_ns) return true;
   const int peer = look % kMaxRanks;
   if (peer == 0 && IsStopped<Block>(peers)) return true;
-  const uint64_t greeting = Block::Load(&peers.header()->greetings[epoch % 2][peer]);
-  return IsFrom(epoch, greeting) && CallOf(greeting) != peers.call && CallOf(greeting) != 0;
+  const uint64_t handshake = Block::Load(&peers.header()->handshakes[epoch % 2][peer]);
+  return IsFrom(epoch, handshake) && CallOf(handshake) != peers.call && CallOf(handshake) != 0;
 }
 
 // Marks this rank failed, which ends its waits and keeps it from ever posting again. True for the
@@ -51,13 +51,13 @@ JX_DEVICE Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
   JX_NO_UNROLL
   for (int peer = 0; peer < peers.size; peer++) {
     if (peer == peers.rank) continue;
-    const uint64_t greeting = Block::Load(&header->greetings[epoch % 2][peer]);
-    if (IsFrom(epoch, greeting)) {
-      if (CallOf(greeting) == peers.call) continue;
-      return {Cause::kMismatch, failure.rank, int16_t(peer), peers.call, CallOf(greeting)};
+    const uint64_t handshake = Block::Load(&header->handshakes[epoch % 2][peer]);
+    if (IsFrom(epoch, handshake)) {
+      if (CallOf(handshake) == peers.call) continue;
+      return {Cause::kMismatch, failure.rank, int16_t(peer), peers.call, CallOf(handshake)};
     }
     // A rank that never came is to blame, rather than one that is held up by it. One that is stuck
-    // may only be slow, so a later rank's greeting overrules it.
+    // may only be slow, so a later rank's handshake overrules it.
     if (failure.cause == Cause::kMismatch) continue;
     failure.peer = peer;
     const uint64_t stuck = Block::Load(&header->stuck[peer]);

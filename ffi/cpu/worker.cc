@@ -75,10 +75,11 @@ std::list<Job>::iterator Worker::Follow() {
   const uint32_t epoch = EpochOf(Block::Load(&group.control->clock));
   uint64_t since = 0;
   for (uint32_t spins = 1; Block::Load(&group.control->state) == group.generation; spins++) {
-    const uint64_t greeting = Block::Load(&group.header()->greetings[epoch % 2][0]);
+    const uint64_t handshake = Block::Load(&group.header()->handshakes[epoch % 2][0]);
     const uint64_t site = Block::Load(&group.header()->next_site);
-    // Rank 0 names a site before it greets, so this is an announcement. Any call will report it.
-    if (!site && IsFrom(epoch, greeting) && CallOf(greeting)) break;
+    // Rank 0 names a site before its handshake, so this is an announcement. Any call will report
+    // it.
+    if (!site && IsFrom(epoch, handshake) && CallOf(handshake)) break;
     auto job = std::ranges::find(jobs_, site, &Job::site);
     if (job != jobs_.end()) {
       Block::Store(&group.header()->next_site, uint64_t(0));
@@ -91,7 +92,7 @@ std::list<Job>::iterator Worker::Follow() {
       if (!since) {
         since = now;
         for (int peer = 0; peer < group.size; peer++) {
-          Block::Store(&group.header(peer)->stuck[group.rank], Greeting(epoch, group.call));
+          Block::Store(&group.header(peer)->stuck[group.rank], Handshake(epoch, group.call));
         }
       }
       bool hopeless = now > since + group.timeout_ns || Block::Load(&group.header()->alarm);

@@ -95,7 +95,7 @@ struct Block {
   static JX_DEVICE void AddRelaxed(uint64_t* to, uint64_t value) {
     ptx::AddRelaxedDevice(to, value);
   }
-  // A multiprocessor's warps share one fetch.
+  // An SM's warps share one fetch.
   template <class T>
   static JX_DEVICE T LoadSinceLaunch(const T* from) {
     return __ldca(from);

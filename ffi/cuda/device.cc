@@ -18,7 +18,7 @@ Device::Device(int ordinal) : jx::Device(ordinal) {
     JX_DRIVER(cuDeviceGetAttribute, &value, attribute, device_);
     return value;
   };
-  multiprocessors_ = fact(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  sm_count_ = fact(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   capability_ = 10 * fact(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                 fact(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   max_shared_bytes_ = fact(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);

@@ -5,7 +5,7 @@
 
 namespace jx::cuda {
 
-// The most blocks of this shape, up to `wanted`, that fit on one multiprocessor. The ranks of a
+// The most blocks of this shape, up to `wanted`, that fit on one SM. The ranks of a
 // workspace have one architecture, so all get the same answer. The driver is asked only once.
 int BlocksThatFit(const void* kernel, const Context& context, int wanted, unsigned threads,
                   size_t shared_bytes);

@@ -50,7 +50,7 @@ void BindMemory(nb::module_& m) {
       .def("export", [](Segment& s) { return ToPython(s.Export()); });
 
   nb::class_<Device>(m, "Device")
-      .def_prop_ro("multiprocessors", &Device::multiprocessors)
+      .def_prop_ro("sm_count", &Device::sm_count)
       .def("allocate", &Device::Allocate, Unlocked())
       .def("allocate_host",
            [](Device& device, size_t nbytes, Sharing sharing) {
@@ -123,7 +123,7 @@ void BindMembers(nb::module_& m) {
   m.attr("GRANULARITY") = Device::kGranularity;
   m.def("region_bytes", [](size_t nbytes) {
     Layout layout = Layout::Of(nbytes);
-    return nb::make_tuple(layout.words_bytes, layout.bulk_bytes);
+    return nb::make_tuple(layout.lamport_bytes, layout.bulk_bytes);
   });
 }
 
@@ -142,9 +142,8 @@ void BindBackends(nb::module_& m) {
       .def(
           "join",
           [](Backend& b, Device& device, int64_t key, int rank, std::vector<int> ordinals,
-             Segments buffers, Segments attachments, double timeout, int multiprocessors) {
-            return b.join(device,
-                          {key, rank, ordinals, buffers, attachments, timeout, multiprocessors});
+             Segments buffers, Segments attachments, double timeout, int sm_count) {
+            return b.join(device, {key, rank, ordinals, buffers, attachments, timeout, sm_count});
           },
           Unlocked());
 

@@ -36,7 +36,7 @@ def _has_kernel(device: JaxDevice) -> bool:
 
 
 def _is_faster(depth: int, columns: int) -> bool:
-    """One multiprocessor reads a whole tile, so a deep and narrow product leaves the GPU idle."""
+    """One SM reads a whole tile, so a deep and narrow product leaves the GPU idle."""
     loss = float(np.interp(columns, list(_LOSSES), list(_LOSSES.values())))
     return depth * loss < _SAVED_NANOSECONDS
 

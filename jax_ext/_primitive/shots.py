@@ -34,9 +34,11 @@ def link_bytes(group: Group, nbytes: int) -> int:
 
 
 def rows_fit(group: Group, shots: int, row_bytes: int, rows: int = 1) -> bool:
-    words, _ = region_bytes(group.nbytes)
-    return AllReduce.bytes_for_rows(group.size, shots == 2, rows, row_bytes) <= words
+    lamport, _ = region_bytes(group.nbytes)
+    return AllReduce.bytes_for_rows(group.size, shots == 2, rows, row_bytes) <= lamport
 
 
 def require_row_fits(op: str, group: Group, shots: int, row_bytes: int, rows: int = 1) -> None:
-    require_room(op, group, words=AllReduce.bytes_for_rows(group.size, shots == 2, rows, row_bytes))
+    require_room(
+        op, group, lamport=AllReduce.bytes_for_rows(group.size, shots == 2, rows, row_bytes)
+    )

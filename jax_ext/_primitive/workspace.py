@@ -33,9 +33,9 @@ def resolve(op: str, ws: Workspace, *, by_host: bool = False) -> tuple[Group | N
     return ws._group if by_host or ws.transport == "peer" else None, ws._axes
 
 
-def require_room(op: str, group: Group, *, words: int = 0, bulk: int = 0) -> None:
+def require_room(op: str, group: Group, *, lamport: int = 0, bulk: int = 0) -> None:
     """Raises unless one launch has these many bytes in each region of the workspace."""
-    needed = least_nbytes(words=words, bulk=bulk)
+    needed = least_nbytes(lamport=lamport, bulk=bulk)
     if needed > group.nbytes:
         raise ValueError(
             f"{op}: the smallest piece of this call does not fit a workspace with "

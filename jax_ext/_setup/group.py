@@ -96,7 +96,7 @@ class Group:
         local = list(filter(is_local, self._peers_of))
         for device in local:
             native(device).load_kernels()
-        facts = [(native(device).multiprocessors, buffers[device].nbytes) for device in local]
+        facts = [(native(device).sm_count, buffers[device].nbytes) for device in local]
         facts = list(itertools.chain(*team.gather(facts).values()))
         if len(sizes := {nbytes for _, nbytes in facts}) > 1:
             raise ValueError(
@@ -115,7 +115,7 @@ class Group:
                 [buffers[peer] for peer in peers],
                 attachments(device),
                 self.timeout,
-                min(multiprocessors for multiprocessors, _ in facts),
+                min(sm_count for sm_count, _ in facts),
             )
             self.members.by_device = self.members.by_device | {device: member}
         for devices in self.slices:

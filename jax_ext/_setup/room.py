@@ -41,12 +41,12 @@ class _Pool(NamedTuple):
     free: int
 
 
-def least_nbytes(*, words: int = 0, bulk: int = 0) -> int:
+def least_nbytes(*, lamport: int = 0, bulk: int = 0) -> int:
     """The smallest buffer of a group that gives one launch these many bytes in each region."""
 
     def fits(nbytes: int) -> bool:
-        has_words, has_bulk = region_bytes(nbytes)
-        return words <= has_words and bulk <= has_bulk
+        has_lamport, has_bulk = region_bytes(nbytes)
+        return lamport <= has_lamport and bulk <= has_bulk
 
     sizes = range(GRANULARITY, 2**63, GRANULARITY)
     return (1 + bisect.bisect_left(sizes, True, key=fits)) * GRANULARITY

@@ -1,7 +1,7 @@
 // Prints the grids that the all-reduce chooses on a GPU that is not there. NVIDIA's occupancy
 // calculator answers in place of the runtime, and nothing is launched.
 //
-// Usage: grids CAPABILITY SHARED_KIB THREADS, with the last two for one multiprocessor.
+// Usage: grids CAPABILITY SHARED_KIB THREADS, with the last two for one SM.
 #include <cuda_occupancy.h>
 
 #include <cstdio>
@@ -10,7 +10,7 @@
 #include "cuda/all_reduce/launch.cuh"
 #include "cuda/launch.cu"
 
-constexpr int kMultiprocessors = 10;
+constexpr int kSms = 10;
 cudaOccDeviceProp properties;
 int queries, blocks;
 
@@ -43,7 +43,7 @@ extern "C" cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* conf
 struct Gpu : jx::cpu::Device {
   explicit Gpu(int capability) : Device(0) {
     capability_ = capability;
-    multiprocessors_ = kMultiprocessors;
+    sm_count_ = kSms;
   }
 };
 
@@ -60,15 +60,15 @@ int main(int, char** given) {
   properties.regsPerBlock = properties.regsPerMultiprocessor = 64 << 10;
   properties.maxThreadsPerBlock = 1024;
   properties.warpSize = 32;
-  properties.numSms = kMultiprocessors;
+  properties.numSms = kSms;
 
   Arguments arguments{};
-  arguments.rows = 24 * kMultiprocessors;  // Every grid that is expected divides it.
+  arguments.rows = 24 * kSms;  // Every grid that is expected divides it.
   for (int hidden : {2048, 4096, 8192, 16384, 2048}) {
     const int chunks = hidden / jx::BFloat16::kPerVector / kChunk;
     LaunchStriding<jx::cuda::Number<jx::BFloat16>, Usual<2, false>, Codes::kNone>(
         {{gpu}}, arguments, chunks);
-    printf("%d ", blocks / kMultiprocessors);
+    printf("%d ", blocks / kSms);
   }
   printf("%d\n", queries);
 }

@@ -41,7 +41,7 @@ def grids(tmp_path_factory):
     ],
 )
 def test_the_striding_grid_is_resident_at_once(grids, capability, shared_kib, threads, fit):
-    """Blocks on a multiprocessor at hidden 2,048 to 16,384, and then at 2,048 again."""
+    """Blocks on an SM at hidden 2,048 to 16,384, and then at 2,048 again."""
     output = subprocess.check_output([grids, *map(str, (capability, shared_kib, threads))])
     *blocks, queries = map(int, output.split())
     assert blocks == [*fit, fit[0]]

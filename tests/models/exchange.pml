@@ -6,7 +6,7 @@
  *
  * Only a release waits for a rank's stores, and the end of a launch for its local ones.
  *
- * Planted faults: BANKS=1, NO_GREETING, NO_CLEARING, FIRST_WORD_ONLY, RELAXED_SIGNAL,
+ * Planted faults: BANKS=1, NO_HANDSHAKE, NO_CLEARING, FIRST_WORD_ONLY, RELAXED_SIGNAL,
  * POSTS_AFTER_FAILURE. */
 #ifndef BANKS
 #define BANKS 2
@@ -18,11 +18,11 @@
 #define POSTED 8
 #define SHARES 16 /* It needs WORDS=2. */
 
-/* A bank of a rank's buffer: a greeting and a slot for each rank, and one word of bulk. */
+/* A bank of a rank's buffer: a handshake and a slot for each rank, and one word of bulk. */
 #define BANK_WORDS (RANKS + RANKS * WORDS + 1)
 #define BUFFER_WORDS (BANKS * BANK_WORDS)
 #define BANK(rank) ((rank) * BUFFER_WORDS + epoch % BANKS * BANK_WORDS)
-#define GREETING(rank, from) (BANK(rank) + (from))
+#define HANDSHAKE(rank, from) (BANK(rank) + (from))
 /* Ops lay slots out as they like, so a slot has another writer each time that it is used. */
 #define SLOT(rank, from) (BANK(rank) + RANKS + ((from) + epoch / 2) % RANKS * WORDS)
 #define BULK(rank) (BANK(rank) + BANK_WORDS - 1)
@@ -34,8 +34,8 @@
 byte protocol[LAUNCHES];
 byte root[LAUNCHES]; /* Who adds up in two-shot, and who writes under a flag. */
 
-inline greet() {
-  atomic { FOR_EACH_PEER { store(GREETING(PEER, me), epoch + 1) } }
+inline send_handshake() {
+  atomic { FOR_EACH_PEER { store(HANDSHAKE(PEER, me), epoch + 1) } }
 }
 
 inline post(to) {
@@ -74,7 +74,7 @@ inline two_shot(owner) {
   fi
 }
 
-/* One way: the writer hears nothing back but the greetings. */
+/* One way: the writer hears nothing back but the handshakes. */
 inline flag(writer) {
   if
   :: me == writer ->
@@ -90,11 +90,11 @@ inline flag(writer) {
   fi
 }
 
-/* A product's kernel posts, to its own rank too. Only then does the one that takes greet. */
+/* A product's kernel posts, to its own rank too. Only then does the receiving kernel send its handshake. */
 inline posted() {
   post(me);
   FOR_EACH_PEER { post(PEER) }
-  greet();
+  send_handshake();
   take(me);
   FOR_EACH_PEER { take(PEER) }
 }
@@ -116,15 +116,15 @@ proctype Rank(byte me) {
   bool failed, wrong;
   for (epoch : 0 .. LAUNCHES - 1) {
     if
-    :: protocol[epoch] == ONE_SHOT -> greet(); one_shot()
-    :: protocol[epoch] == TWO_SHOT -> greet(); two_shot(root[epoch])
-    :: protocol[epoch] == FLAG -> greet(); flag(root[epoch])
+    :: protocol[epoch] == ONE_SHOT -> send_handshake(); one_shot()
+    :: protocol[epoch] == TWO_SHOT -> send_handshake(); two_shot(root[epoch])
+    :: protocol[epoch] == FLAG -> send_handshake(); flag(root[epoch])
     :: protocol[epoch] == POSTED -> posted()
-    :: protocol[epoch] == SHARES -> greet(); share(0); share(1)
+    :: protocol[epoch] == SHARES -> send_handshake(); share(0); share(1)
     fi;
-#ifndef NO_GREETING
+#ifndef NO_HANDSHAKE
     FOR_EACH_PEER {
-      atomic { await(GREETING(me, PEER), memory[GREETING(me, PEER)] == epoch + 1) }
+      atomic { await(HANDSHAKE(me, PEER), memory[HANDSHAKE(me, PEER)] == epoch + 1) }
     }
 #endif
     atomic {

@@ -29,7 +29,7 @@ def test_every_mix_of_protocols_is_safe(size, tmp_path):
         ({"BANKS": 1}, FLAG),
         ({"BANKS": 1}, POSTED),
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, SHARES),
-        ({"NO_GREETING": 1}, FLAG),
+        ({"NO_HANDSHAKE": 1}, FLAG),
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, TWO_SHOT),
         ({"FIRST_WORD_ONLY": 1}, ONE_SHOT),
         ({"RELAXED_SIGNAL": 1}, FLAG),

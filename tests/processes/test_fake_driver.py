@@ -89,7 +89,7 @@ def test_each_device_has_its_own_facts_read_once_and_grids_follow_the_smallest(f
             _runtime.Backend.join = join
         steps.reset()
         steps.close()
-        own = {d.id: _runtime.native(d).multiprocessors for d in jax.local_devices()}
+        own = {d.id: _runtime.native(d).sm_count for d in jax.local_devices()}
         return own, least, driver("queries") - queries
 
     found = fake.run(facts)

@@ -1,5 +1,5 @@
 // A stand-in libcuda.so.1 that shows one GPU to a process as SPLIT_GPU devices.
-// Each device is a green context with its own share of the multiprocessors, so the
+// Each device is a green context with its own share of the SMs, so the
 // kernels of all ranks run at once. Every other driver call reaches the real library.
 #include <cuda.h>
 #include <dlfcn.h>
@@ -25,7 +25,7 @@
 
 enum { kMaxDevices = 16 };
 static CUcontext contexts[kMaxDevices];
-static int multiprocessors;
+static int sm_count;
 static pthread_once_t carved = PTHREAD_ONCE_INIT;
 // Every CUdevice is the physical one, so "which device" is the last ordinal this thread named.
 static __thread int ordinal;
@@ -44,7 +44,7 @@ static void carve(void) {
     made = device_count();
     CHECK(REAL(cuDevSmResourceSplitByCount)(parts, &made, &whole, NULL, 0, share));
   }
-  multiprocessors = parts[0].sm.smCount;
+  sm_count = parts[0].sm.smCount;
   for (unsigned i = 0; i < made; i++) {
     CUdevResourceDesc description;
     CUgreenCtx green;
@@ -83,7 +83,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   if (attribute != CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     return REAL(cuDeviceGetAttribute)(value, attribute, 0);
   pthread_once(&carved, carve);
-  *value = multiprocessors;
+  *value = sm_count;
   return CUDA_SUCCESS;
 }
 

@@ -93,6 +93,6 @@ def test_a_cgroup_limit_counts_and_its_file_cache_does_not(monkeypatch, tmp_path
 @pytest.mark.parametrize("region", [0, 1])
 @pytest.mark.parametrize("wanted", [MIB // 4 + 1, 3 * MIB, 2**55 + 1])
 def test_the_least_buffer_is_found_for_any_size(region, wanted):
-    least = room.least_nbytes(**{("words", "bulk")[region]: wanted})
+    least = room.least_nbytes(**{("lamport", "bulk")[region]: wanted})
     assert _runtime.region_bytes(least)[region] >= wanted
     assert least == 2 * MIB or _runtime.region_bytes(least - 2 * MIB)[region] < wanted

@@ -5,7 +5,7 @@
 namespace jx::all_reduce {
 namespace {
 
-// The rows that a plain sum is cut into: short ones spread a small message over multiprocessors.
+// The rows that a plain sum is cut into: short ones spread a small message over SMs.
 int TileVectors(size_t nbytes) { return nbytes <= (256 << 10) ? 128 : 1024; }
 
 // Of a format's codes, and of its scales.

@@ -228,7 +228,7 @@ class Row {
       const size_t at = size_t(index_) * experts.per_token + k;
       const int32_t row = experts.rows[at];
       if (row == -1) continue;
-      if (row < 0 || row >= experts.count) return EmptyVector();
+      if (row < 0 || row >= experts.count) return SentinelVector();
       const float gate = experts.gates.wide ? LoadElement<Float32>(experts.gates.data, at)
                                             : LoadElement<T>(experts.gates.data, at);
       const std::byte* address = a_.x + (size_t(row) * a_.hidden + v * N) * sizeof(Bits);

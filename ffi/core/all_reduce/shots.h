@@ -35,7 +35,7 @@ struct Shots {
     return Wrap(exchange.rank() + size() - place.owner);
   }
 
-  // Here and below, `part` has been made `Postable`, so that all ranks add the same bits.
+  // Here and below, `part` has been made `Sanitize`, so that all ranks add the same bits.
   JX_DEVICE void Send(const Place& place, const Vector& part) {
     auto send = [&](int peer) { SendTo(peer, place, part); };
     if (Known::kPosted && Adds(place)) send(exchange.rank());
@@ -44,21 +44,22 @@ struct Shots {
   }
 
   JX_DEVICE void SendTo(int peer, const Place& place, const Vector& part) {
-    exchange.Post(peer, PartSlot(place, exchange.rank()), part);
+    exchange.Send(peer, PartSlot(place, exchange.rank()), part);
   }
 
   // One-shot: what one peer sent, wherever `holds(i)`, for vectors that are i chunks on from
   // `place`. After a failure they are NaN.
   template <int N, class Holds>
-  JX_DEVICE void TakeFrom(int peer, const Place& place, Vector (&values)[N], Holds holds) {
-    TakeOrNaN(values, peer, PartSlot(place, peer), PartsPerChunk(size()) * kChunk, holds);
+  JX_DEVICE void ReceiveFrom(int peer, const Place& place, Vector (&values)[N], Holds holds) {
+    ReceiveOrNaN(values, peer, PartSlot(place, peer), PartsPerChunk(size()) * kChunk, holds);
   }
 
   // The same for one vector from every peer, by rank, where there are more than two.
   template <int N>
-  JX_DEVICE void TakeFromAll(const Place& place, Vector (&values)[N]) {
+  JX_DEVICE void ReceiveFromAll(const Place& place, Vector (&values)[N]) {
     static_assert(N == Known::kRanks && N > 2);
-    TakeOrNaN(values, After(1), place.parts, kChunk, [&](int i) { return i != exchange.rank(); });
+    ReceiveOrNaN(values, After(1), place.parts, kChunk,
+                 [&](int i) { return i != exchange.rank(); });
   }
 
   // The rank that is `step` after this one, for a step of at most W.
@@ -66,14 +67,14 @@ struct Shots {
 
   // Two-shot, where `Adds`: adds up and posts the sum to the others.
   JX_DEVICE Vector Add(const Place& place, const Vector& part) {
-    const Vector sum = Postable(Total(place, part));
-    ForEachPeer([&](int peer) { exchange.Post(peer, place.sum, sum); });
+    const Vector sum = Sanitize(Total(place, part));
+    ForEachPeer([&](int peer) { exchange.Send(peer, place.sum, sum); });
     return sum;
   }
 
   // Turns `values[i]` into the sum wherever `holds(i)`, for vectors that are i chunks on from
   // `place`. In one-shot they come as this rank's parts. In two-shot those that it adds come as
-  // sums. The others, and all parts that were `Posted`, come as anything `Postable`. After a
+  // sums. The others, and all parts that were `Posted`, come as anything `Sanitize`. After a
   // failure the sums are anything.
   template <int N, class Holds>
   JX_DEVICE void Complete(const Place& place, Vector (&values)[N], Holds holds) {
@@ -83,11 +84,11 @@ struct Shots {
       // Two-shot has at least two ranks, so four chunks have at most two that are this rank's.
       static_assert(N <= 4);
       const int own = ChunksUntilOwn(place);
-      exchange.TakeAll(values, awaited, place.sum, kChunk,
-                       [&](int i) { return holds(i) && i != own && i != own + size(); });
+      exchange.ReceiveAll(values, awaited, place.sum, kChunk,
+                          [&](int i) { return holds(i) && i != own && i != own + size(); });
     } else if (OneRoom()) {
       Vector others[N] = {};
-      exchange.TakeAll(others, 1 - rank, place.parts, kChunk, holds);
+      exchange.ReceiveAll(others, 1 - rank, place.parts, kChunk, holds);
       JX_UNROLL
       for (int i = 0; i < N; i++) values[i] = Plus<T>(values[i], others[i]);
     } else {
@@ -111,13 +112,13 @@ struct Shots {
   JX_DEVICE int Wrap(int rank) const { return rank < size() ? rank : rank - size(); }
 
   template <int N, class Wanted>
-  JX_DEVICE void TakeOrNaN(Vector (&values)[N], int sender, size_t slot, int stride,
-                           Wanted wanted) {
+  JX_DEVICE void ReceiveOrNaN(Vector (&values)[N], int sender, size_t slot, int stride,
+                              Wanted wanted) {
     JX_UNROLL
     for (Vector& value : values) value = {};
-    if (exchange.TakeAll(values, sender, slot, stride, wanted)) return;
+    if (exchange.ReceiveAll(values, sender, slot, stride, wanted)) return;
     JX_UNROLL
-    for (Vector& value : values) value = EmptyVector();
+    for (Vector& value : values) value = SentinelVector();
   }
 
   // In rank order, rounded once.
@@ -131,10 +132,10 @@ struct Shots {
       Vector parts[kBatch];
       JX_UNROLL
       for (Vector& each : parts) each = part;
-      exchange.TakeAll(parts, first + (first == rank && first + 1 < size()), PartSlot(place, first),
-                       OneRoom() ? 0 : kChunk, [&](int i) {
-                         return first + i < size() && (Known::kPosted || first + i != rank);
-                       });
+      exchange.ReceiveAll(parts, first + (first == rank && first + 1 < size()),
+                          PartSlot(place, first), OneRoom() ? 0 : kChunk, [&](int i) {
+                            return first + i < size() && (Known::kPosted || first + i != rank);
+                          });
       JX_UNROLL
       for (int i = 0; i < kBatch; i++) {
         if (first + i < size()) total = total + Unpack<T>(parts[i]);

@@ -36,10 +36,10 @@ class Streamed {
       } else if (!shortcut.Sum(exchange_, a_)) {
         Reduce(first, end);
       }
-      const bool ok = exchange_.Agree();
+      const bool ok = exchange_.AwaitHandshake();
       for (int i = first; i < end; i++) {
         const Row row(a_, i);
-        if (!ok) ForEachVector(row, [&](int v) { row.Store(a_.sum, v, EmptyVector()); });
+        if (!ok) ForEachVector(row, [&](int v) { row.Store(a_.sum, v, SentinelVector()); });
         if (a_.weight.data && !Shortcut::Finish(a_, i)) Finish(row);
       }
       if (kShares && a_.normed) Gather(first, end);
@@ -72,12 +72,12 @@ class Streamed {
       Pass(first, end, [&](const Row& row, int v) { body(row, v, shots.PlaceOf(row.index(), v)); });
     };
     pass([&](const Row& row, int v, const Place& place) {
-      const Vector part = kPosted ? Vector{} : Postable(kShares ? row.Load(a_.x, v) : row.Part(v));
+      const Vector part = kPosted ? Vector{} : Sanitize(kShares ? row.Load(a_.x, v) : row.Part(v));
       if constexpr (kShares) {
         JX_NO_UNROLL
         for (int step = 1; step < shots.size(); step++) {
           const int peer = shots.After(step);
-          shots.SendTo(peer, place, Postable(row.Load(a_.x + ShareOf(peer), v)));
+          shots.SendTo(peer, place, Sanitize(row.Load(a_.x + ShareOf(peer), v)));
         }
       } else if (!kPosted) {
         shots.Send(place, part);
@@ -103,7 +103,7 @@ class Streamed {
     Shots shots{exchange_, a_.slot_map};
     auto place = [&](const Row& row, int v) { return shots.PlaceOf(a_.rows + row.index(), v); };
     Pass(first, end, [&](const Row& row, int v) {
-      const Vector normed = Postable(row.Load(a_.normed, v));
+      const Vector normed = Sanitize(row.Load(a_.normed, v));
       row.Store(a_.normed, v, normed);
       shots.Send(place(row, v), normed);
     });
@@ -112,7 +112,7 @@ class Streamed {
       const int peer = shots.After(step);
       Pass(first, end, [&](const Row& row, int v) {
         Vector normed[1];
-        shots.TakeFrom(peer, place(row, v), normed, [](int) { return true; });
+        shots.ReceiveFrom(peer, place(row, v), normed, [](int) { return true; });
         row.Store(a_.normed + ShareOf(peer), v, normed[0]);
       });
     }

@@ -96,7 +96,7 @@ class SideRanks {
     } else if (Block::Thread() == 0) {
       exchange_.Signal(0, exchange_.rank());
     }
-    bool ok = exchange_.Agree();
+    bool ok = exchange_.AwaitHandshake();
     if (ok && leads()) {
       JX_NO_UNROLL
       for (int32_t lane = 0; lane < t_.replicas[kTarget] && ok; lane++) {
@@ -105,9 +105,9 @@ class SideRanks {
         const Party party = t_.PartyIn(lane);
         ok = Locked<Block>(party, [&] { return record(party.directory, ticket), true; });
       }
-      ForEachOther([&](int peer) { exchange_.Post(peer, 0, {uint32_t(ok ? kOk : kBroken)}); });
+      ForEachOther([&](int peer) { exchange_.Send(peer, 0, {uint32_t(ok ? kOk : kBroken)}); });
     } else if (ok) {
-      ok = Block::All(Block::Thread() != 0 || exchange_.Take(0, 0).words[0] == kOk);
+      ok = Block::All(Block::Thread() != 0 || exchange_.Receive(0, 0).words[0] == kOk);
     }
     if (ok) return;
     BreakAll<Block>(t_.entries);
@@ -131,20 +131,20 @@ class SideRanks {
   }
 
   JX_DEVICE bool RanksMatch(const Gist& gist) {
-    const Vector own = Postable({gist.checksum[0], gist.checksum[1]});
-    if (!leads() && Block::Thread() == 0) exchange_.Post(0, exchange_.rank(), own);
-    if (!exchange_.Agree()) return false;
+    const Vector own = Sanitize({gist.checksum[0], gist.checksum[1]});
+    if (!leads() && Block::Thread() == 0) exchange_.Send(0, exchange_.rank(), own);
+    if (!exchange_.AwaitHandshake()) return false;
     if (!leads()) return true;
     int32_t differs = 0;
     ForEachOther([&](int peer) {
-      const Vector theirs = exchange_.Take(peer, peer);
+      const Vector theirs = exchange_.Receive(peer, peer);
       for (int i = 0; i < 4; i++) {
         if (exchange_.ok() && theirs.words[i] != own.words[i]) differs = peer;
       }
     });
     differs = Largest<Block>(differs);
     if (differs && Block::Thread() == 0) FailWith(differs);
-    return exchange_.Agree();
+    return exchange_.AwaitHandshake();
   }
 
   // Raises this rank's own alarm, which a wait then finds and reports.
@@ -162,7 +162,7 @@ class SideRanks {
 
   JX_DEVICE bool AwaitLeader() {
     if (Block::Thread() == 0) exchange_.Await(0, 0);
-    return exchange_.Agree();
+    return exchange_.AwaitHandshake();
   }
 
   JX_DEVICE Inbox& InboxOf(int rank) const {

@@ -51,7 +51,7 @@ JX_DEVICE int MergeLists(const RowBlock<Block>& block, int count, int k) {
         if (item.key >= floor) items[next()] = item;
       }
     });
-    if (!team.Agree()) return 0;
+    if (!team.AwaitHandshake()) return 0;
     Sort<Block>(items, count);
     count = Min(count, k);
   }

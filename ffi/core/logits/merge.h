@@ -117,7 +117,7 @@ JX_DEVICE void MergeLogits(const Merge& merge, const Peers& peers) {
       }
     }
 
-    if (exchange.Agree()) {
+    if (exchange.AwaitHandshake()) {
       const Unit* from = bulk(peers.rank);
       JX_NO_UNROLL
       for (uint32_t at = Block::Thread(); at < others * piece; at += kBatch * threads) {

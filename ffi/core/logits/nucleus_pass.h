@@ -29,7 +29,7 @@ class NucleusClerk {
         team_(team),
         filters_(filters),
         from_(Distribution::Of(filters, noise)),
-        checksum_(Min(filters.Checksum(noise), kEmptyWord - 1)) {}
+        checksum_(Min(filters.Checksum(noise), kSentinel - 1)) {}
 
   // The token, or -1. The workers have begun their summaries unasked, and end by being dismissed.
   JX_DEVICE int Draw() {
@@ -260,7 +260,7 @@ struct NucleusPass {
       const int token = NucleusClerk<Crew, Memory>(part, team, filters[index], keys[index]).Draw();
       if (Crew::Clerk::Lane() == 0 && twin == 0) tokens[index] = token;
     });
-    if (shard.rows == 0) team.Agree();
+    if (shard.rows == 0) team.AwaitHandshake();
   }
 };
 

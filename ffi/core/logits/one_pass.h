@@ -87,7 +87,7 @@ struct OnePass {
       Crew::Meet();
     };
     if (!Crew::IsClerk()) return for_each_row(scan);
-    if (shard.rows == 0) return void(Exchange<Clerk>(peers).Agree());
+    if (shard.rows == 0) return void(Exchange<Clerk>(peers).AwaitHandshake());
 
     auto settings_of = [&](int index) {
       return Settings::Of(filters[index], kDraws ? keys[index] : Noise{});
@@ -102,17 +102,17 @@ struct OnePass {
       const size_t slots = size_t(index - parts.begin) * parts.row_slots;
       Crew::kAlone ? scan(index, found) : Crew::Meet();
       Pool<Crew>(found, row, [&](int place, const Entry& entry) {
-        const Vector message = Postable(BitCast<Vector>(entry));
+        const Vector message = Sanitize(BitCast<Vector>(entry));
         JX_NO_UNROLL
         for (int peer = 0; peer < peers.size; peer++) {
-          exchange.Post(peer, slots + own_slot + place * parts.width, message);
+          exchange.Send(peer, slots + own_slot + place * parts.width, message);
         }
       });
       if (part != parts.each - 1) return;
       const int token = Choose(exchange, slots, parts, row, memory);
       if (Clerk::Lane() == 0) tokens[index] = token;
     });
-    exchange.Agree();
+    exchange.AwaitHandshake();
   }
 
  private:
@@ -124,7 +124,7 @@ struct OnePass {
     static JX_DEVICE Settings Of(RowFilters row, const Noise& noise) {
       if (!kDraws) row.temperature = 0;
       return {row.valid() ? row.temperature : NaN(), 1 / UsableTemperature(row.temperature),
-              Min(row.Checksum(noise), kEmptyWord - 1)};
+              Min(row.Checksum(noise), kSentinel - 1)};
     }
   };
 
@@ -204,11 +204,11 @@ struct OnePass {
         body(lane, [&](int i) { return i / kLength * parts.width < left; });
       }
     };
-    exchange.Agree();  // The greetings are read while the posts are on their way.
+    exchange.AwaitHandshake();  // The handshakes are read while the posts are on their way.
     Key best = 0;
     for_each_lane([&](int lane, auto wanted) {
       Vector taken[kSweeps * kLength] = {};
-      exchange.TakeAll(taken, lane % exchange.size(), slots + lane, parts.width, wanted);
+      exchange.ReceiveAll(taken, lane % exchange.size(), slots + lane, parts.width, wanted);
       JX_UNROLL
       for (int i = 0; i < kSweeps * kLength; i += kLength) {
         const Entry first = BitCast<Entry>(taken[i]), last = BitCast<Entry>(taken[i + kLength - 1]);
@@ -219,7 +219,7 @@ struct OnePass {
     });
     best = WarpBest<Clerk>(best);
     const float top = ValueOf(best);
-    if (!(exchange.Agree() && row.temperature >= 0 && top > -INFINITY)) return -1;
+    if (!(exchange.AwaitHandshake() && row.temperature >= 0 && top > -INFINITY)) return -1;
     if constexpr (kDraws) {
       if (row.temperature == 0) return IdOf(best);
       best = 0;

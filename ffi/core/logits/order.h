@@ -21,7 +21,7 @@ JX_HOST_DEVICE float FromOrdered(uint32_t ordered) {
   return BitCast<float>(ordered >> 31 ? ordered & 0x7fffffff : -ordered);
 }
 
-// The greater key comes first. No key is 0, and neither half of one is the empty word.
+// The greater key comes first. No key is 0, and neither half of one is the sentinel.
 //
 // Every filter keeps the tokens whose key is at least some "floor". One more than a token's key is
 // the floor of those ahead of it.

@@ -66,7 +66,7 @@ struct RowBlock {
     const int tiles = row.shard.tiles, each = Max(32u, CeilDiv(uint32_t(tiles), kParts));
     const int parts = CeilDiv(tiles, each), warps = Block::Threads() / Block::kLanes;
     const LogitsSummary* summaries = Block::Opaque(row.summaries());
-    RowReport report{{}, Min(checksum, kEmptyWord - 1), logit};
+    RowReport report{{}, Min(checksum, kSentinel - 1), logit};
     Block::AwaitDigest();
     JX_NO_UNROLL
     for (int part = uint32_t(Block::Thread()) / Block::kLanes; part < parts; part += warps) {
@@ -86,7 +86,7 @@ struct RowBlock {
     const RowReport* all = scratch.reports;
     if (team.ranks() == 1) {
       if (Block::Thread() == 0) scratch.reports[0] = report;
-      team.Agree();
+      team.AwaitHandshake();
       report.summary = all->summary;
     } else {
       team.Gather(report, scratch.reports);
@@ -162,7 +162,7 @@ JX_DEVICE void ForEachRow(const Op& op, const Peers& peers, const Teams& teams, 
        row += teams.blocks / teams.twins) {
     op(RowBlock<Block>{{op.digest.shard, row}, team, scratch});
   }
-  if (teams.rows == 0) team.Agree();
+  if (teams.rows == 0) team.AwaitHandshake();
 }
 
 }  // namespace jx::logits

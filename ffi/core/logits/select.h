@@ -33,7 +33,7 @@ JX_DEVICE void SumBinsOverTeam(const RowBlock<Block>& block) {
     JX_UNROLL
     for (int j = 0; j < 4; j++) Block::AtomicAdd(&bins[4 * i + j], counts.words[j]);
   }
-  team.Agree();
+  team.AwaitHandshake();
 }
 
 // Has `fill()` add to empty bins, those of the whole team if `shared`. Then finds the bin in which

@@ -139,7 +139,7 @@ class NucleusSearch {
         if (item.key && team.ok()) items[next()] = item;
       }
     });
-    return team.Agree();
+    return team.AwaitHandshake();
   }
 
   const RowBlock<Block>& block_;

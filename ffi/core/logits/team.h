@@ -6,7 +6,8 @@
 // A block's inbox is two halves of the words region, filled in turn. In a round, every member
 //  1. fences, if the round does not fit in this half, and moves to the other;
 //  2. posts a message of the same length to every other member;
-//  3. takes, and so clears, every message sent to it, and meets its own threads in `Agree`.
+//  3. takes, and so clears, every message sent to it, and meets its own threads in
+//  `AwaitHandshake`.
 // A member comes back to a half only after hearing from all in the other one. What it heard was
 // sent after the sender's fence, which follows the sender's clearing of the first half.
 // docs/internals/protocols.md has the memory-ordering argument.
@@ -28,7 +29,7 @@ struct Teams {
   int twins;      // A team's blocks on one rank.
   uint32_t half;  // Slots in half an inbox.
 
-  // `resident` blocks fit on the device at once, and `idle` have a multiprocessor to themselves.
+  // `resident` blocks fit on the device at once, and `idle` have an SM to themselves.
   static Teams Plan(int rows, Longest longest, const Peers& peers, int resident, int idle) {
     const size_t slots = peers.layout.slots();
     int twins =
@@ -52,9 +53,9 @@ class Team {
   JX_DEVICE int members() const { return ranks() * twins(); }
   JX_DEVICE int me() const { return exchange_.rank() * twins() + twin_; }
 
-  // The same on all threads of the block between `Agree` and the next `Receive`.
+  // The same on all threads of the block between `AwaitHandshake` and the next `Receive`.
   JX_DEVICE bool ok() const { return exchange_.ok(); }
-  JX_DEVICE bool Agree() { return exchange_.Agree(); }
+  JX_DEVICE bool AwaitHandshake() { return exchange_.AwaitHandshake(); }
 
   // Starts a round. `message(i)` gives each of its `length` vectors. A message of one or two is
   // made by the first warp alone.
@@ -66,12 +67,12 @@ class Team {
       const int member = at / length, i = at % length;
       if (member == me()) continue;
       const int rank = RankOf(member);
-      exchange_.Post(rank, Slot(BlockOf(member, rank), me(), i), message(i));
+      exchange_.Send(rank, Slot(BlockOf(member, rank), me(), i), message(i));
     }
   }
 
   JX_DEVICE Vector Receive(int member, int i) {
-    return exchange_.Take(Slot(Block::Index(), member, i), RankOf(member));
+    return exchange_.Receive(Slot(Block::Index(), member, i), RankOf(member));
   }
 
   // A whole round: the first warp's `value`, of one or two vectors, goes to every member's
@@ -84,14 +85,14 @@ class Team {
     };
     const Parts parts = BitCast<Parts>(value);
     const Vector first = parts.of[0], last = parts.of[kLength - 1];
-    auto part = [&](int i) { return Postable(i ? last : first); };
+    auto part = [&](int i) { return Sanitize(i ? last : first); };
     Send(kLength, part);
     JX_NO_UNROLL
     for (int at = Block::Thread(); at < members() * kLength; at += Block::Threads()) {
       const int member = at / kLength, i = at % kLength;
       reinterpret_cast<Vector*>(all)[at] = member == me() ? part(i) : Receive(member, i);
     }
-    Agree();
+    AwaitHandshake();
   }
 
   // The same for a block of one warp, in registers. Member `lane + i * kLanes` goes to `all[i]`.
@@ -102,7 +103,7 @@ class Team {
       Vector of[kLength];
     } own = BitCast<Parts>(value);
     JX_UNROLL
-    for (Vector& part : own.of) part = Postable(part);
+    for (Vector& part : own.of) part = Sanitize(part);
     StartRound(kLength);
     auto is_other = [&](int member) { return member < members() && member != me(); };
     int ranks[N];
@@ -111,15 +112,15 @@ class Team {
       if (!is_other(member)) continue;
       const size_t slot = Slot(BlockOf(member, ranks[i]), me(), 0);
       JX_UNROLL
-      for (int at = 0; at < kLength; at++) exchange_.Post(ranks[i], slot + at, own.of[at]);
+      for (int at = 0; at < kLength; at++) exchange_.Send(ranks[i], slot + at, own.of[at]);
     }
     for (int i = 0, member = Block::Lane(); i < N; i++, member += Block::kLanes) {
       Parts taken = own;
-      exchange_.TakeAll(taken.of, ranks[i], Slot(Block::Index(), member, 0), 1,
-                        [&](int) { return is_other(member); });
+      exchange_.ReceiveAll(taken.of, ranks[i], Slot(Block::Index(), member, 0), 1,
+                           [&](int) { return is_other(member); });
       all[i] = BitCast<T>(taken);
     }
-    Agree();
+    AwaitHandshake();
   }
 
  private:

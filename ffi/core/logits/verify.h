@@ -118,7 +118,7 @@ struct SettleDrafts : VerifyArguments {
     }
     const int at = IdOf(Block::Best(stop));
     const Finding p = ps[at], q = p.draft >= 0 ? qs[at] : p;
-    const bool valid = team.Agree() && p.valid() && q.valid();
+    const bool valid = team.AwaitHandshake() && p.valid() && q.valid();
 
     Key token = p.top;
     if (valid && p.support.floor != p.top) {

@@ -32,7 +32,7 @@ void PostTiles(Exchange<Block>& exchange, const all_reduce::Arguments& a) {
     }
     for (int i = 0; i < a.rows * vectors; i++) {
       const Vector part = Pack(reinterpret_cast<const Floats<T>*>(sums)[i]);
-      shots.Send(shots.PlaceOf(i / vectors, first + i % vectors), Postable(part));
+      shots.Send(shots.PlaceOf(i / vectors, first + i % vectors), Sanitize(part));
     }
   }
 }

@@ -28,7 +28,7 @@ struct Epilogue {
   // `h` is the new residual, and `gain(k)` the norm's gain.
   template <class Gain>
   JX_DEVICE void Run(Vector (&h)[K], Gain gain) {
-    if (!kQuantise && !a.weight.data) return void(AgreeAndStore(h));
+    if (!kQuantise && !a.weight.data) return void(AwaitHandshakeAndStore(h));
     float mean = 0;
     if (row.layer_norm())
       mean = row.Mean(team.Reduce(row, [&](int k) { return SumAndMax{row.Total(h[k])}; }).sum);
@@ -40,7 +40,7 @@ struct Epilogue {
       return SumAndMax{exchange.ok() ? squares : NaN(),
                        kQuantise ? LargestMagnitude(weighed[k]) : 0};
     });
-    const bool ok = AgreeAndStore(h);
+    const bool ok = AwaitHandshakeAndStore(h);
     const SumAndMax whole = team.Result();
     const float inverse_deviation = row.InverseDeviation(ok ? whole.sum : NaN());
     const float largest = BitCast<float>(whole.largest) * inverse_deviation;
@@ -63,9 +63,9 @@ struct Epilogue {
     return known;
   }
 
-  JX_DEVICE bool AgreeAndStore(const Vector (&h)[K]) {
-    const bool ok = exchange.Agree();
-    team.ForEach(row, [&](int k, int v) { row.Store(a.sum, v, ok ? h[k] : EmptyVector()); });
+  JX_DEVICE bool AwaitHandshakeAndStore(const Vector (&h)[K]) {
+    const bool ok = exchange.AwaitHandshake();
+    team.ForEach(row, [&](int k, int v) { row.Store(a.sum, v, ok ? h[k] : SentinelVector()); });
     return ok;
   }
 

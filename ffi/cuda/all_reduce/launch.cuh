@@ -32,8 +32,8 @@ inline std::optional<int> QuickShift(const cuda::Context& context, int rows, int
   for (int shift = cuda::HasHopperFeatures(context) ? 3 : 0; shift >= 0; shift--) {
     const int warps = CeilDiv(chunks, 1 << shift);
     if (warps >= kQuickThreads / kChunk) break;
-    if (shift && warps < 4) continue;  // A multiprocessor runs four warps as fast as one.
-    if (rows << shift <= context.multiprocessors() * (warps <= 4 ? 2 : 1)) return shift;
+    if (shift && warps < 4) continue;  // An SM runs four warps as fast as one.
+    if (rows << shift <= context.sm_count() * (warps <= 4 ? 2 : 1)) return shift;
   }
   return {};
 }
@@ -45,7 +45,7 @@ bool LaunchQuick(const cuda::Context& context, const Arguments& a, int chunks, i
   const TeamPlan plan{shift, CeilDiv(chunks, 1 << shift), chunks};
   const cuda::Grid grid{unsigned(a.rows << shift), unsigned(plan.warps + 1) * kChunk, 0,
                         1u << shift};
-  const int sharers = CeilDiv(int(grid.blocks), context.multiprocessors());
+  const int sharers = CeilDiv(int(grid.blocks), context.sm_count());
   if (cuda::BlocksThatFit<kKernel>(context, sharers, grid.threads) < sharers) return false;
   cuda::Launch<kKernel>(context, grid, plan, context.peers, a);
   return true;
@@ -58,8 +58,8 @@ cuda::Grid StridingGrid(const cuda::Context& context, const TeamPlan& plan, int 
   const unsigned threads = plan.warps * kChunk;
   const size_t shared_bytes = threads * bytes_per_thread;
   const int wanted = Min<int>(kStridingThreads / threads, 8);
-  const int most = context.multiprocessors() *
-                   cuda::BlocksThatFit<kKernel>(context, wanted, threads, shared_bytes);
+  const int most =
+      context.sm_count() * cuda::BlocksThatFit<kKernel>(context, wanted, threads, shared_bytes);
   return {unsigned(CeilDiv(rows, CeilDiv(rows, most))), threads, shared_bytes};
 }
 
@@ -122,7 +122,7 @@ void LaunchCodes(const cuda::Context& context, const Arguments& a) {
 template <class T, bool kExtended, Sends kSends = Sends::kRows>
 void LaunchStreamed(const cuda::Context& context, const Arguments& a) {
   constexpr auto kKernel = AllReduceStreamed<T, kExtended, kSends>;
-  const int most = context.multiprocessors() * cuda::BlocksThatFit<kKernel>(context, 1, 1024);
+  const int most = context.sm_count() * cuda::BlocksThatFit<kKernel>(context, 1, 1024);
   const cuda::Grid grid{unsigned(Min(a.rows, most)), 1024};
   cuda::Launch<kKernel>(context, grid, context.peers, a);
 }

@@ -6,14 +6,14 @@
 namespace jx::all_reduce {
 namespace {
 
-// A cluster has at most two blocks. Larger ones cannot fill every multiprocessor, and all blocks
+// A cluster has at most two blocks. Larger ones cannot fill every SM, and all blocks
 // that have tiles must be resident.
 constexpr int kMostWarps = kProductThreads / kChunk;
 static_assert(kMostProductColumns == 2 * kProductThreads * BFloat16::kPerVector);
 
 template <class T, class Known>
 void LaunchProduct(const cuda::Context& context, const Arguments& a) {
-  const int most = context.multiprocessors(), wide = CeilDiv(a.hidden, kLine) > most;
+  const int most = context.sm_count(), wide = CeilDiv(a.hidden, kLine) > most;
   const int tiles = CeilDiv(a.hidden, kLine << wide), blocks = CeilDiv(tiles, CeilDiv(tiles, most));
   // Once the memory is busy, more loads in flight only hold up the small ones.
   const int stages = 4 * blocks > 3 * most ? Ring::kShallow : Ring::kDeep;

@@ -105,7 +105,7 @@ class Product {
     auto four = [&](int i) { return slice(i) + slice(i + 1) + slice(i + 2) + slice(i + 3); };
     Floats<T> total = four(0);
     if (!plan_.shift) total = total + four(4);
-    shots.Send(shots.PlaceOf(row, v), Postable(Pack(total)));
+    shots.Send(shots.PlaceOf(row, v), Sanitize(Pack(total)));
   }
 
   const ProductPlan& plan_;
@@ -125,8 +125,8 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   Product<T> product(plan, a, ring_and_sums);
   QuickRow<T, Posted<Known>, Codes::kNone, kCluster>(team, peers, a, [&](auto& shots) {
     product.Run(shots);
-    // A warp that is idle reads the greetings meanwhile, and polls for no part until now.
-    shots.exchange.Agree();
+    // A warp that is idle reads the handshakes meanwhile, and polls for no part until now.
+    shots.exchange.AwaitHandshake();
   });
 #else
   __trap();

@@ -42,7 +42,7 @@ JX_DEVICE void QuickRow(const TeamPlan& plan, const Peers& peers, const Argument
   if constexpr (Known::kPosted) {
     post(shots);
   } else if (holds) {
-    shots.Send(place, h[0] = Postable(h[0]));
+    shots.Send(place, h[0] = Sanitize(h[0]));
   }
   team.Begin();
   if (!has_row) return;
@@ -57,7 +57,7 @@ JX_DEVICE void QuickRow(const TeamPlan& plan, const Peers& peers, const Argument
   }
   if constexpr (Known::kExtended) {
     // After a failure NaN spoils the row, for the team's other blocks too.
-    const Vector sum = exchange.Agree() ? h[0] : EmptyVector();
+    const Vector sum = exchange.AwaitHandshake() ? h[0] : SentinelVector();
     ExtendedEpilogue<T>(a, row, team, sum, post_weight, old_residual, gain);
   } else {
     Epilogue<T, kCodes, Row, Team>{a, row, team, exchange}.Run(h, [&](int) { return gain; });

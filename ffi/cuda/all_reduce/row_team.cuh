@@ -11,7 +11,7 @@ namespace jx {
 
 struct TeamPlan {
   int shift;   // The team has 2^shift blocks,
-  int warps;   // each with these many warps that hold vectors. One more may attend to greetings.
+  int warps;   // each with these many warps that hold vectors. One more may attend to handshakes.
   int chunks;  // In a row.
 };
 

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
       };
       for_each([&](int peer, int v, Vector& part) { part = row.Load(a.x + share_of(peer), v); });
       for_each([&](int peer, int v, const Vector& part) {
-        shots.SendTo(peer, shots.PlaceOf(row.index(), v), Postable(part));
+        shots.SendTo(peer, shots.PlaceOf(row.index(), v), Sanitize(part));
       });
     }
   };
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
     team.ForEach(row,
                  [&](int k, int v) { h[k] = row.Load(a.x, v), residual[k] = row.Residual(v); });
     JX_UNROLL
-    for (Vector& part : h) part = Postable(part);
+    for (Vector& part : h) part = Sanitize(part);
     shots.Complete(shots.PlaceOf(row.index(), team.VectorAt(0)), h,
                    [&](int k) { return team.Holds(row, k); });
     team.ForEach(row, [&](int k, int v) { h[k] = row.Accumulate(v, h[k], residual[k]); });
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
         h, [&](int k) { return row.Gain(row.Weight(Min(team.VectorAt(k), a.vectors - 1))); });
     if (!a.normed) return;
     team.ForEach(row, [&](int k, int v) {
-      shots.Send(shots.PlaceOf(a.rows + row.index(), v), Postable(h[k]));
+      shots.Send(shots.PlaceOf(a.rows + row.index(), v), Sanitize(h[k]));
     });
   };
   auto collect = [&](const Row& row) {
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
     if constexpr (kBatch > K) {
       team.ForEach(row, [&](int, int v) {
         Vector normed[kBatch];
-        shots.TakeFromAll(place(v), normed);
+        shots.ReceiveFromAll(place(v), normed);
         JX_UNROLL
         for (int peer = 0; peer < kBatch; peer++) {
           if (peer != peers.rank) row.Store(a.normed + share_of(peer), v, normed[peer]);
@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
       for (int step = 1; step < shots.size(); step++) {
         const int peer = shots.After(step);
         Vector normed[K];
-        shots.TakeFrom(peer, place(team.VectorAt(0)), normed,
-                       [&](int k) { return team.Holds(row, k); });
+        shots.ReceiveFrom(peer, place(team.VectorAt(0)), normed,
+                          [&](int k) { return team.Holds(row, k); });
         team.ForEach(row,
                      [&](int k, int v) { row.Store(a.normed + share_of(peer), v, normed[k]); });
       }

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
       if (sent.index() >= a.rows) return;
       team.ForEach(sent, [&](int k, int v) {
         const Place place = shots.PlaceOf(sent.index(), v);
-        const Vector part = Postable(parts[k]);
+        const Vector part = Sanitize(parts[k]);
         shots.Send(place, part);
         if (shots.Adds(place)) own(lead, k) = part;
       });

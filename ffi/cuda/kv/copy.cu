@@ -11,7 +11,7 @@ constexpr unsigned kThreads = 256;
 // up a whole H200.
 constexpr uint32_t kLongStint = 4;
 
-// On each multiprocessor. Transposing takes more registers.
+// On each SM. Transposing takes more registers.
 template <class Word, class Element>
 constexpr unsigned kResidentBlocks = sizeof(Word) == sizeof(Element) ? 4 : 3;
 
@@ -30,7 +30,7 @@ struct Memory {
 
 }  // namespace
 
-// A warp copies a stint at a time. Multiprocessors differ in speed, so in a long copy it claims
+// A warp copies a stint at a time. SMs differ in speed, so in a long copy it claims
 // whichever stint is next. A larger grid would balance them too, but would slow the receive that
 // finds nothing, and a block that claims as one loses more at its barrier than it gains.
 template <class Word, class Element>
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Word, Element>)
 void LaunchCopy(const Context& context, const kv::Move& move, int64_t max_pieces,
                 uint32_t* claims) {
   kv::WithTypes(move, [&]<class Word, class Element>(Word, Element) {
-    const int64_t resident = kResidentBlocks<Word, Element> * context.device.multiprocessors();
+    const int64_t resident = kResidentBlocks<Word, Element> * context.device.sm_count();
     const unsigned blocks = Min(CeilDiv(max_pieces * move.steps, kThreads), resident);
     const auto steps = kv::Divisor::Of(move.steps);
     Launch<KvCopy<Word, Element>>(context, {blocks, kThreads}, move, steps, claims);

@@ -36,11 +36,11 @@ struct Crew {
   using Clerk = LogitsBlockOf<LastWarp>;
   static constexpr bool kAlone = false;
   static constexpr int kMostThreads = (logits::kMostWorkers + 1) * Block::kLanes;
-  static constexpr int kMostBlocks = 4;  // On a multiprocessor.
+  static constexpr int kMostBlocks = 4;  // On an SM.
 
   // For a kernel of which only three full blocks fit. With many rows, four smaller ones are faster.
   static int WorkersFor(int rows, const Context& context) {
-    return rows > context.multiprocessors() ? logits::kMostWorkers * 3 / 4 : logits::kMostWorkers;
+    return rows > context.sm_count() ? logits::kMostWorkers * 3 / 4 : logits::kMostWorkers;
   }
   static unsigned Threads(int workers) { return (workers + 1) * Block::kLanes; }
   // The vote shows the compiler that a warp has one role.

@@ -22,10 +22,10 @@ void SampleNucleusInOnePass(const Call& call, const Context& context) {
   const int workers = Crew::WorkersFor(op.shard.rows, context);
   const unsigned threads = Crew::Threads(workers);
   const int resident =
-      BlocksThatFit<SampleNucleus>(context, Crew::kMostBlocks, threads) * context.multiprocessors();
+      BlocksThatFit<SampleNucleus>(context, Crew::kMostBlocks, threads) * context.sm_count();
   const auto plan = op.PlanFor(context.peers, resident, workers, kMostTiles);
   if (plan.tiles > kMostTiles) {
-    throw std::invalid_argument("this device has too few multiprocessors for a row of logits");
+    throw std::invalid_argument("this device has too few SMs for a row of logits");
   }
   const Grid grid{unsigned(plan.teams.blocks), threads};
   Launch<SampleNucleus>(context, grid, logits::Dealer(plan.teams.twins), op, plan, context.peers);

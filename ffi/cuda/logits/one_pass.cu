@@ -8,7 +8,7 @@ namespace {
 
 using logits::OnePass, logits::Scored;
 
-// As many as their registers allow on a multiprocessor.
+// As many as their registers allow on an SM.
 template <Scored kScored>
 constexpr int kBlocks = kScored == Scored::kNone  ? 4
                         : kScored == Scored::kFew ? 3
@@ -29,8 +29,8 @@ bool LaunchParts(const Call& call, const Context& context, int workers, int leas
                  int most = logits::kLastId) {
   const auto op = OnePass<kScored>::Of(call, context.peers);
   const unsigned threads = Crew::Threads(workers);
-  const int resident = BlocksThatFit<SampleParts<kScored>>(context, Crew::kMostBlocks, threads) *
-                       context.multiprocessors();
+  const int resident =
+      BlocksThatFit<SampleParts<kScored>>(context, Crew::kMostBlocks, threads) * context.sm_count();
   logits::Parts parts{};
   do {
     parts = op.Plan(parts.end, context.peers, resident, least);

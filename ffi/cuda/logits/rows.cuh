@@ -9,7 +9,7 @@ namespace jx::cuda {
 
 inline constexpr int kDigestWarps = 4, kDigestThreads = kDigestWarps * Block::kLanes;
 inline constexpr int kDigestBlocks = 12;
-// A multiprocessor runs this many threads on rows, as one block or, with many rows, as a few.
+// An SM runs this many threads on rows, as one block or, with many rows, as a few.
 inline constexpr int kRowThreads = 512;
 // An op that only sums takes small blocks, which find room and start while the digest still runs.
 inline constexpr int kSummingThreads = 256, kSummingBlocks = 4;
@@ -49,7 +49,7 @@ __global__ __launch_bounds__(
   logits::ForEachRow<LogitsBlock>(op, peers, teams, scratch);
 }
 
-// At most `sharers` blocks share a multiprocessor. `after_digest` says that the last launch was
+// At most `sharers` blocks share an SM. `after_digest` says that the last launch was
 // one.
 template <class RowOp>
 void LaunchRows(const Context& context, const RowOp& op, int rows, int sharers, bool after_digest) {
@@ -57,11 +57,11 @@ void LaunchRows(const Context& context, const RowOp& op, int rows, int sharers, 
     return RowOp::kSearches ? kRowThreads / blocks / Block::kLanes * Block::kLanes
                             : kSummingThreads;
   };
-  const int multiprocessors = context.multiprocessors();
+  const int sm_count = context.sm_count();
   const int most = BlocksThatFit<FinishRows<RowOp>>(context, sharers, threads(sharers));
-  const auto teams = logits::Teams::Plan(rows, op.LongestMessage(), context.peers,
-                                         most * multiprocessors, multiprocessors);
-  Grid grid{unsigned(teams.blocks), threads(CeilDiv(teams.blocks, multiprocessors))};
+  const auto teams =
+      logits::Teams::Plan(rows, op.LongestMessage(), context.peers, most * sm_count, sm_count);
+  Grid grid{unsigned(teams.blocks), threads(CeilDiv(teams.blocks, sm_count))};
   grid.starts_early = after_digest && rows > 0 && HasHopperFeatures(context);
   Launch<FinishRows<RowOp>>(context, grid, op, context.peers, teams);
 }
