@@ -1,0 +1,46 @@
+"""The whole-step benchmark runs, and compares programs that compute the same thing."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, mesh_of, put, run_python
+from jax.sharding import PartitionSpec as P
+
+import jax_ext as jx
+
+pytestmark = pytest.mark.cpu_only
+
+
+def test_the_step_is_timed_beside_stock_jax_and_another_checkout(tmp_path):
+    (tmp_path / "jax_ext").symlink_to(Path(jx.__file__).parent)
+    cases = ["llama+int8:1", "layers+scan+nk:2", "dispatch"]
+    options = ["--tiny", "--layers=1", "--ranks=2", "--rounds=1", "--seconds=0"]
+    files = ["--other", tmp_path, "--json", tmp_path / "rows.json"]
+    done = run_python("-m", "benchmarks.step", *cases, *options, *files, env={"PYTHONPATH": ROOT})
+
+    assert f"other is {tmp_path / 'jax_ext'}" in done.stdout
+    *steps, ours, others = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [f"{row['case']}:{row['rows']}" for row in steps] == cases[:2]
+    for row in steps:
+        assert row["speed-up on jax.jit"] == row["jax.jit ms"] / row["jx.jit ms"]
+        assert row["% off jax.jit"] < 3 and row["% off other"] == 0
+    assert ours["dispatch / jax.jit's"] > 0 and others["case"] == "dispatch of other"
+
+
+def test_the_gathers_of_the_split_gpu_are_exact(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.step import by_psum
+
+    mesh, x = mesh_of(2), np.random.default_rng(0).standard_normal((16, 10), np.float32)
+    logits, table, tokens = put(x, mesh, P(None, "tp")), put(x, mesh, P("tp")), np.array([15, 0, 8])
+
+    @jax.jit
+    def all_three(logits, table):
+        gathered = by_psum.all_gather(mesh, logits)
+        return gathered, by_psum.argmax(mesh, logits), by_psum.lookup(mesh, table, tokens)
+
+    for got, want in zip(all_three(logits, table), (x, x.argmax(-1), x[tokens]), strict=True):
+        np.testing.assert_array_equal(got, want)
