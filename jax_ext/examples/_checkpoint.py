@@ -1,7 +1,6 @@
 """A Llama-family model on the host: its settings, tensors and tokenizer."""
 
 import dataclasses
-import json
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -10,26 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_ext.examples._config import CONFIG_FILES, Config, read_config
+from jax_ext.examples._files import Settings, fetch, unreadable
+from jax_ext.examples._tokenizer import TOKENIZER_FILES, Tokenizer
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_TYPES = ["llama", "mistral"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The defaults are those of `DEFAULT_MODEL`."""
-
-    layers: int = 30
-    hidden: int = 576
-    intermediate: int = 1536
-    heads: int = 9
-    kv_heads: int = 3
-    head_dim: int = 64
-    vocab_size: int = 49152
-    eps: float = 1e-5
-    rope_theta: float = 1e5
-    llama3_rope: dict[str, float] | None = None
-    tied_embeddings: bool = True
-    eos_ids: tuple[int, ...] = (2,)
+_SINGLE, _INDEX, _ADAPTER = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "adapter_config.json",
+)
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FLOATS = ["F64", "F32", "F16", "BF16"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,77 +31,78 @@ class Checkpoint:
     encode: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
 
-
-def read_config(folder: Path) -> Config:
-    raw = json.loads((folder / "config.json").read_text())
-    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    checks: list[tuple[str, Any, list[Any]]] = [
-        ("model_type", raw.get("model_type"), MODEL_TYPES),
-        ("hidden_act", raw.get("hidden_act", "silu"), ["silu"]),
-        ("rope_type", rope_type, ["default", "llama3"]),
-        ("attention_bias", raw.get("attention_bias", False), [False]),
-        ("mlp_bias", raw.get("mlp_bias", False), [False]),
-        ("sliding_window", raw.get("sliding_window"), [None]),
-        ("quantization_config", raw.get("quantization_config"), [None]),
-    ]
-    for name, value, known in checks:
-        if value not in known:
-            raise ValueError(f"the model has {name}={value!r}, and this example runs only {known}")
-    heads, eos = raw["num_attention_heads"], raw.get("eos_token_id")
-    return Config(
-        layers=raw["num_hidden_layers"],
-        hidden=raw["hidden_size"],
-        intermediate=raw["intermediate_size"],
-        heads=heads,
-        kv_heads=raw.get("num_key_value_heads") or heads,
-        head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
-        vocab_size=raw["vocab_size"],
-        eps=raw["rms_norm_eps"],
-        rope_theta=rope.get("rope_theta", raw.get("rope_theta", 1e4)),
-        llama3_rope=rope if rope_type == "llama3" else None,
-        tied_embeddings=raw.get("tie_word_embeddings", False),
-        eos_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
-    )
+    def continuation(self, prompt: list[int], ids: list[int]) -> str:
+        """The text that `ids` add. Decoded alone, they could lose their first space."""
+        return self.decode(prompt + ids)[len(self.decode(prompt)) :]
 
 
-def fetch(model: str, files: list[str]) -> Path:
-    """`model` if it is a folder, else those of its files from the Hugging Face hub."""
-    if Path(model).is_dir():
-        return Path(model)
-    if model.startswith((".", "/")):
-        raise ValueError(f"--model is {model}, but there is no such folder")
-    from huggingface_hub import snapshot_download
+class _Tensors:
+    """The safetensors files that Transformers would load, and no others."""
 
-    return Path(snapshot_download(model, allow_patterns=files))
+    def __init__(self, model: str) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        folder = fetch(model, [_SINGLE, _INDEX, _ADAPTER])
+        if (folder / _ADAPTER).exists():
+            raise ValueError(f"{folder / _ADAPTER} describes an adapter: merge it into the weights")
+        Settings.read(folder / "config.json").allow_only("transformers_weights", [])
+        if (folder / _SINGLE).exists():
+            self._source, names = folder / _SINGLE, [_SINGLE]
+        elif (folder / _INDEX).exists():
+            self._source = folder / _INDEX
+            weight_map = Settings.read(self._source).section("weight_map")
+            names = sorted({weight_map.get(name, str) for name in weight_map.values})
+            folder = fetch(model, names)
+        else:
+            raise ValueError(f"{folder} has neither {_SINGLE} nor {_INDEX}")
+
+        # For each tensor, its file and its name there.
+        self.holders: dict[str, tuple[Path, Any, str]] = {}
+        for path in (folder / name for name in names):
+            try:
+                file: Any = safe_open(path, "numpy")
+            except (OSError, SafetensorError) as error:
+                raise unreadable(path, error) from None
+            for name in file.keys():  # noqa: SIM118
+                if name in self.holders:
+                    raise ValueError(f"{self.holders[name][0]} and {path} both hold {name}")
+                self.holders[name] = path, file, name
+
+    def __call__(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        if name not in self.holders:
+            raise ValueError(f"the weights of {self._source} lack {name}")
+        path, file, name = self.holders[name]
+        if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
+            raise ValueError(f"{path} holds {name} as {dtype}, and this example reads {_FLOATS}")
+        found: NDArray[Any] = file.get_tensor(name)
+        if found.shape != shape:
+            raise ValueError(
+                f"{path} holds {name} with shape {found.shape}, but config.json implies {shape}"
+            )
+        return found
 
 
 def load(model: str) -> Checkpoint:
-    from safetensors import safe_open
-    from tokenizers import Tokenizer
+    config = read_config(fetch(model, CONFIG_FILES))  # It may refuse before a large download.
+    folder = fetch(model, TOKENIZER_FILES)
+    tokenizer, tensors = Tokenizer(folder), _Tensors(model)
+    if config.tied_embeddings and _HEAD in tensors.holders:
+        # Transformers ties the two only if the file lacks one of them, or they are equal.
+        tensors.holders.setdefault(_EMBEDDING, tensors.holders[_HEAD])
+        shape = config.vocab_size, config.hidden
+        tied = np.array_equal(tensors(_EMBEDDING, shape), tensors(_HEAD, shape))
+        config = dataclasses.replace(config, tied_embeddings=tied)
 
-    config = read_config(fetch(model, ["config.json"]))  # It may refuse the model.
-    folder = fetch(model, ["tokenizer.json", "model*.safetensors"])
-    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # tokenizers 1. transformers holds its users to 0.2x.
-        tokenizer = tokenizer.compile()
-    files: list[Any] = [safe_open(path, "numpy") for path in folder.glob("model*.safetensors")]
-    holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+    def encode(text: str) -> list[int]:
+        ids = tokenizer.encode(text)
+        if ids and max(ids) >= config.vocab_size:
+            raise ValueError(
+                f"the tokenizer gives {tokenizer.decode([max(ids)])!r} the id {max(ids)}, but "
+                f"{folder / 'config.json'} has vocab_size={config.vocab_size}"
+            )
+        return ids
 
-    def tensor(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        if name not in holders:
-            raise ValueError(f"no model*.safetensors file in {folder} holds {name}")
-        found: NDArray[Any] = holders[name].get_tensor(name)
-        if found.shape != shape:
-            raise ValueError(f"{name} has shape {found.shape}, but config.json implies {shape}")
-        return found
-
-    return Checkpoint(
-        config,
-        tensor,
-        encode=lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids),
-        decode=lambda ids: tokenizer.decode(ids, skip_special_tokens=False),
-    )
+    return Checkpoint(config, tensors, encode, tokenizer.decode)
 
 
 def random(config: Config) -> Checkpoint:

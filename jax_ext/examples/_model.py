@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_ext.examples._checkpoint import Config
+from jax_ext.examples._config import Config
 from jax_ext.examples._weights import AXIS, Layer, Weights
 
 PAGE_SIZE = 16

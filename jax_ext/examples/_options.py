@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_ext.examples._checkpoint import DEFAULT_MODEL, MODEL_TYPES
+from jax_ext.examples._checkpoint import DEFAULT_MODEL
+from jax_ext.examples._config import MODEL_TYPES
 
 DEFAULT_DEGREE = 2
 DEFAULT_PROMPTS = ["The days of the week, in order, are Monday,", "The capital of France is"]

@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from jax_ext.examples._checkpoint import Checkpoint, Config
+from jax_ext.examples._checkpoint import Checkpoint
+from jax_ext.examples._config import Config
 
 AXIS = "tp"
 

@@ -12,8 +12,10 @@ import jax
 import jax_ext as jx
 from jax_ext.examples import _checkpoint
 from jax_ext.examples._checkpoint import Checkpoint
+from jax_ext.examples._config import CONFIG_FILES, Config, check_generation, read_config
 from jax_ext.examples._decode import Completion, Sampling, decode, decode_table
 from jax_ext.examples._engine import Engine
+from jax_ext.examples._files import fetch
 from jax_ext.examples._options import parse
 from jax_ext.examples._placement import choose_devices, link_sides, start_jax
 from jax_ext.examples._prefill import Prompts, prefill, prompt_table
@@ -30,12 +32,29 @@ def names(devices: Sequence[Any]) -> str:
 
 
 def load(options: argparse.Namespace) -> Checkpoint:
-    if not options.random_weights:
-        return _checkpoint.load(options.model)
-    if options.model == _checkpoint.DEFAULT_MODEL:
-        return _checkpoint.random(_checkpoint.Config())
-    folder = _checkpoint.fetch(options.model, ["config.json"])
-    return _checkpoint.random(_checkpoint.read_config(folder))
+    if options.random_weights and options.model == _checkpoint.DEFAULT_MODEL:
+        return _checkpoint.random(Config())
+    folder = fetch(options.model, CONFIG_FILES)
+    if note := check_generation(
+        folder, sampling=options.temperature > 0, beams=bool(options.beams)
+    ):
+        say(note)
+    if options.random_weights:
+        return _checkpoint.random(read_config(folder))
+    return _checkpoint.load(options.model)
+
+
+def encode(options: argparse.Namespace, checkpoint: Checkpoint) -> list[list[int]]:
+    prompts = [checkpoint.encode(prompt) for prompt in options.prompt]
+    if not all(prompts):
+        raise ValueError("a --prompt is empty: the model needs at least one token to continue")
+    longest = max(map(len, prompts)) + options.max_new_tokens - 1  # The last token is not fed.
+    if (window := checkpoint.config.window) and longest > window[1]:
+        raise ValueError(
+            f"config.json of {options.model} implies {window[0]}={window[1]}, and this example has "
+            f"only full attention. A prompt and --max-new-tokens come to {longest}: shorten them"
+        )
+    return prompts
 
 
 def by_width(options: argparse.Namespace, prompts: Prompts) -> dict[int, dict[int, Sequence[int]]]:
@@ -75,9 +94,7 @@ def generate(options: argparse.Namespace) -> list[dict[str, Any]]:
     devices = choose_devices(options)
     say(f"loading {options.model}{' with random weights' * options.random_weights}")
     checkpoint = load(options)
-    prompts = [checkpoint.encode(prompt) for prompt in options.prompt]
-    if not all(prompts):
-        raise ValueError("a --prompt is empty: the model needs at least one token to continue")
+    prompts = encode(options, checkpoint)
 
     pages = {"prefill": int(prompt_table(prompts).max())}
     pages["decode"] = last_decode_page(options, prompts)
@@ -93,7 +110,7 @@ def generate(options: argparse.Namespace) -> list[dict[str, Any]]:
         say(f"decoding on {names(devices['decode'])}")
         completions = complete(options, here["decode"], prompts, link)
         if devices["decode"][0].process_index == jax.process_index():
-            results = describe(options, checkpoint, completions)
+            results = describe(options, checkpoint, prompts, completions)
     link.close()
     for engine in engines.values():
         engine.workspace.close()
@@ -101,12 +118,19 @@ def generate(options: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def describe(
-    options: argparse.Namespace, checkpoint: Checkpoint, completions: list[list[Completion]]
+    options: argparse.Namespace,
+    checkpoint: Checkpoint,
+    prompts: list[list[int]],
+    completions: list[list[Completion]],
 ) -> list[dict[str, Any]]:
     results = []
-    for prompt, found in zip(options.prompt, completions, strict=True):
+    for prompt, tokens, found in zip(options.prompt, prompts, completions, strict=True):
         beams = [
-            {"generated_ids": ids, "logprobs": logprobs, "text": checkpoint.decode(ids)}
+            {
+                "generated_ids": ids,
+                "logprobs": logprobs,
+                "text": checkpoint.continuation(tokens, ids),
+            }
             for ids, logprobs in found
         ]
         results.append({"prompt": prompt, **beams[0]} | ({"beams": beams} if options.beams else {}))

@@ -192,5 +192,7 @@ def test_a_missing_folder_is_not_taken_for_a_name_on_the_hub(tmp_path):
 def test_an_unknown_architecture_is_one_line_of_error(tiny_model):
     arguments = ["--random-weights", "--model", tiny_model(attention_bias=True)]
     done = run_python("-m", "jax_ext.examples.generate", *arguments, returncode=1)
-    assert "error: the model has attention_bias=True" in done.stderr
+    assert (
+        "config.json has attention_bias=true, and this example supports only false" in done.stderr
+    )
     assert "Traceback" not in done.stderr

@@ -72,5 +72,5 @@ def test_beam_search_equals_a_plain_search():
 
 
 def test_the_built_in_architecture_is_the_default_model_s():
-    folder = _checkpoint.fetch(_checkpoint.DEFAULT_MODEL, ["config.json"])
+    folder = _checkpoint.fetch(_checkpoint.DEFAULT_MODEL, _checkpoint.CONFIG_FILES)
     assert _checkpoint.read_config(folder) == _checkpoint.Config()
