@@ -49,6 +49,8 @@ from jax_ext._spec.results import (
     Verified,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BeamStep",
     "Beams",

@@ -1,10 +1,11 @@
-"""Chooses the back end that the whole suite runs on.
+"""Chooses the back end that the whole suite runs on, and which tests may skip.
 
-The choice also goes into the environment, so that subprocesses inherit it.
+The back end also goes into the environment, so that subprocesses inherit it.
 """
 
 import importlib.util
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -86,4 +87,24 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
     if item.get_closest_marker("nixl") and not importlib.util.find_spec("nixl"):
-        (pytest.fail if "JAX_EXT_REQUIRE_NIXL" in os.environ else pytest.skip)("needs NIXL")
+        pytest.skip("needs NIXL")
+
+
+def fail_unexpected_skip(report):
+    """With JAX_EXT_MAY_SKIP set, a skip fails unless that pattern is found in "TEST: REASON"."""
+    allowed = os.environ.get("JAX_EXT_MAY_SKIP")
+    if allowed and report.skipped and not hasattr(report, "wasxfail"):
+        skip = f"{report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}"
+        if not re.search(allowed, skip):
+            report.outcome, report.longrepr = "failed", f"This run must not skip {skip}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_unexpected_skip((yield))

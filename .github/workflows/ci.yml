@@ -4,6 +4,10 @@ on:
   push:
     branches: [main]
   pull_request:
+  # Each run installs the newest jax, so this finds a release of jax that breaks us.
+  schedule:
+    - cron: "17 4 * * 1,4"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -11,12 +15,11 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          # The last one becomes python3.
           python-version: |
             3.12
             3.11

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from jax_ext import __version__
 from jax_ext._commands.report import hardware
 from jax_ext._runtime import JaxDevice, backends, cuda_machine, machine_of
 from jax_ext._setup import nvml
@@ -21,8 +22,8 @@ def say(subject: str, text: str) -> None:
 def describe(devices: Sequence[JaxDevice]) -> list[str]:
     """Prints the facts, and returns what is wrong with them."""
     versions = [
-        f"{name} {next((d.version for d in metadata.distributions(name=name)), 'from source')}"
-        for name in ("jax_ext", "jax", "jaxlib")
+        f"jax_ext {__version__}",
+        *(f"{n} {metadata.version(n)}" for n in ("jax", "jaxlib")),
     ]
     say("versions", f"{', '.join(versions)}, Python {platform.python_version()}")
     say("back ends", ", ".join(backends))

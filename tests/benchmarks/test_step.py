@@ -1,6 +1,7 @@
 """The whole-step benchmark runs, and compares programs that compute the same thing."""
 
 import json
+import os
 from pathlib import Path
 
 import jax
@@ -14,14 +15,18 @@ import jax_ext as jx
 pytestmark = pytest.mark.cpu_only
 
 
-def test_the_step_is_timed_beside_stock_jax_and_another_checkout(tmp_path):
-    (tmp_path / "jax_ext").symlink_to(Path(jx.__file__).parent)
+def test_the_step_is_timed_beside_stock_jax_and_another_checkout(tmp_path, monkeypatch):
+    (other := tmp_path / "other").mkdir()
+    (other / "jax_ext").symlink_to(Path(jx.__file__).parent)
+    for name in "benchmarks", "tests":  # Without the sources, which would hide an installed wheel.
+        (tmp_path / name).symlink_to(ROOT / name)
     cases = ["llama+int8:1", "layers+scan+nk:2", "dispatch"]
     options = ["--tiny", "--layers=1", "--ranks=2", "--rounds=1", "--seconds=0"]
-    files = ["--other", tmp_path, "--json", tmp_path / "rows.json"]
-    done = run_python("-m", "benchmarks.step", *cases, *options, *files, env={"PYTHONPATH": ROOT})
+    files = ["--other", other, "--json", tmp_path / "rows.json"]
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    done = run_python("-m", "benchmarks.step", *cases, *options, *files)
 
-    assert f"other is {tmp_path / 'jax_ext'}" in done.stdout
+    assert f"other is {other / 'jax_ext'}" in done.stdout
     *steps, ours, others = json.loads((tmp_path / "rows.json").read_text())["rows"]
     assert [f"{row['case']}:{row['rows']}" for row in steps] == cases[:2]
     for row in steps:

@@ -7,6 +7,7 @@ import jax
 import pytest
 from helpers import devices_of, on_gpu, on_split_gpu, run_python, run_script
 
+import jax_ext as jx
 from jax_ext._commands import change_over
 
 BARE = {"JAX_NUM_CPU_DEVICES": None, "PJRT_NPROC": None}
@@ -25,7 +26,7 @@ def broken_command(patch, *arguments):
 
 def test_check_passes_and_describes_the_machine():
     lines = dict(line.split(":", 1) for line in command("check").splitlines())
-    assert f"jax {jax.__version__}" in lines["versions"]
+    assert f"jax_ext {jx.__version__}, jax {jax.__version__}" in lines["versions"]
     assert jax.devices()[0].device_kind in lines["devices"]
     assert "peer" in lines["transport"]
     if not on_gpu():

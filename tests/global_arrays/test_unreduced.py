@@ -49,7 +49,7 @@ def product(mesh, x, w):
 
 
 def from_0_12(reason):
-    return pytest.mark.skipif(jax.__version_info__ < (0, 12), reason=reason)
+    return pytest.mark.skipif(jax.__version_info__ < (0, 12), reason=f"needs jax 0.12: {reason}")
 
 
 @pytest.mark.parametrize(
