@@ -61,6 +61,19 @@ else()
   message(STATUS "Building jax_ext without its CUDA back end")
 endif()
 
+# The build's name is a hash of every source, so a change to any of them configures again.
+file(GLOB_RECURSE hashed RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS
+     ffi/*.h ffi/*.cc ffi/*.cu ffi/*.cuh jax_ext/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hashed})
+set(build "")
+foreach(source IN LISTS hashed)
+  file(SHA256 ${PROJECT_SOURCE_DIR}/${source} contents)
+  string(SHA256 build "${build} ${source} ${contents}")
+endforeach()
+string(SUBSTRING ${build} 0 16 build)
+set_source_files_properties(ffi/core/build.cc PROPERTIES
+                            COMPILE_DEFINITIONS JAX_EXT_BUILD="${build}")
+
 nanobind_add_module(_native STABLE_ABI NOMINSIZE ${sources} ${cuda_sources})
 target_include_directories(_native PRIVATE ffi)
 target_include_directories(_native SYSTEM PRIVATE ${jaxlib_dir}/include)

@@ -1,6 +1,8 @@
 import enum
 from collections.abc import Mapping, Sequence
 
+BUILD: str
+SITE_BITS: int
 MAX_RANKS: int
 GRANULARITY: int
 STATUSES: dict[str, int]
@@ -116,7 +118,7 @@ class Signature:
     def check(
         self,
         in_group: bool,
-        settings: Mapping[str, str],
+        settings: Mapping[str, int | float | str | Sequence[int]],
         operands: Sequence[_Array],
         results: Sequence[_Array] | None,
         /,

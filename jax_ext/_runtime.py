@@ -11,8 +11,10 @@ import jax_ext._compat  # noqa: F401  It lets targets be registered before JAX s
 try:
     import jax_ext._native as _native
     from jax_ext._native import (
+        BUILD,
         GRANULARITY,
         MAX_RANKS,
+        SITE_BITS,
         STATUSES,
         AllReduce,
         Backend,
@@ -43,8 +45,10 @@ except ModuleNotFoundError as error:
     ) from error
 
 __all__ = [
+    "BUILD",
     "GRANULARITY",
     "MAX_RANKS",
+    "SITE_BITS",
     "STATUSES",
     "AllReduce",
     "Failure",

@@ -32,17 +32,17 @@ template <class Name>
 
 }  // namespace
 
-Binding::Binding(const Signature& op, Scope scope, Settings settings)
+Binding::Binding(const Signature& op, Scope scope, const Settings& settings)
     : op_(op), values_(SettingName::All().size()), ranges_(BufferName::All().size()) {
   if (scope != op.scope) {
     throw std::invalid_argument(scope == kLocal ? "the op needs a group" : "the op takes no group");
   }
-  for (const auto& [name, text] : settings) {
+  for (const auto& [name, given] : settings) {
     const auto found = std::ranges::find_if(SettingName::All(), [&](const SettingName* setting) {
       return setting->ops.Has(op) && setting->name == name;
     });
     if (found == SettingName::All().end()) RefuseUnknown("setting", name);
-    values_[(*found)->index] = (*found)->Parse(text);
+    values_[(*found)->index] = (*found)->Checked(given);
   }
   for (const SettingName* setting : SettingName::All()) {
     const bool required = setting->ops.Has(op) && !(setting->traits & kOptional);

@@ -1,7 +1,6 @@
 // What an op sees of one custom call: buffers and settings that fit its signature.
 #pragma once
 
-#include "core/settings.h"
 #include "core/signature.h"
 
 namespace jx {
@@ -10,7 +9,7 @@ namespace jx {
 // std::invalid_argument with the name of what does not fit. The caller adds the op's.
 class Binding {
  public:
-  Binding(const Signature& op, Scope scope, Settings settings);
+  Binding(const Signature& op, Scope scope, const Settings& settings);
 
   // Names the next buffers: the operands, and then the results. A list repeats its name.
   void Add(Role role, const std::vector<std::string_view>& names);

@@ -15,9 +15,13 @@ inline constexpr int kMaxRanks = 16;
 // Epochs start just short of wrapping, so that every run, and every test, crosses the wrap.
 inline constexpr uint32_t kFirstEpoch = uint32_t(-64);
 
+// A call's 48-bit fingerprint is a hash of its op, shapes and settings, above this many bits that
+// number its call site.
+inline constexpr int kSiteBits = 16;
+
 enum class Cause : uint32_t { kNone, kTimeout, kMismatch, kLost };
 
-// The first thing that went wrong in a group. Calls are named by their 48-bit fingerprints.
+// The first thing that went wrong in a group. Calls are named by their fingerprints.
 struct Failure {
   Cause cause;
   int16_t rank;  // Who noticed.

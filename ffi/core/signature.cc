@@ -1,8 +1,26 @@
 #include "core/signature.h"
 
-#include "core/settings.h"
+#include <charconv>
 
 namespace jx {
+namespace {
+
+std::string Spelled(const GivenValue& given) {
+  if (auto* word = std::get_if<std::string>(&given)) return *word;
+  if (auto* integer = std::get_if<int64_t>(&given)) return std::to_string(*integer);
+  auto* number = std::get_if<double>(&given);
+  if (!number) return "a list";
+  char text[32];
+  return {text, std::to_chars(text, std::end(text), *number).ptr};
+}
+
+}  // namespace
+
+std::string Either(const std::vector<std::string>& words) {
+  std::string text;
+  for (const std::string& word : words) text += (text.empty() ? "" : " or ") + word;
+  return text;
+}
 
 const Signature& Signature::Named(std::string_view name) {
   for (const Signature* op : All()) {
@@ -35,21 +53,27 @@ std::string BufferName::Title() const {
   return (role == Role::kOperand ? "the operand " : "the result ") + name;
 }
 
-SettingValue SettingName::Parse(std::string_view text) const {
+SettingValue SettingName::Checked(const GivenValue& given) const {
+  const auto* integer = std::get_if<int64_t>(&given);
+  std::vector<std::string> allowed;
   if (!words.empty()) {
-    std::vector<std::string> allowed;
     for (const auto& [word, value] : words) {
-      if (word == text) return value;
+      if (word == Spelled(given)) return value;
       allowed.push_back(word);
     }
-    throw std::invalid_argument(Title() + " must be " + Either(allowed) + ", not '" +
-                                std::string(text) + "'");
+  } else if (std::holds_alternative<int64_t>(type)) {
+    if (integer) return *integer;
+    allowed = {"an integer"};
+  } else if (std::holds_alternative<double>(type)) {
+    if (integer) return double(*integer);
+    if (auto* number = std::get_if<double>(&given)) return *number;
+    allowed = {"a number"};
+  } else {
+    if (auto* list = std::get_if<std::vector<int64_t>>(&given)) return *list;
+    allowed = {"a list of integers"};
   }
-  if (std::holds_alternative<int64_t>(type)) return ParseInt(name, text);
-  if (std::holds_alternative<double>(type)) return ParseFloat(name, text);
-  std::vector<int64_t> values;
-  for (std::string_view part : Split(text, ',')) values.push_back(ParseInt(name, part));
-  return values;
+  throw std::invalid_argument(Title() + " must be " + Either(allowed) + ", not '" + Spelled(given) +
+                              "'");
 }
 
 }  // namespace jx

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <climits>
+#include <map>
 #include <string>
 #include <variant>
 #include <vector>
@@ -17,6 +18,9 @@
 #include "core/buffer.h"
 
 namespace jx {
+
+// "a or b or c", for error messages.
+std::string Either(const std::vector<std::string>& words);
 
 // Numbers the declarations of one kind. They are all made while the module loads.
 template <class T>
@@ -126,7 +130,11 @@ struct Result : BufferName {
       : BufferName(Role::kResult, name, form, other) {}
 };
 
-// A setting's value. The first is for one that a call does not have.
+// Settings as a caller gives them, before they are checked against their declarations.
+using GivenValue = std::variant<int64_t, double, std::string, std::vector<int64_t>>;
+using Settings = std::map<std::string, GivenValue>;
+
+// A setting's checked value. The first is for one that a call does not have.
 using SettingValue = std::variant<std::monostate, int64_t, double, std::vector<int64_t>>;
 
 struct SettingName : Declared<SettingName> {
@@ -135,7 +143,7 @@ struct SettingName : Declared<SettingName> {
   SettingName(const char* name, OpSet ops, int traits, SettingValue type, Words words = {})
       : Declared(name), ops(ops), traits(traits), type(type), words(words) {}
 
-  SettingValue Parse(std::string_view text) const;
+  SettingValue Checked(const GivenValue& given) const;
   std::string Title() const { return "the setting " + name; }
 
   const OpSet ops;
@@ -149,7 +157,7 @@ struct Setting : SettingName {
   Setting(const char* name, OpSet ops, int traits = 0) : SettingName(name, ops, traits, T{}) {}
 };
 
-// One of a few words, each of which stands for a `T`.
+// One of a few words, each of which stands for a `T`. An integer is given for a word like "2".
 template <class T>
 struct Choice : SettingName {
   struct Word {

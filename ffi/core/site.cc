@@ -1,5 +1,7 @@
 #include "core/site.h"
 
+#include <atomic>
+
 namespace jx {
 namespace {
 
@@ -38,29 +40,31 @@ Buffer Describe(const ffi::AnyBuffer& buffer) {
           {dims.begin(), dims.size()}};
 }
 
-int64_t TakeInt(Settings& settings, std::string_view name) {
-  return ParseInt(name, Take(settings, name));
+// The ranks of one process share a `Site`, so a count names it. Ranks in several processes get a
+// number from the lowering, which is the same in each.
+uint64_t FingerprintOf(const Attributes& attributes) {
+  static std::atomic<uint64_t> count = 0;
+  const uint64_t site = attributes.Has("site") ? attributes.Integer("site") : count++;
+  return attributes.Integer("call") | site % (1 << kSiteBits);
 }
 
-std::optional<Site::Origin> TakeOrigin(Settings& settings) {
-  if (!settings.contains("lowering")) return {};
-  return Site::Origin{TakeInt(settings, "lowering"), TakeInt(settings, "program")};
+std::optional<Site::Origin> OriginOf(const Attributes& attributes) {
+  if (!attributes.Has("lowering")) return {};
+  return Site::Origin{attributes.Integer("lowering"), attributes.Integer("site")};
 }
 
 }  // namespace
 
-// The settings that every call has are taken out, which leaves the op's own.
-Site::Site(const Signature& signature, Settings settings)
+Site::Site(const Signature& signature, const Attributes& attributes)
     : name(signature.name),
-      key(TakeInt(settings, "key")),
-      call(TakeInt(settings, "call")),
-      origin(TakeOrigin(settings)),
+      key(attributes.Integer("key")),
+      call(FingerprintOf(attributes)),
+      origin(OriginOf(attributes)),
       binding_([&] {
-        const std::string inputs = Take(settings, "inputs"), outputs = Take(settings, "outputs");
-        Binding binding(signature, key ? kInGroup : kLocal, settings);
-        binding.Add(Role::kOperand, Split(inputs, ','));
+        Binding binding(signature, key ? kInGroup : kLocal, attributes.OpSettings());
+        binding.Add(Role::kOperand, attributes.BufferNames("operands"));
         operands_ = binding.size();
-        binding.Add(Role::kResult, Split(outputs, ','));
+        binding.Add(Role::kResult, attributes.BufferNames("results"));
         return binding;
       }()) {}
 

@@ -4,13 +4,11 @@
 
 #include <exception>
 
+#include "core/attributes.h"
 #include "core/op.h"
 #include "core/xla_order.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jx {
-
-namespace ffi = xla::ffi;
 
 // Turns what `body` throws into the error that a handler returns.
 template <class Body>
@@ -28,10 +26,10 @@ class Site {
  public:
   // Where a site comes from, for ranks that cannot share it: see cpu/site_number.cc.
   struct Origin {
-    int64_t lowering, program;
+    int64_t lowering, site;
   };
 
-  Site(const Signature& signature, Settings settings);
+  Site(const Signature& signature, const Attributes& attributes);
   ~Site() {
     TakeFromXla(this);  // Its construction, in case it never ran.
     TakeFromXla(&key);
@@ -42,7 +40,7 @@ class Site {
 
   const std::string& name;
   const int64_t key;    // Of the group, or 0 for a local op.
-  const uint64_t call;  // The fingerprint.
+  const uint64_t call;  // The fingerprint, whose low bits tell this site from others like it.
   const std::optional<Origin> origin;
 
  private:
@@ -57,16 +55,16 @@ class SiteOf : public Site {
  public:
   static inline ffi::TypeId id = {};
 
-  SiteOf(const Signature& signature, Settings settings)
-      : Site(signature, std::move(settings)), op(Op<Context>::Of(signature)) {}
+  SiteOf(const Signature& signature, const Attributes& attributes)
+      : Site(signature, attributes), op(Op<Context>::Of(signature)) {}
 
-  static ffi::ErrorOr<std::unique_ptr<Self>> Instantiate(std::string_view text) {
+  static ffi::ErrorOr<std::unique_ptr<Self>> Instantiate(ffi::Dictionary all) {
     std::string who = "jax_ext";
     try {
-      Settings settings = ReadSettings(text);
-      const std::string name = Take(settings, "op");
+      const Attributes attributes(all);
+      const std::string name(attributes.Text("op"));
       who += "." + name;
-      auto site = std::make_unique<Self>(Signature::Named(name), std::move(settings));
+      auto site = std::make_unique<Self>(Signature::Named(name), attributes);
       HandToXla(site.get());
       return site;
     } catch (const std::exception& error) {

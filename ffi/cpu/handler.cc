@@ -34,7 +34,7 @@ void Complete(const Site* site, int ordinal, ffi::Promise promise, ffi::Error er
 // A call of a group never blocks here, and completes on its own rank's thread. Either would
 // deadlock beside XLA's collectives.
 ffi::Future Execute(int32_t ordinal, Site* site, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    std::string_view) {
+                    ffi::Dictionary) {
   TakeFromXla(site);
   TakeFromXla(TokenOfDevice(ordinal));
   ffi::Promise promise;
@@ -57,15 +57,14 @@ ffi::Future Execute(int32_t ordinal, Site* site, ffi::RemainingArgs args, ffi::R
   return future;
 }
 
-XLA_FFI_DEFINE_HANDLER(kInstantiate, Site::Instantiate,
-                       ffi::Ffi::BindInstantiate().Attr<std::string_view>("settings"));
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Site::Instantiate, ffi::Ffi::BindInstantiate().Attrs());
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::DeviceOrdinal>()
                            .Ctx<ffi::State<Site>>()
                            .RemainingArgs()
                            .RemainingRets()
-                           .Attr<std::string_view>("settings"));
+                           .Attrs());
 
 }  // namespace
 

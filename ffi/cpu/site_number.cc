@@ -3,7 +3,7 @@
 namespace jx::cpu {
 
 // The ranks of one process share a site, so any count will do. Across processes the count must not
-// depend on what else each has compiled. It is therefore kept by lowering, which the setting of
+// depend on what else each has compiled. It is therefore kept by lowering, which the attribute of
 // that name tells apart within a process, and XLA makes the sites of equal programs in one order.
 // A lowering that only one process compiles twice gets numbers that its peers lack: an error, and
 // never a swap.
@@ -15,7 +15,7 @@ uint64_t NumberOf(const jx::Site& site) {
   if (!site.origin) return ++count;
   constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
   const uint64_t copy = copies[{site.origin->lowering, site.call}]++;
-  return ((site.origin->program * kOdd + site.call) * kOdd + copy) | 1ull << 63;
+  return ((site.origin->site * kOdd + site.call) * kOdd + copy) | 1ull << 63;
 }
 
 }  // namespace jx::cpu

@@ -31,7 +31,7 @@ bool IsCapturing(cudaStream_t stream) {
 }
 
 ffi::Error Execute(cudaStream_t stream, int32_t ordinal, Site* site, ffi::RemainingArgs args,
-                   ffi::RemainingRets rets, std::string_view) {
+                   ffi::RemainingRets rets, ffi::Dictionary) {
   return Guard(site->name, [&] {
     Call call = site->Decode(args, rets);
     const Device& device = DeviceAt<Device>(ordinal);
@@ -60,8 +60,7 @@ ffi::Error Execute(cudaStream_t stream, int32_t ordinal, Site* site, ffi::Remain
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(kInstantiate, Site::Instantiate,
-                       ffi::Ffi::BindInstantiate().Attr<std::string_view>("settings"),
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Site::Instantiate, ffi::Ffi::BindInstantiate().Attrs(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                        ffi::Ffi::Bind()
@@ -70,7 +69,7 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                            .Ctx<ffi::State<Site>>()
                            .RemainingArgs()
                            .RemainingRets()
-                           .Attr<std::string_view>("settings"),
+                           .Attrs(),
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace

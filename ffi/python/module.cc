@@ -2,6 +2,7 @@
 #include <bit>
 #include <thread>
 
+#include "core/build.h"
 #include "core/site.h"
 #include "cuda/machine.h"
 #include "python/bindings.h"
@@ -119,6 +120,8 @@ void BindMembers(nb::module_& m) {
   m.def("has_set_aside", HasSetAside);
   m.def("free_set_aside", FreeSetAside, Unlocked());
 
+  m.attr("BUILD") = +kBuild;
+  m.attr("SITE_BITS") = kSiteBits;
   m.attr("MAX_RANKS") = kMaxRanks;
   m.attr("GRANULARITY") = Device::kGranularity;
   m.def("region_bytes", [](size_t nbytes) {

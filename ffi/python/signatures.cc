@@ -1,5 +1,6 @@
 // The ops' signatures, and the check that a handler would make of a call.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/variant.h>
 
 #include <algorithm>
 

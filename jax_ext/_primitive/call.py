@@ -1,14 +1,18 @@
 """One call of an op: its operands by name, and all that is static."""
 
+import numbers
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_ext._compat import weakref_cache_key_types
 from jax_ext._setup.group import Group
 
+Setting = int | float | str | tuple[int, ...]
 Named = dict[str, Any]
 """Operands or results by name. Each is an array, a list of arrays, or None for absent."""
 
@@ -25,9 +29,9 @@ class CallParams:
     def settings(self) -> dict[str, Any]:
         return dict(self.items)
 
-    def spelled(self) -> dict[str, str]:
-        """The settings that are present, as native code reads them."""
-        return {name: _spell(value) for name, value in self.items if value is not None}
+    def native_settings(self) -> dict[str, Setting]:
+        """The settings that are present, in the types that native code reads."""
+        return {name: _native(value) for name, value in self.items if value is not None}
 
     def named(self, leaves: Sequence[Any]) -> Named:
         return dict(self.tree.unflatten(leaves))
@@ -45,7 +49,9 @@ def flatten(named: Named) -> list[tuple[str, Any]]:
     return [(name, leaf) for name in sorted(named) for leaf in jax.tree.leaves(named[name])]
 
 
-def _spell(value: Any) -> str:
+def _native(value: Any) -> Setting:
     if isinstance(value, tuple):
-        return ",".join(map(_spell, value))
-    return str(int(value) if isinstance(value, bool) else value)
+        return tuple(map(operator.index, value))
+    if isinstance(value, str):
+        return value
+    return int(value) if isinstance(value, numbers.Integral | np.bool_) else float(value)

@@ -1,4 +1,4 @@
-"""From a primitive to one custom call, whose settings `Site` in ffi/core/site.h reads."""
+"""From a primitive to one custom call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +9,11 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_ext import _runtime
-from jax_ext._primitive.call import CallParams, Named, flatten
+from jax_ext._primitive.attributes import call_attributes, site_attributes
+from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.placement import mesh_of, require_placement
 from jax_ext._primitive.prologue import add_prologue
 from jax_ext._primitive.signature import Signature
-from jax_ext._primitive.sites import site_settings
-from jax_ext._setup.failures import fingerprint
 
 
 def lower(
@@ -40,37 +39,22 @@ def lower(
     )
     inputs = static.named(ctx.avals_in)
     outputs = result_types(inputs, static)
-    given = _settings(op, static, inputs, outputs)
+    attributes = call_attributes(op, static, inputs, outputs)
     if group:
         module_context.add_keepalive(group)
         waits = group.spans_processes or static.settings.get("wait", False)
         add_prologue(module_context, mesh_of(op, ctx), platform, waits_for_others=waits)
-        if platform == "cpu" and group.spans_processes:
-            given |= site_settings(module_context)
+        if group.spans_processes:
+            attributes |= site_attributes(module_context, platform)
     # The side effect is XLA's alone: a JAX effect would take jit off its fast path.
     call = jax.ffi.ffi_lowering(
         _runtime.target(op, platform),
         has_side_effect=group is not None,
         operand_output_aliases={i: o for o, i in signature.aliases(inputs, outputs).items()},
     )
-    settings = ";".join(map("=".join, given.items()))
     if platform != "cuda":
-        return call(ctx, *operands, settings=settings)
-    return _fenced(call(ctx, *_fenced(operands), settings=settings))
-
-
-def _settings(op: str, static: CallParams, inputs: Named, outputs: Named) -> dict[str, str]:
-    """The op's own, and those that every call has."""
-    own = static.spelled()
-    arguments = [f"{name}={x.dtype.name}{list(x.shape)}" for name, x in flatten(inputs)]
-    arguments += [f"{name}={value}" for name, value in own.items()]
-    return own | {
-        "op": op,
-        "key": str(static.group.key if static.group else 0),
-        "call": str(fingerprint(f"{op}({', '.join(arguments)})")),
-        "inputs": ",".join(name for name, _ in flatten(inputs)),
-        "outputs": ",".join(name for name, _ in flatten(outputs)),
-    }
+        return call(ctx, *operands, **attributes)
+    return _fenced(call(ctx, *_fenced(operands), **attributes))
 
 
 def _empty(aval: Any) -> Any:

@@ -27,7 +27,7 @@ class Op:
     """A primitive that lowers to the native op of the same name.
 
     Call it as `op(group, operands, **settings)`, with None for the group of a local op. Settings
-    are ints, floats, strings, tuples of them, or None for absent. The op's signature, in
+    are ints, floats, strings, tuples of ints, or None for absent. The op's signature, in
     ffi/core/*/signature.h, has the names and types of these and of the operands and results.
 
     Args:
@@ -72,7 +72,10 @@ class Op:
         ask_for_devices(primitive)
         for platform in _runtime.PLATFORMS:
             rule = functools.partial(lower, self._signature, self._result_types, platform)
-            mlir.register_lowering(primitive, fully_manual(primitive, rule), platform)
+            # JAX's cache would give equal calls the same site number.
+            mlir.register_lowering(
+                primitive, fully_manual(primitive, rule), platform, cacheable=False
+            )
         for platform in _runtime.backends:  # A stored program is loaded without a lowering.
             _runtime.target(self._signature.name, platform)
 

@@ -18,7 +18,8 @@ class Signature:
     def check(self, static: CallParams, operands: Named, results: Named | None = None) -> None:
         """Raises `TypeError` for a call that the native handler would refuse."""
         outputs = None if results is None else _described(results)
-        self._native.check(bool(static.group), static.spelled(), _described(operands), outputs)
+        settings = static.native_settings()
+        self._native.check(bool(static.group), settings, _described(operands), outputs)
 
     def require_known(self, operands: Iterable[str], results: Iterable[str]) -> None:
         if unknown := (set(operands) - set(self.operands)) | (set(results) - set(self.results)):

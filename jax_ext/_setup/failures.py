@@ -7,16 +7,19 @@ from collections.abc import Sequence
 from jax.errors import JaxRuntimeError
 
 from jax_ext._compat import coordinator
-from jax_ext._runtime import Failure
+from jax_ext._runtime import SITE_BITS, Failure
 from jax_ext._spec.errors import CollectiveError
 
 _descriptions: dict[int, str] = {}
 
 
 def fingerprint(description: str) -> int:
-    """The 48 bits, never zero, that ranks compare to know that they are in the same call."""
+    """What ranks compare to know that they are in the same call.
+
+    It has 48 bits and is never zero. The low ones are left for the number of a call site.
+    """
     digest = hashlib.blake2b(description.encode(), digest_size=6).digest()
-    call = int.from_bytes(digest) | 1
+    call = _without_site(int.from_bytes(digest)) | 1 << SITE_BITS
     if call not in _descriptions and coordinator():
         # A process that disagrees with this one may never have compiled this call.
         coordinator().key_value_set(_key(call), description[:4096], allow_overwrite=True)
@@ -24,11 +27,16 @@ def fingerprint(description: str) -> int:
     return call
 
 
+def _without_site(call: int) -> int:
+    return call >> SITE_BITS << SITE_BITS
+
+
 def _key(call: int) -> str:
     return f"jax_ext/calls/{call}"
 
 
 def _describe(call: int) -> str:
+    call = _without_site(call)
     if call not in _descriptions and coordinator():
         with contextlib.suppress(JaxRuntimeError):
             return str(coordinator().key_value_try_get(_key(call)))
@@ -49,7 +57,8 @@ def explain(failure: Failure, ranks: Sequence[str], timeout: float) -> Collectiv
     elif failure.lost:
         cause = f"{call} failed: {rank} waited for {peer}, whose process has died"
     elif failure.mismatch:
-        elsewhere = " at another place in the program" if failure.call == failure.peer_call else ""
+        alike = _without_site(failure.call) == _without_site(failure.peer_call)
+        elsewhere = " at another place in the program" if alike else ""
         cause = (
             f"the ranks disagree: {rank} called {call}, "
             f"but {peer} called {_describe(failure.peer_call)}{elsewhere}"

@@ -4,6 +4,7 @@ Each mistake is one change to a good call. The ops are local, so that one device
 """
 
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ext as jx
 from jax_ext._primitive.call import flatten
 from jax_ext._primitive.op import Op
+from jax_ext._runtime import BUILD
 
 HISTORY, ROW = np.zeros((1, 1, 2, 4), np.float32), np.ones((1, 1, 4), np.float32)
 AT, INDEX = np.zeros(1, np.int32), jax.ShapeDtypeStruct((), jnp.int32)
@@ -80,6 +82,7 @@ MISTAKES = {
     "the setting pool is missing": PAIR.but(pool=None),
     "the setting pools is unknown": PAIR.but(pools=2),
     "the setting pool must be an integer, not '2.5'": PAIR.but(pool=2.5),
+    "the setting pool must be an integer, not '2'": PAIR.but(pool="2"),
     "the op needs a group": SUM,
 }
 IN_GROUP = {
@@ -95,25 +98,24 @@ def traced(call, group=None):
     return Op(call.op, lambda *_, **__: call.results)(group, call.operands, **call.settings)
 
 
-def foreign(call, group=None):
+def foreign(call, group=None, build=BUILD):
     """The custom call, made without our primitives."""
     inputs, outputs = flatten(call.operands), flatten(call.results)
     names = [name for name, _ in inputs]
-    settings = call.settings | {
+    attributes = {
+        "build": build,
         "op": call.op,
         "key": group.key if group else 0,
-        "call": 1,
-        "inputs": ",".join(names),
-        "outputs": ",".join(name for name, _ in outputs),
+        "call": 1 << 32,
+        "operands": Counter(names),
+        "results": Counter(name for name, _ in outputs),
+        "settings": {name: value for name, value in call.settings.items() if value is not None},
     }
     results = jax.ffi.ffi_call(
         f"jax_ext_{call.op}",
         [result for _, result in outputs],
         input_output_aliases={names.index("history"): 0} if call.in_place else {},
-    )(
-        *(operand for _, operand in inputs),
-        settings=";".join(f"{k}={v}" for k, v in settings.items() if v is not None),
-    )
+    )(*(operand for _, operand in inputs), **attributes)
     return {name: result for (name, _), result in zip(outputs, results, strict=True)}
 
 
@@ -160,6 +162,11 @@ def test_a_mistake_is_named(path, message, ws):
 def test_a_result_that_should_be_in_place_must_be_aliased():
     with refused(foreign, MERGE, "the result history must be aliased to its operand"):
         run(foreign, MERGE._replace(in_place=False))
+
+
+def test_a_call_that_another_build_compiled_is_refused():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="compiled by another build of jax_ext"):
+        jax.jit(lambda: foreign(PAIR, build="0" * 16))()
 
 
 def test_codes_must_have_the_dtype_of_their_format(ws):

@@ -82,6 +82,21 @@ def ranks_disagree():
             assert_same_bits(program(x, np.full(4, odd)), want)
 
 
+def equal_calls_at_two_places_do_not_pair():
+    ranks = Ranks(2, timeout=0.5)
+
+    def scaled(factor):
+        return lambda x: jx.all_reduce(factor * x, ranks.ws)
+
+    program = unchecked(ranks, lambda x, odd: lax.cond(odd, scaled(2), scaled(3), x))
+    x, want = stamp(1, 2, 64)
+    for factor in (2, 3):
+        assert_same_bits(program(x, np.full(2, factor == 2)), (factor * want).astype(BF16))
+    assert is_nan(program(x, np.arange(2) == 1))
+    with pytest.raises(jx.CollectiveError, match=r"disagree.* at another place in the program"):
+        ranks.ws.check()
+
+
 def every_kernel_shows_a_failure():
     ranks = Ranks(4, timeout=0.5)
     shapes = [(1, 4096), (70, 4096), (2, 16384), (2, 7)]
@@ -135,6 +150,7 @@ CASES = [
     a_rank_skips_a_program_s_first_call,
     a_rank_skips_a_later_call,
     ranks_disagree,
+    equal_calls_at_two_places_do_not_pair,
     every_kernel_shows_a_failure,
     an_old_program_after_close,
     exit_with_work_queued,
