@@ -56,8 +56,9 @@ def verify(
         follows the first i drafts.
       drafts: global ids `[..., K]`. A negative one ends a shorter draft, and the rest is ignored.
       keys: one JAX key a position, or a single key to split.
-      draft_logits: `[..., K, V/W]`, from which the drafts were sampled under the same settings and
-        with other keys. A draft is then accepted with probability min(1, p/q). Without them, it is
+      draft_logits: `[..., K, V/W]`, from which the drafts were sampled under the same settings. A
+        draft is then accepted with probability min(1, p/q), by noise that is independent of
+        `sample`'s, so the drafts may have had the same keys. Without draft logits, a draft is
         accepted if it is the token that `sample` draws with that position's key.
 
     Returns:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 CHUNK = 16
+VERIFY_STREAM = 0x76657269
 Words = tuple[Array, Array, Array, Array]
 
 
@@ -38,10 +39,18 @@ def philox(counter: Words, key: tuple[Array, Array]) -> Words:
     return c0, c1, c2, c3
 
 
+def _padded(words: Array) -> Array:
+    return jnp.pad(words, [(0, 0)] * (words.ndim - 1) + [(0, 4 - words.shape[-1])])
+
+
+def for_verify(words: Array) -> Array:
+    """Key words whose noise is independent of the noise that `sample` gets from `words`."""
+    return _padded(words) ^ np.array([0, 0, 0, VERIFY_STREAM], np.uint32)
+
+
 def _stream(words: Array, level: int, count: int) -> Array:
     """`count` random words a row."""
-    padded = jnp.pad(words, [(0, 0)] * (words.ndim - 1) + [(0, 4 - words.shape[-1])])
-    k0, k1, k2, k3 = jnp.split(padded, 4, axis=-1)
+    k0, k1, k2, k3 = jnp.split(_padded(words), 4, axis=-1)
     index = jnp.arange(-(-count // 4), dtype=jnp.uint32)
     blocks = jnp.stack(philox((index, jnp.uint32(level), k2, k3), (k0, k1)), axis=-1)
     return lax.collapse(blocks, -2)[..., :count]

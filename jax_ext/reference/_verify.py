@@ -12,7 +12,7 @@ from jax_ext._spec.modes import default_modes
 from jax_ext._spec.results import Verified
 from jax_ext._spec.softmax import log_softmax
 from jax_ext.reference._logits import whole_rows
-from jax_ext.reference._noise import coin, gumbel
+from jax_ext.reference._noise import coin, for_verify, gumbel
 from jax_ext.reference._sample import bad_rows, capped, sample, sort_and_filter
 
 
@@ -52,7 +52,7 @@ def verify(
             rows, SamplingSettings(**each)
         )
 
-    draft, words = padded(drafts), key_words(keys, logits)
+    draft, words = padded(drafts), for_verify(key_words(keys, logits))
     log_p, bad_p = distributions(logits)
     log_q, bad_q = distributions(
         jnp.pad(draft_logits, [(0, 0)] * (logits.ndim - 2) + [(0, 1), (0, 0)])

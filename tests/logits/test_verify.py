@@ -9,6 +9,7 @@ import pytest
 from logits_model import assert_fits, batch, distribution, logits_of
 
 import jax_ext as jx
+from jax_ext.reference._noise import for_verify
 
 K, VOCAB = 2, 2600
 
@@ -126,7 +127,9 @@ def test_a_draft_that_q_cannot_give_is_replaced_by_a_draw_from_p(ranks, draft):
     logits, draft_logits = logits.copy(), draft_logits.copy()
     logits[..., 0], draft_logits[..., 0] = logits.max(axis=-1), -np.inf
     verify = functools.partial(verifier(ranks(2), VOCAB), logits, draft_logits)
-    _, drawn = verify(np.full_like(drafts, -1), keys, settings)
+    _, drawn = verify(
+        np.full_like(drafts, -1), jax.random.wrap_key_data(for_verify(keys), impl="rbg"), settings
+    )
     assert_same(verify(np.full_like(drafts, draft), keys, settings)[0], drawn)
     assert set(drawn.count) == {1}
 
@@ -195,3 +198,16 @@ def test_the_test_tells_drafts_that_were_not_drawn_from_their_logits(ranks):
     for i in range(K):
         with pytest.raises(AssertionError):
             assert_fits(biased[biased[:, i] >= 0, i], ps[i])
+
+
+def test_the_drafts_may_have_been_sampled_with_the_same_keys(ranks):
+    group, requests, p = ranks(2), 20_000, np.float32([0.1, 0.2, 0.3, 0.4])
+
+    def speculate(x, keys):
+        draft_logits = split(group, jnp.tile(np.log(p[::-1]), (requests, 1, 1)))
+        drafts = jx.sample(draft_logits, keys[:, :1], group.ws).token
+        return jx.verify(x, drafts, keys, group.ws, draft_logits=draft_logits).tokens[:, 0]
+
+    keys = jax.random.split(jax.random.key(0), (requests, 2))
+    tokens = group.program(speculate)(np.tile(np.log(p), (requests, 2, 1)), keys)
+    assert_fits(tokens, p.astype(np.float64))

@@ -108,12 +108,16 @@ struct Noise {
 struct RowKeys {
   const uint32_t* words = nullptr;
   int length = 0;
+  uint32_t stream = 0;  // Ops with different streams get independent noise from one key.
 
-  static RowKeys Of(const Buffer& keys) { return {keys.as<uint32_t>(), int(keys.dims.back())}; }
+  static RowKeys Of(const Buffer& keys, uint32_t stream = 0) {
+    return {keys.as<uint32_t>(), int(keys.dims.back()), stream};
+  }
   JX_HOST_DEVICE Noise operator[](int row) const {
     Noise noise;
     JX_UNROLL
     for (int i = 0; i < 4; i++) noise.key[i] = i < length ? words[size_t(row) * length + i] : 0;
+    noise.key[3] ^= stream;
     return noise;
   }
 };

@@ -11,6 +11,10 @@
 
 namespace jx::logits {
 
+// The drafts may have been sampled with the same keys. A rejection then says something of the noise
+// of `sample`, and a draw with that noise would be biased.
+inline constexpr uint32_t kVerifyStream = 0x76657269;
+
 // What the second launch leaves of a row. It has the same bits on every rank, so the third launch
 // takes the same turns on all.
 struct alignas(16) Finding {
@@ -35,7 +39,8 @@ struct VerifyArguments {
     const Filters filters = Filters::Of(call);
     const Shard drafted = Shard::Of(call, peers, call[in::draft_logits], call[out::draft_summaries],
                                     call[out::draft_maxima], {});
-    return {{Shard::Of(call, peers), filters.temperature, RowKeys::Of(call[in::keys]), false, true},
+    return {{Shard::Of(call, peers), filters.temperature,
+             RowKeys::Of(call[in::keys], kVerifyStream), false, true},
             {drafted, filters.temperature, {}, false, true},
             filters,
             int(call[in::drafts].dims.back()),
