@@ -15,6 +15,7 @@ from helpers import assert_same_bits, mesh_of, put
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from jax_ext._logits.cutoff import argmax, cutoff
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +110,10 @@ def logits(width, dtype):
         assert kept.tokens.tolist() == [*peaks[:2], -1]
         assert run(lambda x: jx.top_k(x, 100, ws)).ids[:, 0].tolist() == peaks
         assert run(lambda x: jx.log_probs(x, np.array(peaks), ws)).tolist() == [0, 0, 0]
+        vocab = {"vocab": whole.shape[-1]}
+        assert run(lambda x: argmax(x, ws, **vocab)).tolist() == peaks
+        for limit in np.ones(3, np.int32), np.full(3, 0.5, np.float32):
+            assert run(lambda x, limit=limit: cutoff(x, limit, ws, **vocab)[1]).tolist() == peaks
         assert_same_bits(run(lambda x: jx.merge_logits(x, ws)), whole)
 
     want, fragments = np.zeros((2, 3, 2, width), dtype), whole[None, None, :, :width]

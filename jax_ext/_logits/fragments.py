@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_ext._primitive.call import Named
@@ -12,6 +12,9 @@ from jax_ext._runtime import Logits
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.results import Merged
 from jax_ext._spec.values import as_int32
+
+# Up to here the kernel compares every pair of requests, which spares the launch of a sort.
+_MOST_UNSORTED = 256
 
 
 @default_modes()
@@ -25,7 +28,7 @@ def merge_fragments(
 ) -> Merged:
     """Sets `history[slots[r], b, offsets[r] + f] = fragments[f, r, b]` for each `f < counts[r]`.
 
-    It is local, one launch for all requests, and in place if `history` is donated.
+    It is local, copies for all requests in one launch, and is in place if `history` is donated.
 
     Args:
       history: `[slots, beams, steps, V]`.
@@ -50,6 +53,9 @@ def merge_fragments(
     }
     if counts is not None:
         indices["counts"] = _index("counts", counts, (requests,), (requests, beams))
+    if requests > _MOST_UNSORTED:
+        order = jnp.arange(requests, dtype=jnp.int32)
+        indices["by_row"] = lax.sort((indices["slots"], indices["offsets"], order), num_keys=2)[-1]
     if len(parts) > Logits.MOST_PARTS:  # A kernel's arguments have room for no more addresses.
         parts = [jnp.stack(parts)]
     return Merged(**_op(None, {"history": history, "fragments": parts, **indices}))

@@ -93,13 +93,15 @@ def sample(
     greedy = "temperature" in off and not listed
     # With no words of the keys, greedy has their checks and types, but XLA need not split one.
     words = key_words(keys, logits)[..., : 0 if greedy else None]
+    filters = "none" if greedy else _filters(off, logits.shape[-1] * ws.size)
     results = (_greedy_op if greedy else _op)(
         group,
         {"logits": logits, "keys": words, **settings},
         vocab=vocab,
         softcap=softcap_value(softcap) or None,
         listed=listed,
-        filters="none" if greedy else _filters(off, logits.shape[-1] * ws.size),
+        filters=filters,
+        sampler=_sampler(filters, logprobs),
         order=one_of("order", order, Order),
         logprobs=one_of("logprobs", logprobs, Logprobs),
     )
@@ -114,9 +116,18 @@ def _filters(off: Collection[str], columns: int) -> str:
     return "any" if on else "none"
 
 
-def _results(operands: Named, *, listed: int, filters: str, logprobs: str, **_: Any) -> Named:
+def _sampler(filters: str, logprobs: str) -> str:
+    """The kernel's name. `Sampler` in ffi/core/logits/signature.h says where each one is."""
+    if logprobs == "sampled":
+        return "from_support"
+    if logprobs == "raw" or filters == "any":
+        return "from_stats"
+    return "nucleus_pass" if filters == "top_p" else "one_pass"
+
+
+def _results(operands: Named, *, listed: int, sampler: str, logprobs: str, **_: Any) -> Named:
     logits, weighed = operands["logits"], logprobs != "unused"
-    two_launches = weighed or filters == "any"
+    two_launches = sampler in ("from_support", "from_stats")
     digest = scratch(logits, "summaries", "maxima", "ceilings") if two_launches else {}
     return digest | {
         "token": per_row(logits),
@@ -143,6 +154,7 @@ def _prune(used: Sequence[bool], *context: Any) -> Any:
         settings["listed"] = 0
         if "logprob" not in wanted:
             settings["logprobs"] = "unused"
+    settings["sampler"] = _sampler(settings["filters"], settings["logprobs"])
     params = {"static": dataclasses.replace(static, items=tuple(settings.items()))}
     return [True] * len(eqn.invars), eqn.replace(
         outvars=list(map(outvars.get, names())), params=params

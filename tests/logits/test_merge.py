@@ -160,3 +160,30 @@ def test_a_sharded_history_has_one_status_even_if_something_is_empty(
     history[:1] = steps * requests
     assert got[1] == status
     assert_same_bits(got[0], history)
+
+
+@pytest.mark.parametrize("requests", [256, 257])
+def test_an_overlap_is_found_among_many_requests(requests):
+    """They tile two slots in a random order, and beam 1 of every third request is empty."""
+    place = np.random.default_rng(0).permutation(requests).astype(np.int32)
+    counts = np.stack([np.ones_like(place), np.sign(place % 3)], axis=1)
+
+    def status(*changes):
+        changed = counts.copy()
+        for at, beam, count in changes:
+            changed[place == at, beam] = count
+        history, fragments = jnp.zeros((2, 2, 150, 1)), jnp.ones((3, requests, 2, 1))
+        got = merge(history, fragments, slots=place // 150, offsets=place % 150, counts=changed)
+        assert np.sum(np.asarray(got.history)) == (changed.sum() if got.status == OK else 0)
+        return got.status
+
+    assert status() == status((2, 1, 2)) == status((2, 0, 3), (3, 0, 0), (4, 0, 0)) == OK
+    assert status((2, 0, 2)) == status((2, 1, 3)) == status((200, 1, 3)) == BAD_INDEX
+
+
+def test_a_million_requests_are_merged():
+    """A check of every pair would outlast the suite's deadline."""
+    slots = np.arange(10**6, dtype=np.int32)[::-1]
+    fragments = slots.astype(np.float32).reshape(1, -1, 1, 1)
+    got = merge(jnp.zeros((len(slots), 1, 1, 1)), fragments, slots=slots, offsets=0 * slots)
+    np.testing.assert_array_equal(np.ravel(got.history), slots[::-1])

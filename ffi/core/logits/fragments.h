@@ -16,6 +16,7 @@ struct Fragments {
   const std::byte* parts[kMostParts];  // One array of all steps, or an array a step.
   std::byte* history;
   const int *slots, *offsets, *counts;  // `counts` may be null.
+  const int* by_row;  // The requests, sorted by slot and then by offset. Null if they are few.
   int* status;
   int history_slots, history_beams, history_steps;
   int steps, requests, beams;
@@ -35,6 +36,7 @@ struct Fragments {
     f.slots = call[in::slots].as<int>();
     f.offsets = call[in::offsets].as<int>();
     f.counts = counts.as<int>();
+    f.by_row = call.Find(in::by_row).as<int>();
     f.status = call[out::status].as<int>();
     f.history_slots = history.dims[0];
     f.history_beams = history.dims[1];
@@ -62,6 +64,48 @@ struct Fragments {
   }
 };
 
+// This thread's share of the check that no two requests write the same row, for a few requests.
+template <LogitsBlockLike Block>
+JX_DEVICE bool PairsAreApart(const Fragments& f) {
+  const int warps = Block::Threads() / Block::kLanes;
+  bool apart = true;
+  JX_NO_UNROLL
+  for (int a = Block::Thread() / Block::kLanes; a < f.requests; a += warps) {
+    JX_NO_UNROLL
+    for (int b = Block::Lane(); b < a; b += Block::kLanes) {
+      if (f.slots[a] != f.slots[b] || f.slots[a] == -1) continue;
+      const int64_t from_a = f.offsets[a], from_b = f.offsets[b];
+      JX_NO_UNROLL
+      for (int beam = 0; beam < f.counts_per_request; beam++) {
+        apart &= Max(from_a, from_b) >= Min(from_a + f.Count(a, beam), from_b + f.Count(b, beam));
+      }
+    }
+  }
+  return apart;
+}
+
+// The same in linear time. In the order `by_row`, a request can only run into the next request that
+// writes to the same beam.
+template <LogitsBlockLike Block>
+JX_DEVICE bool NeighboursAreApart(const Fragments& f) {
+  bool apart = true;
+  JX_NO_UNROLL
+  for (int i = Block::Thread(); i < f.requests; i += Block::Threads()) {
+    const int a = f.by_row[i];
+    JX_NO_UNROLL
+    for (int beam = 0; beam < f.counts_per_request; beam++) {
+      if (f.slots[a] == -1 || f.Count(a, beam) <= 0) continue;
+      int next = i + 1;
+      JX_NO_UNROLL
+      while (next < f.requests && f.Count(f.by_row[next], beam) <= 0) next++;
+      if (next == f.requests) continue;
+      const int b = f.by_row[next];
+      apart &= f.slots[b] != f.slots[a] || f.offsets[b] >= int64_t(f.offsets[a]) + f.Count(a, beam);
+    }
+  }
+  return apart;
+}
+
 // Whether every index is in range, and no two requests write the same row.
 template <LogitsBlockLike Block>
 JX_DEVICE bool IndicesAreGood(const Fragments& f) {
@@ -76,19 +120,7 @@ JX_DEVICE bool IndicesAreGood(const Fragments& f) {
                              count <= f.steps && offset >= 0 && offset <= f.history_steps - count);
     }
   }
-  const int warps = Block::Threads() / Block::kLanes;
-  JX_NO_UNROLL
-  for (int a = Block::Thread() / Block::kLanes; a < f.requests; a += warps) {
-    JX_NO_UNROLL
-    for (int b = Block::Lane(); b < a; b += Block::kLanes) {
-      if (f.slots[a] != f.slots[b] || f.slots[a] == -1) continue;
-      const int64_t from_a = f.offsets[a], from_b = f.offsets[b];
-      JX_NO_UNROLL
-      for (int beam = 0; beam < f.counts_per_request; beam++) {
-        good &= Max(from_a, from_b) >= Min(from_a + f.Count(a, beam), from_b + f.Count(b, beam));
-      }
-    }
-  }
+  good &= f.by_row ? NeighboursAreApart<Block>(f) : PairsAreApart<Block>(f);
   return Block::All(good);
 }
 

@@ -202,7 +202,7 @@ struct NucleusPass {
   static NucleusPass Of(const Call& call, const Peers& peers) {
     if (call[setting::logprobs] != Logprobs::kUnused || call[setting::listed] ||
         call[in::logits].dims.back() * peers.size > kWidestNucleusPass) {
-      throw std::invalid_argument("the result summaries is missing");
+      throw std::invalid_argument("the sampler nucleus_pass has no log-probabilities or wide rows");
     }
     return {Shard::Of(call, peers), Filters::Of(call), RowKeys::Of(call[in::keys]),
             call[out::token].as<int>()};

@@ -11,8 +11,9 @@ namespace jx::logits {
 // A clerk takes the parts of a row, over all ranks, in a few sweeps of its lanes.
 inline constexpr int kWidestSweep = 32;
 
-// Which tokens get noise. With `kNone`, the temperature is known to be 0.
-enum class Scored { kNone, kAll, kFew };
+// Which tokens get noise. With `kNone`, the temperature is known to be 0. `kArgmax` is the op
+// of that name, which has no settings, and takes a NaN or -inf for a token like any other.
+enum class Scored { kNone, kAll, kFew, kArgmax };
 
 // One launch's rows.
 struct Parts {
@@ -38,7 +39,8 @@ struct Parts {
 
 template <Scored kScored>
 struct OnePass {
-  static constexpr bool kDraws = kScored != Scored::kNone;
+  static constexpr bool kDraws = kScored == Scored::kAll || kScored == Scored::kFew;
+  static constexpr bool kArgmax = kScored == Scored::kArgmax;
   static constexpr int kSweeps = kScored == Scored::kFew ? 1 : 4;
   // What a warp or a part found. With draws it is its best two, whose words are the checksum and
   // its best logit. Without, it is its best token and the checksum.
@@ -57,9 +59,10 @@ struct OnePass {
   int* tokens;
 
   static OnePass Of(const Call& call, const Peers& peers) {
+    if (kArgmax) return {Shard::Of(call, peers), {}, {}, call[out::token].as<int>()};
     if (call[setting::logprobs] != Logprobs::kUnused || call[setting::listed] ||
         call[setting::filters] != Filtering::kNone) {
-      throw std::invalid_argument("the result summaries is missing");
+      throw std::invalid_argument("the sampler one_pass has no filters or log-probabilities");
     }
     return {Shard::Of(call, peers), Filters::Of(call), RowKeys::Of(call[in::keys]),
             call[out::token].as<int>()};
@@ -90,6 +93,7 @@ struct OnePass {
     if (shard.rows == 0) return void(Exchange<Clerk>(peers).AwaitHandshake());
 
     auto settings_of = [&](int index) {
+      if constexpr (kArgmax) return Settings{};
       return Settings::Of(filters[index], kDraws ? keys[index] : Noise{});
     };
     // The first row's are read alongside the epoch.
@@ -162,7 +166,8 @@ struct OnePass {
         own[place] = {temperature > 0 ? entrant : Unscored(best), BitCast<uint32_t>(ValueOf(best))};
       });
     } else {
-      const Key best = WarpBest<Block>(BestOfTiles<Block>(row, begin, end, nullptr));
+      const Key best = WarpBest<Block>(kArgmax ? ArgmaxOfTiles<Block>(row, begin, end)
+                                               : BestOfTiles<Block>(row, begin, end, nullptr));
       if (Block::Lane() == 0) own[0] = {Unscored(Max(best, FloorAt(-INFINITY)))};
     }
   }
@@ -219,6 +224,7 @@ struct OnePass {
     });
     best = WarpBest<Clerk>(best);
     const float top = ValueOf(best);
+    if constexpr (kArgmax) return exchange.AwaitHandshake() ? IdOf(best) : -1;
     if (!(exchange.AwaitHandshake() && row.temperature >= 0 && top > -INFINITY)) return -1;
     if constexpr (kDraws) {
       if (row.temperature == 0) return IdOf(best);

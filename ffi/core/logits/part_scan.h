@@ -92,6 +92,21 @@ JX_DEVICE float TopOfQuad(const float* four) {
                             Block::LargerOrNaN(four[2], four[3]));
 }
 
+// For a thread that has a whole tile. The 16 running maxima become vector code, and one would not.
+template <LogitsBlockLike Block, int N>
+JX_DEVICE float TopOfWholeTile(const float (&logits)[N]) {
+  constexpr int kWidth = 16;
+  float tops[kWidth], top = -INFINITY;
+  for (int j = 0; j < kWidth; j++) tops[j] = logits[j];
+  int nans = 0;
+  for (int i = 0; i < N; i += kWidth) {
+    for (int j = 0; j < kWidth; j++) tops[j] = Block::Larger(tops[j], logits[i + j]);
+  }
+  for (float logit : logits) nans |= logit != logit;
+  for (float each : tops) top = Block::Larger(top, each);
+  return nans ? NaN() : top;
+}
+
 struct Unseen {
   JX_HOST_DEVICE void operator()(const auto&, float) const {}
 };
@@ -108,13 +123,31 @@ JX_DEVICE Key BestOfTiles(const Row& row, int begin, int end, float* maxima, See
     JX_UNROLL
     for (int q = 0; q < tile.kSize / 4; q++) {
       quads[q] = TopOfQuad<Block>(tile.logits + 4 * q);
-      top = Block::LargerOrNaN(top, quads[q]);
+      if (Block::kLanes > 1) top = Block::LargerOrNaN(top, quads[q]);
     }
+    if (Block::kLanes == 1) top = TopOfWholeTile<Block>(tile.logits);
     if (maxima) Block::StoreChunkMaxima(quads, maxima + (index - begin) * kChunksPerTile);
-    best = Max(best, KeyOf(top, tile.IdWith(top)));
+    // A thread with whole tiles looks for the id only in the few that take the lead.
+    if (Block::kLanes > 1 || KeyOf(top, tile.start) > best) {
+      best = Max(best, KeyOf(top, tile.IdWith(top)));
+    }
     see(tile, top);
   }
   return best;
+}
+
+// The same with the id of the first NaN, if there is one.
+template <LogitsBlockLike Block>
+JX_DEVICE Key ArgmaxOfTiles(const Row& row, int begin, int end) {
+  int first_nan = kLastId;
+  const Key best = BestOfTiles<Block>(row, begin, end, nullptr, [&](const auto& tile, float top) {
+    if (top == top) return;
+    JX_UNROLL
+    for (int i = 0; i < Tile<Block>::kSize; i++) {
+      if (tile.logits[i] != tile.logits[i]) first_nan = Min(first_nan, tile.id(i));
+    }
+  });
+  return first_nan == kLastId ? best : KeyOf(NaN(), first_nan);
 }
 
 // Scores every token of those tiles, which is quickest where a thread has only a quad or two.

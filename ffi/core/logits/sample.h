@@ -19,7 +19,9 @@ struct SampleArguments {
     const Filters filters = Filters::Of(call);
     const Logprobs logprobs = call[setting::logprobs];
     const bool list_suffices = logprobs == Logprobs::kUnused && filters.order != Order::kJoint;
-    return {{Shard::Of(call, peers), filters.temperature, RowKeys::Of(call[in::keys]), bool(ids),
+    const Shard shard = Shard::Of(call, peers, call[in::logits], call[out::summaries],
+                                  call[out::maxima], call[out::ceilings]);
+    return {{shard, filters.temperature, RowKeys::Of(call[in::keys]), bool(ids),
              logprobs != Logprobs::kRaw, list_suffices ? filters.top_k : PerRow<int>{},
              Min(kLongestList, filters.vocab - 1)},
             filters,

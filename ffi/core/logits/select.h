@@ -69,6 +69,9 @@ JX_DEVICE bool FindBin(const RowBlock<Block>& block, uint32_t k, bool shared, Fi
   return true;
 }
 
+// As the `slack` of `Select`, it asks for the k-th key itself: k + slack wraps round to k - 1.
+inline constexpr uint32_t kExactKey = ~0u;
+
 // A floor with from k to k + `slack` keys at or above it, or `low` if that has fewer than k.
 // `keys(floor, count)` calls `count(key)` once for each key at or above `floor`, and may for
 // others. Keys are distinct, and none is above `high`. With `all_ranks`, every rank's keys count.

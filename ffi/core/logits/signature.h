@@ -8,6 +8,14 @@ namespace jx::logits {
 // What top-p takes its share of: what min-p and top-k leave, what top-k leaves, or the whole row.
 enum class Order { kMinPFirst, kMinPLast, kJoint };
 
+// The kernel that draws the tokens. jax_ext/_logits/sample.py chooses it.
+enum class Sampler {
+  kFromSupport,  // support.h
+  kFromDigest,   // sample.h
+  kNucleusPass,  // nucleus_pass.h
+  kOnePass,      // one_pass.h
+};
+
 // Which filters a row may have, as far as is known while tracing.
 enum class Filtering { kNone, kTopP, kAny };
 
@@ -20,12 +28,14 @@ inline const Signature kGreedy{"sample_greedy", kInGroup};
 inline const Signature kVerify{"verify", kInGroup};
 inline const Signature kTopK{"top_k", kInGroup};
 inline const Signature kLogProbs{"log_probs", kInGroup};
+inline const Signature kArgmax{"argmax", kInGroup};
+inline const Signature kCutoff{"cutoff", kInGroup};
 inline const Signature kMerge{"merge_logits", kInGroup};
 inline const Signature kGather{"all_gather", kInGroup};  // It has kMerge's kernel.
 inline const Signature kFragments{"merge_fragments", kLocal};
 inline const OpSet kSamplers = kSample | kGreedy;
 inline const OpSet kFiltered = kSamplers | kVerify;
-inline const OpSet kRowOps = kFiltered | kTopK | kLogProbs;
+inline const OpSet kRowOps = kFiltered | kTopK | kLogProbs | kArgmax | kCutoff;
 }  // namespace op
 
 namespace in {
@@ -33,8 +43,10 @@ using namespace op;
 inline const Operand logits{"logits", {kRowOps | kMerge, kFloats, From(1)}};
 inline const Operand keys{"keys", {kFiltered, kUint32, From(1)}};
 inline const Operand temperature{"temperature", {kFiltered, kFloat32, From(0)}};
-inline const Operand top_k{"top_k", {kFiltered, kInt32, From(0)}};
-inline const Operand top_p{"top_p", {kFiltered, kFloat32, From(0)}};
+inline const Operand top_k{
+    "top_k", {kFiltered, kInt32, From(0)}, {kCutoff, kInt32, From(0), kOptional}};
+inline const Operand top_p{
+    "top_p", {kFiltered, kFloat32, From(0)}, {kCutoff, kFloat32, From(0), kOptional}};
 inline const Operand min_p{"min_p", {kFiltered, kFloat32, From(0)}};
 inline const Operand drafts{"drafts", {kVerify, kInt32, From(1)}};
 inline const Operand draft_logits{"draft_logits", {kVerify, kFloats, From(2)}};
@@ -46,31 +58,33 @@ inline const Operand fragments{"fragments", {kFragments, Like(history), From(3, 
 inline const Operand slots{"slots", {kFragments, kInt32, Exactly(1)}};
 inline const Operand offsets{"offsets", {kFragments, kInt32, Exactly(1)}};
 inline const Operand counts{"counts", {kFragments, kInt32, From(1, 2), kOptional}};
+inline const Operand by_row{"by_row", {kFragments, kInt32, Exactly(1), kOptional}};
 }  // namespace in
 
 namespace out {
 using namespace op;
 // The digest is typed as words, so that `jax.debug_nans` does not read what is never written.
-// A sampler that is given no room for one makes do with one launch.
+// The samplers of one launch have none.
 inline const Result summaries{"summaries",
-                              {kVerify | kTopK | kLogProbs, kUint32, From(2)},
+                              {kVerify | kTopK | kLogProbs | kCutoff, kUint32, From(2)},
                               {kSamplers, kUint32, From(2), kOptional}};
-inline const Result maxima{
-    "maxima", {kVerify | kTopK, kUint32, From(1)}, {kSamplers, kUint32, From(1), kOptional}};
+inline const Result maxima{"maxima",
+                           {kVerify | kTopK | kCutoff, kUint32, From(1)},
+                           {kSamplers, kUint32, From(1), kOptional}};
 inline const Result ceilings{
     "ceilings", {kVerify, kUint32, From(1)}, {kSamplers, kUint32, From(1), kOptional}};
 inline const Result draft_summaries{"draft_summaries", {kVerify, kUint32, From(2)}};
 inline const Result draft_maxima{"draft_maxima", {kVerify, kUint32, From(1)}};
 inline const Result findings{"findings", {kVerify, kUint32, From(2)}};
 
-inline const Result token{"token", {kSamplers, kInt32, From(0)}};
+inline const Result token{"token", {kSamplers | kArgmax, kInt32, From(0)}};
 inline const Result logprob{"logprob", {kSamplers, kFloat32, From(0), kOptional}};
 inline const Result top_ids{"top_ids", {kSample, kInt32, From(1), kOptional}};
 inline const Result top_logprobs{"top_logprobs", {kSample, kFloat32, From(1), kOptional}};
 inline const Result tokens{"tokens", {kVerify, kInt32, From(1)}};
 inline const Result count{"count", {kVerify, kInt32, From(0)}};
-inline const Result values{"values", {kTopK, kFloat32, From(1)}};
-inline const Result ids{"ids", {kTopK, kInt32, From(1)}};
+inline const Result values{"values", {kTopK, kFloat32, From(1)}, {kCutoff, kFloat32, From(0)}};
+inline const Result ids{"ids", {kTopK, kInt32, From(1)}, {kCutoff, kInt32, From(0)}};
 inline const Result logsumexp{"logsumexp", {kTopK, kFloat32, From(0)}};
 inline const Result log_sum{"log_sum", {kTopK | kLogProbs, kFloat32, From(0)}};
 inline const Result logprobs{"logprobs", {kLogProbs, kFloat32, From(0)}};
@@ -87,6 +101,12 @@ using namespace op;
 inline const Setting<int64_t> vocab{"vocab", kRowOps | kMerge};
 inline const Setting<double> softcap{"softcap", kFiltered, kOptional};
 inline const Setting<int64_t> listed{"listed", kSamplers};
+inline const Choice<Sampler> sampler{"sampler",
+                                     kSamplers,
+                                     {{"from_support", Sampler::kFromSupport},
+                                      {"from_stats", Sampler::kFromDigest},
+                                      {"nucleus_pass", Sampler::kNucleusPass},
+                                      {"one_pass", Sampler::kOnePass}}};
 inline const Choice<Filtering> filters{
     "filters",
     kSamplers,
@@ -101,6 +121,8 @@ inline const Choice<Logprobs> logprobs{
     kSamplers,
     {{"raw", Logprobs::kRaw}, {"sampled", Logprobs::kSampled}, {"unused", Logprobs::kUnused}}};
 inline const Setting<int64_t> k{"k", kTopK};
+// Whether the last rank holds the first ids.
+inline const Setting<int64_t> reversed{"reversed", kCutoff};
 inline const Setting<int64_t> ranks{"ranks", kGather};
 }  // namespace setting
 

@@ -1,10 +1,10 @@
 // `sample`, `verify`, `top_k` and `log_probs` on the CPU.
 #include <memory>
 
+#include "core/logits/cutoff.h"
 #include "core/logits/nucleus_pass.h"
 #include "core/logits/one_pass.h"
 #include "core/logits/sample.h"
-#include "core/logits/sampler.h"
 #include "core/logits/verify.h"
 #include "cpu/logits/block.h"
 
@@ -37,9 +37,9 @@ void RunNucleusPass(const Call& call, const Context& context) {
                *std::make_unique_for_overwrite<Memory>());
 }
 
-template <bool kDraws>
+template <logits::Scored kScored>
 void RunOnePass(const Call& call, const Context& context) {
-  using OnePass = logits::OnePass<kDraws ? logits::Scored::kFew : logits::Scored::kNone>;
+  using OnePass = logits::OnePass<kScored>;
   const auto op = OnePass::Of(call, context.peers);
   typename OnePass::Memory memory;
   logits::Parts parts{};
@@ -51,7 +51,7 @@ void RunOnePass(const Call& call, const Context& context) {
 
 template <bool kDraws>
 void RunSample(const Call& call, const Context& context) {
-  switch (logits::SamplerOf(call)) {
+  switch (call[logits::setting::sampler]) {
     case logits::Sampler::kFromSupport:
       return Run<logits::SampleFromSupport>(call, context);
     case logits::Sampler::kFromDigest:
@@ -59,7 +59,7 @@ void RunSample(const Call& call, const Context& context) {
     case logits::Sampler::kNucleusPass:
       return RunNucleusPass(call, context);
     case logits::Sampler::kOnePass:
-      return RunOnePass<kDraws>(call, context);
+      return RunOnePass<kDraws ? logits::Scored::kFew : logits::Scored::kNone>(call, context);
   }
 }
 
@@ -74,6 +74,8 @@ void RunVerify(const Call& call, const Context& context) {
 
 const Op<Context> sample(logits::op::kSample, RunSample<true>);
 const Op<Context> greedy(logits::op::kGreedy, RunSample<false>);
+const Op<Context> argmax(logits::op::kArgmax, RunOnePass<logits::Scored::kArgmax>);
+const Op<Context> cutoff(logits::op::kCutoff, Run<logits::Cutoff>);
 const Op<Context> verify(logits::op::kVerify, RunVerify);
 const Op<Context> top_k(logits::op::kTopK, Run<logits::TopK>);
 const Op<Context> log_probs(logits::op::kLogProbs, Run<logits::LogProbs>);

@@ -10,7 +10,7 @@ using logits::OnePass, logits::Scored;
 
 // As many as their registers allow on an SM.
 template <Scored kScored>
-constexpr int kBlocks = kScored == Scored::kNone  ? 4
+constexpr int kBlocks = !OnePass<kScored>::kDraws ? 4
                         : kScored == Scored::kFew ? 3
                                                   : 2;
 
@@ -41,6 +41,12 @@ bool LaunchParts(const Call& call, const Context& context, int workers, int leas
   } while (parts.end < op.shard.rows);
   return true;
 }
+
+void RunArgmax(const Call& call, const Context& context) {
+  LaunchParts<Scored::kArgmax>(call, context, logits::kMostWorkers, logits::kMostWorkers);
+}
+
+const Op<Context> argmax(logits::op::kArgmax, RunArgmax);
 
 }  // namespace
 

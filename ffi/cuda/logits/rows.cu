@@ -1,6 +1,6 @@
 // `sample`, `top_k` and `log_probs` on CUDA.
+#include "core/logits/cutoff.h"
 #include "core/logits/sample.h"
-#include "core/logits/sampler.h"
 #include "cuda/logits/one_pass.h"
 #include "cuda/logits/rows.cuh"
 
@@ -26,7 +26,7 @@ void Run(const Call& call, const Context& context) {
 
 template <bool kDraws>
 void RunSample(const Call& call, const Context& context) {
-  switch (logits::SamplerOf(call)) {
+  switch (call[logits::setting::sampler]) {
     case logits::Sampler::kFromSupport:
       return Run<logits::SampleFromSupport>(call, context);
     case logits::Sampler::kFromDigest:
@@ -40,6 +40,7 @@ void RunSample(const Call& call, const Context& context) {
 
 const Op<Context> sample(logits::op::kSample, RunSample<true>);
 const Op<Context> greedy(logits::op::kGreedy, RunSample<false>);
+const Op<Context> cutoff(logits::op::kCutoff, Run<logits::Cutoff>);
 const Op<Context> top_k(logits::op::kTopK, Run<logits::TopK>);
 const Op<Context> log_probs(logits::op::kLogProbs, Run<logits::LogProbs>);
 
