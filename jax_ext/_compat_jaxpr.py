@@ -112,7 +112,7 @@ def bodies(eqn: Any) -> list[Any]:
 
 
 def structure(eqn: Any) -> dict[str, Any]:
-    """Control flow's parameters, under names that do not change between versions of jax."""
+    """The parameters of a scan, a while loop or a shard_map, under names that every jax shares."""
     name, params = eqn.primitive.name, eqn.params
     if name == "scan":
         body = opened(params["jaxpr"])[0]
@@ -126,10 +126,8 @@ def structure(eqn: Any) -> dict[str, Any]:
         return counts | {key: params[key] for key in ("length", "reverse", "unroll")}
     if name == "while":
         return {"cond_consts": params["cond_nconsts"], "consts": params["body_nconsts"]}
-    if name == "shard_map":
-        kept = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-        return kept | {"axis_names": params["newly_manual_axes"]}
-    return dict(params)
+    kept = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return kept | {"axis_names": params["newly_manual_axes"]}
 
 
 def bind(eqn: Any, args: Sequence[Any], new_bodies: Sequence[Callable[..., Any]] = ()) -> list[Any]:

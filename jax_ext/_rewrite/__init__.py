@@ -1,4 +1,4 @@
-"""`jx.jit`: finds a program's exchanges, and has our ops do them. `passes.py` is the outline."""
+"""`jx.jit`: a small compiler that gives a program's collectives to our ops. See `pipeline.py`."""
 
 from jax_ext._rewrite.jit import Jitted, jit
 

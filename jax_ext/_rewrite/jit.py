@@ -13,10 +13,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._compat import trace_state_clean
 from jax_ext._primitive.workspace import require_open
-from jax_ext._rewrite.emit import emit
-from jax_ext._rewrite.graph import Graph
-from jax_ext._rewrite.passes import rewrite
-from jax_ext._rewrite.read import Reader
+from jax_ext._rewrite.ir.graph import Graph
+from jax_ext._rewrite.ir.op import Result, ShardMap
+from jax_ext._rewrite.ir.read import Reader
+from jax_ext._rewrite.ir.sharding import constraint_of, from_spec, is_ordinary
+from jax_ext._rewrite.pipeline import rewrite
 from jax_ext._rewrite.report import lines
 from jax_ext._rewrite.target import Target
 from jax_ext._setup.workspace import Workspace
@@ -27,7 +28,7 @@ _TRACING_OPTIONS = ("static_argnums", "static_argnames", "in_shardings", "out_sh
 def jit(
     fun: Callable[..., Any], ws: Workspace, *, max_bytes: int = 33554432, **jit_options: Any
 ) -> "Jitted":
-    """`jax.jit(fun, **jit_options)`, with the exchanges over the workspace's axes done by our ops.
+    """`jax.jit(fun, **jit_options)`, with the workspace's collectives done by our ops.
 
     Results are the same but for rounding. It must be the outermost jit, because it goes by the
     shardings of the arguments.
@@ -157,14 +158,14 @@ class Jitted:
             leaves = map(id, jax.tree.leaves((args, kwargs)))
             shardings = dict(zip(leaves, call.shardings, strict=True))
             try:
-                results, report[:] = self._rewrite(call, closed, shardings)
-                complaint = None if report else _nothing_found(self._name, self._ws)
+                results, report[:], complaints = self._rewrite(call, closed, shardings)
             except Exception as error:
-                results = None
-                complaint = _failed(self._name, error)
-            if complaint:
-                report[:] = [complaint]
-                warnings.warn(complaint, stacklevel=1)
+                results, report[:], complaints = None, [], [_failed(self._name, error)]
+            if not report and not complaints:
+                complaints = [_nothing_found(self._name, self._ws)]
+            if complaints:
+                report.extend(complaints)
+                warnings.warn("\n".join(complaints), stacklevel=1)
             return (
                 original()
                 if results is None
@@ -173,28 +174,46 @@ class Jitted:
 
         return jax.jit(rewritten, **self._options)
 
-    def _rewrite(self, call: _Call, closed: Any, given: dict[int, Any]) -> tuple[Any, list[str]]:
-        """The results, or None if the program stays as it is, and the report."""
-        program, tracers, declared = Reader(transformed=call.transformed).program(closed)
-        shardings = [s or given.get(id(x)) for s, x in zip(declared, tracers, strict=True)]
-        named = [*shardings, *program.result.params["shardings"]]
+    def _rewrite(
+        self, call: _Call, closed: Any, given: dict[int, Any]
+    ) -> tuple[Any, list[str], list[str]]:
+        """The results, or None if the program stays as it is; the report; and what to warn of."""
+        first, tracers = _read(call, closed, given)
+        assert isinstance(first.result.op, Result)
+        named = [*first.arguments, *first.result.op.shardings]
         meshes = [] if call.mesh.empty else [call.mesh]
         meshes += [s.mesh for s in named if isinstance(s, NamedSharding)]
-        meshes += _meshes_in(program)
-        target = Target(self._ws, meshes, self._max_bytes, call.transformed)
-        changed = rewrite(target, program, shardings)
-        report = lines(program)
-        # In a jit of its own, so that a failure half way leaves nothing behind.
-        return jax.jit(functools.partial(emit, program))(*tracers) if changed else None, report
+        meshes += _meshes_in(first)
+        target, unused = Target(self._ws, meshes, self._max_bytes, call.transformed), [first]
+        program, results, failures = rewrite(
+            self._name,
+            lambda: unused.pop() if unused else _read(call, closed, given)[0],
+            target,
+            tracers,
+        )
+        complaints = [
+            f"jx.jit leaves the fusions of its pass {name} in {self._name} to XLA, because the "
+            f"pass failed on jax {jax.__version__}:\n{trace}"
+            for name, trace in failures.items()
+        ]
+        return results, lines(program), complaints
+
+
+def _read(call: _Call, closed: Any, given: dict[int, Any]) -> tuple[Graph, list[Any]]:
+    program, tracers, declared = Reader(transformed=call.transformed).program(closed)
+    program.arguments = [s or given.get(id(x)) for s, x in zip(declared, tracers, strict=True)]
+    for value, sharding in zip(program.inputs, program.arguments, strict=True):
+        if isinstance(sharding, NamedSharding) and is_ordinary(value):
+            value.sharding = from_spec(sharding.spec, sharding.mesh, len(value.shape))
+    return program, tracers
 
 
 def _meshes_in(program: Graph) -> Iterator[Any]:
     for _, node in program.walk():
-        if node.name == "shard_map":
-            yield node.params["mesh"]
-        elif node.name == "sharding_constraint":
-            mesh = getattr(node.params["sharding"], "mesh", None)
-            yield from [mesh] if isinstance(mesh, Mesh) else []
+        if isinstance(node.op, ShardMap):
+            yield node.op.mesh
+        elif (sharding := constraint_of(node)) and isinstance(sharding.mesh, Mesh):
+            yield sharding.mesh
 
 
 def _describe(args: Any, kwargs: Any) -> _Call:
@@ -213,7 +232,7 @@ def _sharding(x: Any) -> Any:
 def _nothing_found(name: str, ws: Workspace) -> str:
     return (
         f"jx.jit found nothing to rewrite in {name}, over the axes of {ws}. "
-        "Are the weights split over them, and passed as arguments?"
+        "Are the weights sharded over them, and passed as arguments?"
     )
 
 

@@ -1,17 +1,26 @@
 """What `explain` says."""
 
 from jax_ext import _compat_jaxpr as compat
-from jax_ext._rewrite.graph import Graph, Node
-
-
-def leave(node: Node, what: str, reason: str) -> None:
-    note = node.origin, f"{what} is left to XLA, because {reason}"
-    if note not in node.notes:
-        node.notes.append(note)
+from jax_ext._rewrite.ir.graph import Graph, Node, Note
+from jax_ext._rewrite.ir.notes import Became, Joined, Left
 
 
 def lines(graph: Graph) -> list[str]:
     """One for each site, in the order in which they run."""
     nodes = [*(node for _, node in graph.walk()), graph.result]
-    notes = [note for node in nodes for note in node.notes]
-    return [f"{compat.file_and_line(origin.shown)}: {text}" for origin, text in notes]
+    return [
+        f"{compat.file_and_line(note.origin.shown)}: {note.what} {_outcome(node, note)}"
+        for node in nodes
+        for note in node.notes
+    ]
+
+
+def _outcome(node: Node, note: Note) -> str:
+    match note:
+        case Became():
+            return f"became {node.op.describe()}"
+        case Joined(call=call):
+            return f"joined {call}"
+        case Left(reason=reason):
+            return f"is left to XLA, because {reason}"
+    return "stays"

@@ -1,9 +1,17 @@
 import jax
 import pytest
 
+from jax_ext._rewrite import pipeline
+from jax_ext._rewrite.ir.verify import verify
+
 
 @pytest.fixture(autouse=True)
-def products_in_float32():
-    """A GPU would otherwise round a product's operands to ten bits."""
+def matmuls_in_float32():
+    """A GPU would otherwise round a matmul's operands to ten bits."""
     with jax.default_matmul_precision("highest"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def verified_after_each_pass(monkeypatch):
+    monkeypatch.setattr(pipeline, "checks", [verify])

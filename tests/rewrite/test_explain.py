@@ -44,10 +44,10 @@ def test_a_line_for_each_site():
     assert lines.pop(0).endswith(f": a gather of float32[{D}] became all_gather")
     assert lines == [
         f"{__file__}:{first + 1}: a lookup became all_reduce_norm, with its RMS norm",
-        f"{__file__}:{first + 2}: a product became all_reduce_norm, with its residual and RMS norm",
+        f"{__file__}:{first + 2}: a matmul became all_reduce_norm, with its residual and RMS norm",
         f"{__file__}:{first + 4}: argmax became top_k",
-        f"{__file__}:{first + 4}: reduce_max over a split axis is left to XLA, because jax_ext has "
-        "no op for it",
+        f"{__file__}:{first + 4}: reduce_max over a sharded axis is left to XLA, because jax_ext "
+        "has no op for it",
     ]
 
 
@@ -136,7 +136,7 @@ def test_a_jax_without_a_private_module_leaves_all_to_xla(monkeypatch, lacking):
     )
     function, args = block(mesh)
     step = jx.jit(function, workspace(mesh))
-    with pytest.warns(UserWarning, match="to XLA.*jax._src.gone"):
+    with pytest.warns(UserWarning, match="(?s)to XLA.*jax._src.gone"):
         assert_close(step(*args), jax.jit(function)(*args))
         assert jax.__version__ in step.explain(*args)
         assert census(step.lower(*args).compile()) == {"all-reduce": 1}
@@ -204,4 +204,4 @@ def test_a_weight_that_no_layer_uses_is_not_gathered():
     mesh = mesh_with()
     args = *block(mesh)[1][:2], array(mesh, (2, F, D), P(None, "tp"))
     (line,) = jx.jit(function, workspace(mesh)).explain(*args).splitlines()
-    assert line.endswith("a product became all_reduce")
+    assert line.endswith("a matmul became all_reduce")

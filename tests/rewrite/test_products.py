@@ -38,12 +38,12 @@ def test_a_decoder_s_products_are_fused(style):
 
 def test_explain_names_the_op():
     text = explained(lambda mesh: block(mesh, BF16), mesh_with())
-    assert "a product became matmul_all_reduce_norm, with its residual and RMS norm" in text
+    assert "a matmul became matmul_all_reduce_norm, with its residual and RMS norm" in text
 
 
 def test_the_weights_of_a_scan_are_not_copied_for_our_kernel():
     text = explained(lambda mesh: decoder(mesh, dtype=BF16, loop="scan"), mesh_with())
-    assert "XLA keeps the product, since our kernel would need a copy of its weights" in text
+    assert "its matmul is left to XLA, because our kernel would need a copy of its weights" in text
     assert "matmul_all_reduce" not in text
 
 

@@ -1,0 +1,1 @@
+"""The graph that the passes edit, and how it is read, printed and verified."""

@@ -1,0 +1,1 @@
+"""The typed ops that several passes make or read, each with its lowering rule."""

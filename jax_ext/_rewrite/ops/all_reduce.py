@@ -1,0 +1,147 @@
+"""The op that adds the ranks' partial sums, with as much of its epilogue as one call can do."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ext._all_reduce import (
+    all_reduce,
+    all_reduce_norm,
+    matmul_all_reduce,
+    matmul_all_reduce_norm,
+    reduce_scatter,
+)
+from jax_ext._rewrite.analysis.norms import NormConfig
+from jax_ext._rewrite.ir.graph import Node, Sharding
+from jax_ext._rewrite.ir.op import PerRank
+from jax_ext._setup.workspace import Workspace
+from jax_ext._spec.unreduced import own_share
+
+T = TypeVar("T")
+
+
+class Operands(NamedTuple, Generic[T]):
+    """An `AllReduce`'s inputs, under the names of `all_reduce_norm`'s arguments."""
+
+    x: T  # The ranks' partial sums, stacked along a new first axis.
+    bias: T | None = None
+    post_weight: T | None = None
+    residual: T | None = None
+    weight: T | None = None
+    norm_bias: T | None = None
+
+    def present(self) -> dict[str, T]:
+        return {name: x for name, x in self._asdict().items() if x is not None}
+
+
+@dataclass(frozen=True)
+class AllReduce(PerRank):
+    """Gives `h = post_norm(sum(x) + bias) + residual`, and with a `norm` also `norm(h)`.
+
+    Each operand but `x` is optional. A bias or a weight is a vector, perhaps with more axes of
+    size 1. A norm with no weight has a weight of ones.
+    """
+
+    is_kernel = True
+
+    source: str  # What is summed, such as "a matmul".
+    sharding: Sharding  # Of the sum, over the mesh's other axes.
+    post_norm: NormConfig | None = None
+    norm: NormConfig | None = None
+    scatter_dim: int | None = None  # Along which `residual` and `h` stay sharded.
+    rounded_to: frozenset[Any] = frozenset()  # The dtypes that the program rounds to before `h`.
+    # `put_all_reduce` sets the rest.
+    operands: tuple[str, ...] = ("x",)
+    sent_dtype: Any = None
+    sum_dtype: Any = None  # Of `h`.
+
+    def named(self, inputs: Sequence[T]) -> Operands[T]:
+        return Operands(**dict(zip(self.operands, inputs, strict=True)))
+
+    def describe(self) -> str:
+        if not self.norm and self.post_norm:
+            return "all_reduce_norm, with its post-norm"
+        if not self.norm:
+            return "all_reduce" if self.scatter_dim is None else "reduce_scatter"
+        steps = ["bias"] * ("bias" in self.operands) + ["post-norm"] * bool(self.post_norm)
+        steps += ["residual"] * ("residual" in self.operands)
+        words = f"all_reduce_norm, with its {', '.join(steps)}{' and ' * bool(steps)}{self.norm}"
+        return words if self.scatter_dim is None else f"{words}, and scatter_residual"
+
+    def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
+        given = self.named(shards)
+        return self.lower_sum(ws, given._replace(x=given.x[0].astype(self.sent_dtype)))
+
+    def lower_sum(self, ws: Workspace, given: Operands[Array], *w: Array) -> list[Array]:
+        """A rank's partial sum is `given.x`, or `given.x @ w` if there is a `w`."""
+        x, residual, dim = given.x, given.residual, self.scatter_dim
+
+        def vector(array: Array | None) -> Array | None:
+            if array is None:
+                return None
+            return array.ravel().astype(x.dtype if array.dtype == x.dtype else jnp.float32)
+
+        def weight(array: Array | None, own: NormConfig, offset: float) -> Array:
+            """What to pass beside `weight_offset=offset`."""
+            if (array := vector(array)) is None:
+                return jnp.full((x, *w)[-1].shape[-1], 1 - offset, x.dtype)
+            return (
+                array if own.offset == offset else array.astype(jnp.float32) + own.offset - offset
+            )
+
+        if not (config := self.norm or self.post_norm):
+            if dim is not None:
+                total = reduce_scatter(x, ws, axis=dim)
+            else:
+                total = matmul_all_reduce(x, w[0], ws) if w else all_reduce(x, ws)
+            return [_added(total, vector(given.bias), residual)]
+        op: Any = matmul_all_reduce_norm if w else all_reduce_norm
+        call = functools.partial(
+            op,
+            ws=ws,
+            norm="layer" if config.variance.centred else "rms",
+            eps=config.variance.eps,
+            weight_offset=config.offset,
+            bias=vector(given.bias),
+        )
+        post_weight = self.post_norm and weight(given.post_weight, self.post_norm, config.offset)
+        if not self.norm:
+            total = call(x, *w, post_weight).normed
+            return [_added(total if dim is None else own_share(total, ws._axes, dim), residual)]
+        if residual is not None and not residual.dtype == self.sum_dtype == x.dtype:
+            residual = residual.astype(jnp.float32)
+        call = functools.partial(
+            call,
+            weight=weight(given.weight, config, config.offset),
+            post_weight=post_weight,
+            norm_bias=vector(given.norm_bias),
+        )
+        if dim is None:
+            normed, total = call(x, *w, residual=residual)
+            return [total, normed]
+        x, residual = jax.tree.map(lambda rows: jnp.moveaxis(rows, dim, 0), (x, residual))
+        normed, total = call(x, residual=residual, scatter_residual=True)
+        return [jnp.moveaxis(rows, 0, dim) for rows in (total, normed)]
+
+
+def all_reduce_of(node: Node) -> AllReduce:
+    assert isinstance(node.op, AllReduce)
+    return node.op
+
+
+def is_plain(node: Node) -> bool:
+    """Whether the node is an all-reduce with no epilogue."""
+    return isinstance(node.op, AllReduce) and len(node.inputs) == 1 and not node.op.norm
+
+
+def _added(total: Array, *terms: Array | None) -> Array:
+    for term in terms:
+        if term is not None:
+            term = jnp.broadcast_to(term, total.shape)
+            total = total.astype(jnp.float32) + term.astype(jnp.float32)
+    return total

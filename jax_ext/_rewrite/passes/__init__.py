@@ -1,0 +1,1 @@
+"""One fusion a file. No pass imports another: `pipeline.py` has their order."""

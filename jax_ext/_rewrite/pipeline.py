@@ -1,0 +1,131 @@
+"""The passes in order, and the driver that runs them. docs/internals/rewrite.md has the design."""
+
+import functools
+import itertools
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_ext._rewrite.ir.graph import Graph, serials
+from jax_ext._rewrite.ir.printer import show
+from jax_ext._rewrite.lower import Lowering
+from jax_ext._rewrite.passes.batch_gathers import batch_gathers
+from jax_ext._rewrite.passes.fuse_matmuls import fuse_matmuls
+from jax_ext._rewrite.passes.fuse_norms import fuse_norms, fuse_norms_early
+from jax_ext._rewrite.passes.infer_shardings import infer_shardings
+from jax_ext._rewrite.passes.insert_gathers import insert_gathers
+from jax_ext._rewrite.passes.join_sums import join_sums
+from jax_ext._rewrite.passes.lift_sums import lift_sums
+from jax_ext._rewrite.passes.note_leftovers import note_leftovers
+from jax_ext._rewrite.passes.replicate_residual import replicate_residual, restore_results
+from jax_ext._rewrite.passes.rotate_scans import rotate_scans
+from jax_ext._rewrite.passes.scatter_sums import scatter_sums
+from jax_ext._rewrite.passes.split_sums import split_sums, split_sums_early
+from jax_ext._rewrite.passes.top_k import fuse_top_k
+from jax_ext._rewrite.target import Target
+
+Pass = Callable[[Target, Graph], None]
+
+PASSES: tuple[Pass, ...] = (
+    # How each value is sharded.
+    replicate_residual,
+    infer_shardings,
+    # All-reduces, each brought to its norm.
+    split_sums_early,
+    join_sums,
+    lift_sums,
+    join_sums,
+    fuse_norms_early,
+    rotate_scans,
+    fuse_norms,
+    # The other collectives, which might have been part of a norm.
+    split_sums,
+    fuse_norms,
+    scatter_sums,
+    fuse_top_k,
+    # Gathers, among them those that the ops above need.
+    insert_gathers,
+    batch_gathers,
+    restore_results,
+    # Matmuls.
+    fuse_matmuls,
+    note_leftovers,
+)
+
+ON_ONE_RANK: tuple[Pass, ...] = ()
+"""The passes that also run for a workspace of one rank, which has no collectives."""
+
+checks: list[Callable[[Graph], None]] = []
+"""Run after every pass. The tests put the verifier here."""
+
+_dumps = itertools.count()
+
+
+class Rewritten(NamedTuple):
+    program: Graph
+    results: Sequence[Any] | None  # None if the program calls no kernel, and so stays as it was.
+    failures: dict[str, str]  # The traceback of each pass that failed, by its name.
+
+
+class _PassFailed(Exception):
+    """Its argument is the pass, and its cause is what the pass raised."""
+
+
+def rewrite(name: str, read: Callable[[], Graph], target: Target, args: Sequence[Any]) -> Rewritten:
+    """Runs the passes on `read()`, and traces the result on `args`.
+
+    A pass that fails may leave the graph half edited, so the others run again on a new one.
+    """
+    passes = [run for run in PASSES if target.axes or run in ON_ONE_RANK]
+    failures: dict[str, str] = {}
+    while True:
+        program = read()
+        try:
+            return Rewritten(program, _attempt(name, passes, target, program, args), failures)
+        except _PassFailed as error:
+            (failed,) = error.args
+            failures[failed.__name__] = "".join(traceback.format_exception(error.__cause__))
+            passes = [run for run in passes if run is not failed]
+
+
+def _attempt(
+    name: str, passes: Sequence[Pass], target: Target, program: Graph, args: Sequence[Any]
+) -> Sequence[Any] | None:
+    if program.result.origin.eqn is None:
+        return None
+    dump, starts = _dumper(name), []
+    dump("read", program)
+    for run in passes:
+        starts.append((next(serials), run))
+        try:
+            run(target, program)
+            for check in checks:
+                check(program)
+        except Exception as error:
+            raise _PassFailed(run) from error
+        dump(run.__name__, program)
+    if not any(node.op.is_kernel for _, node in program.walk()):
+        return None
+    lowering = Lowering()
+    try:  # In a jit of its own, so that a failure half way leaves nothing behind.
+        results: Sequence[Any] = jax.jit(functools.partial(lowering.graph, program))(*args)
+    except Exception as error:
+        makers = [
+            run for start, run in starts if lowering.failed and start < lowering.failed.serial
+        ]
+        if makers:
+            raise _PassFailed(makers[-1]) from error
+        raise
+    return results
+
+
+def _dumper(name: str) -> Callable[[str, Graph], object]:
+    if not (root := os.environ.get("JAX_EXT_DUMP_PASSES")):
+        return lambda step, graph: None
+    folder, steps = Path(root, f"{os.getpid()}.{next(_dumps)}.{name}"), itertools.count()
+    folder.mkdir(parents=True, exist_ok=True)
+    return lambda step, graph: (folder / f"{next(steps):02}.{step}.txt").write_text(show(graph))
