@@ -169,7 +169,7 @@ def parse_arguments():
     parser.add_argument("--tokens", type=int, nargs="+", default=tokens)
     parser.add_argument("--hidden", type=int, nargs="+", default=hidden)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=contenders)
-    parser.add_argument("--one-shot-bytes", type=int, help="the change-over, if not the default")
+    parser.add_argument("--one-shot-bytes", type=int, help="the threshold, if not the default")
     parser.add_argument("--trace", action="store_true", help="also give the kernels' own time")
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()

@@ -21,16 +21,17 @@ from benchmarks.harness import chain, compile_all, microseconds, report
 
 
 def start(shape, scatter):
-    """One rank's x, residual and gain."""
-    (x, residual, gain), _ = problem(shape)
-    share = residual.reshape(shape.ranks, -1, shape.hidden)[jax.lax.axis_index("tp")]
-    return x, share if scatter else residual, gain
+    """One rank's x, residual and weight."""
+    (x, residual, weight), _ = problem(shape)
+    shard = residual.reshape(shape.ranks, -1, shape.hidden)[jax.lax.axis_index("tp")]
+    return x, shard if scatter else residual, weight
 
 
 def often(ws, shape, scatter, inputs):
     def step(inputs):
-        x, residual, gain = inputs
-        return *jx.all_reduce_norm(x, gain, ws, residual=residual, scatter_residual=scatter), gain
+        x, residual, weight = inputs
+        out = jx.all_reduce_norm(x, weight, ws, residual=residual, scatter_residual=scatter)
+        return *out, weight
 
     return chain(step, inputs, chain_length(shape), unroll=min(chain_length(shape), 64))
 

@@ -58,7 +58,7 @@ struct FirstRun {
   std::condition_variable changed;
   unsigned arrived = 0;
 
-  bool Meet(int rank, int ranks) {
+  bool Rendezvous(int rank, int ranks) {
     std::unique_lock lock(mutex);
     arrived |= 1u << rank;
     changed.notify_all();
@@ -73,7 +73,8 @@ ffi::ErrorOr<std::unique_ptr<FirstRun>> Create() { return std::make_unique<First
 ffi::Error Run(cudaStream_t stream, int32_t rank, FirstRun* first, ffi::AnyBuffer x,
                ffi::AnyBuffer residual, ffi::AnyBuffer weight, ffi::Result<ffi::AnyBuffer> normed,
                ffi::Result<ffi::AnyBuffer> summed, int64_t ranks, int64_t shots) try {
-  if (!first->Meet(rank, ranks)) return ffi::Error::Internal("a rank never reached the first run");
+  if (!first->Rendezvous(rank, ranks))
+    return ffi::Error::Internal("a rank never reached the first run");
   cudaError_t error =
       Launch({stream, rank, int(ranks), int(x.dimensions()[0]), int(x.dimensions()[1]), shots == 1,
               x.untyped_data(), residual.untyped_data(), weight.untyped_data(),

@@ -1,4 +1,4 @@
-// The spike: a bare one-shot all-reduce + residual + RMSNorm in bf16, one block a token. It checks
+// A bare Lamport one-shot all-reduce + residual + RMSNorm in bf16, one block a token. It checks
 // nothing, so the gap to it is what jax_ext's checks and generality cost.
 #include <cuda_bf16.h>
 
@@ -7,7 +7,7 @@
 namespace {
 
 constexpr int kMaxTokens = 128, kMaxVectors = 1024;
-constexpr unsigned kEmpty = ~0u;  // A NaN in f32, f16 and bf16 alike, so -0.0 stays a value.
+constexpr unsigned kSentinel = ~0u;  // A NaN in f32, f16 and bf16 alike, so -0.0 stays a value.
 constexpr unsigned long long kTimeoutNs = 500'000'000;
 
 struct Inbox {
@@ -33,7 +33,7 @@ __device__ uint4 Peek(const uint4* p) {
                : "memory");
   return v;
 }
-__device__ void Post(uint4* p, uint4 v) {
+__device__ void Send(uint4* p, uint4 v) {
   asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(p), "r"(v.x), "r"(v.y),
                "r"(v.z), "r"(v.w)
                : "memory");
@@ -61,21 +61,21 @@ __global__ void Fused(const __grid_constant__ Group group, int rank, const uint4
                       const uint4* residual, const uint4* weight, uint4* normed, uint4* summed) {
   int token = blockIdx.x, column = threadIdx.x, at = token * blockDim.x + column;
   Inbox* own = group.inbox[rank];
-  uint4 mine = x[at], skip = residual[at], gain = weight[column];
+  uint4 mine = x[at], skip = residual[at], norm_weight = weight[column];
   unsigned epoch = own->epoch[token], failed = own->timeouts, side = epoch % 2;
   for (unsigned* word : {&mine.x, &mine.y, &mine.z, &mine.w})
-    if (*word == kEmpty) *word = 0x7fff7fffu;
+    if (*word == kSentinel) *word = 0x7fff7fffu;
   for (int peer = 0; peer < kRanks; peer++)
-    if (peer != rank) Post(&group.inbox[peer]->slots[side][rank][token][column], mine);
+    if (peer != rank) Send(&group.inbox[peer]->slots[side][rank][token][column], mine);
 
-  uint4 parts[kRanks];
+  uint4 partials[kRanks];
   unsigned long long start = 0;
   for (unsigned spins = 1;; spins++) {
     bool missing = false;
 #pragma unroll
     for (int peer = 0; peer < kRanks; peer++) {
-      uint4 v = parts[peer] = peer == rank ? mine : Peek(&own->slots[side][peer][token][column]);
-      missing |= v.x == kEmpty || v.y == kEmpty || v.z == kEmpty || v.w == kEmpty;
+      uint4 v = partials[peer] = peer == rank ? mine : Peek(&own->slots[side][peer][token][column]);
+      missing |= v.x == kSentinel || v.y == kSentinel || v.z == kSentinel || v.w == kSentinel;
     }
     if (!missing || failed) break;
     if (spins % 256) continue;
@@ -89,8 +89,9 @@ __global__ void Fused(const __grid_constant__ Group group, int rank, const uint4
   float sum[8] = {}, scale[8] = {}, squares = 0;
 #pragma unroll
   for (int peer = 0; peer < kRanks; peer++) {
-    Add(sum, parts[peer]);
-    if (peer != rank) own->slots[side][peer][token][column] = {kEmpty, kEmpty, kEmpty, kEmpty};
+    Add(sum, partials[peer]);
+    if (peer != rank)
+      own->slots[side][peer][token][column] = {kSentinel, kSentinel, kSentinel, kSentinel};
   }
   Add(sum, skip);
   summed[at] = Round(sum);
@@ -101,7 +102,7 @@ __global__ void Fused(const __grid_constant__ Group group, int rank, const uint4
   __syncthreads();
   squares = WarpSum(column % 32 < blockDim.x / 32 ? warps[column % 32] : 0);
   float inverse = rsqrtf(squares / (blockDim.x * 8) + 1e-6f);
-  Add(scale, gain);
+  Add(scale, norm_weight);
   for (int i = 0; i < 8; i++) sum[i] *= inverse * scale[i];
   normed[at] = Round(sum);
   if (column == 0) own->epoch[token] = epoch + 1;

@@ -39,9 +39,9 @@ def all_gather(mesh, logits):
     rows, width = len(logits), logits.shape[1] // mesh.size
 
     def among_zeros(some):
-        wide = jnp.zeros((len(some), mesh.size, 1 << (width - 1).bit_length()), some.dtype)
-        wide = lax.dynamic_update_slice(wide, some[:, None], (0, lax.axis_index("tp"), 0))
-        return lax.psum(wide.reshape(len(some), -1), "tp").reshape(wide.shape)[..., :width]
+        padded = jnp.zeros((len(some), mesh.size, 1 << (width - 1).bit_length()), some.dtype)
+        padded = lax.dynamic_update_slice(padded, some[:, None], (0, lax.axis_index("tp"), 0))
+        return lax.psum(padded.reshape(len(some), -1), "tp").reshape(padded.shape)[..., :width]
 
     @jax.shard_map(mesh=mesh, in_specs=LOGITS, out_specs=P())
     def on_rank(shard):

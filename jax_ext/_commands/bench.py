@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
 import jax_ext as jx
-from jax_ext._commands import change_over, plain
+from jax_ext._commands import one_shot_threshold, plain
 from jax_ext._commands.ranks import AXIS, CACHE_SPEC, halves, on_ranks, put
 from jax_ext._commands.report import is_split_gpu, report, table
 from jax_ext._commands.timing import chain, microseconds
@@ -26,21 +26,23 @@ class Sizes(NamedTuple):
     rows: list[int]
     pages: list[int]
     layers: int
-    sums: int  # In a chain of the smallest all-reduces.
+    all_reduces: int  # In a chain of the smallest all-reduces.
     draws: int  # In a chain of samples.
     shots: list[int]  # The tokens at which one shot is timed against two.
 
 
 _SHOTS = [1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
-_GPU = Sizes([1, 16, 128, 2048], [1, 32], [1, 256], layers=32, sums=2048, draws=256, shots=_SHOTS)
-_CPU = Sizes([1, 16], [1], [1, 16], layers=4, sums=128, draws=2, shots=[1, 4, 8])
+_GPU = Sizes(
+    [1, 16, 128, 2048], [1, 32], [1, 256], layers=32, all_reduces=2048, draws=256, shots=_SHOTS
+)
+_CPU = Sizes([1, 16], [1], [1, 16], layers=4, all_reduces=128, draws=2, shots=[1, 4, 8])
 
 # Times one contender: jax_ext if its argument is true, else plain JAX.
 Case = Callable[[bool], float]
 
 
 def _time_chain(mesh: Mesh, step: Any, carry: Any, constant: Any, spec: P, calls: int) -> float:
-    """Of `step(carry, constant)`. The carry is replicated, and `spec` splits the constant."""
+    """Of `step(carry, constant)`. The carry is replicated, and `spec` shards the constant."""
 
     def calls_in_a_row(carry: Any, constant: Any) -> Any:
         return chain(lambda carry: step(carry, constant), carry, calls, unroll=min(calls, 16))
@@ -92,13 +94,13 @@ def _transfer(mesh: Mesh, pages: int, layers: int, ours: bool) -> float:
     gather = jax.jit(lambda cache, pages: [pool[pages] for pool in cache])
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def scatter(cache: list[Array], pages: Array, parts: list[Array]) -> list[Array]:
-        return [pool.at[pages].set(part) for pool, part in zip(cache, parts, strict=True)]
+    def scatter(cache: list[Array], pages: Array, moved: list[Array]) -> list[Array]:
+        return [pool.at[pages].set(some) for pool, some in zip(cache, moved, strict=True)]
 
     def by_copies() -> None:
         nonlocal target
-        parts = jax.device_put(gather(source, sources), shardings[1])
-        target = jax.block_until_ready(scatter(target, targets, parts))
+        moved = jax.device_put(gather(source, sources), shardings[1])
+        target = jax.block_until_ready(scatter(target, targets, moved))
 
     def by_link() -> None:
         nonlocal target
@@ -119,20 +121,22 @@ def _sizes() -> Sizes:
     return _CPU if jax.default_backend() == "cpu" else _GPU
 
 
-def _report_change_over(mesh: Mesh) -> None:
+def _report_threshold(mesh: Mesh) -> None:
     def time(ws: jx.Workspace, tokens: int) -> float:
-        return _all_reduce(mesh, ws, tokens, _sizes().sums // 2, ours=True)
+        return _all_reduce(mesh, ws, tokens, _sizes().all_reduces // 2, ours=True)
 
-    times = change_over.measure(mesh, time, _sizes().shots, 2 * _HIDDEN)
+    times = one_shot_threshold.measure(mesh, time, _sizes().shots, 2 * _HIDDEN)
     rows = [{"bytes": n, "one_shot_us": one, "two_shot_us": two} for n, (one, two) in times.items()]
-    print(f"{table(rows)}\n\n{change_over.advice(mesh.size, times)}")
+    print(f"{table(rows)}\n\n{one_shot_threshold.advice(mesh.size, times)}")
 
 
 def _cases(mesh: Mesh, ws: jx.Workspace) -> Iterator[tuple[str, str, Case, bool]]:
     """Each op, its size, its timer, and whether plain JAX needs a collective for it."""
     sizes, case = _sizes(), functools.partial
     for tokens in sizes.tokens:
-        timer = case(_all_reduce, mesh, ws, tokens, sizes.sums // (1 if tokens <= 16 else 16))
+        timer = case(
+            _all_reduce, mesh, ws, tokens, sizes.all_reduces // (1 if tokens <= 16 else 16)
+        )
         yield "all-reduce + residual + RMSNorm", f"{tokens} x {_HIDDEN} bf16", timer, True
     for name, top_p in ("greedy", 1.0), ("top-p 0.9", 0.9):
         for rows in sizes.rows:
@@ -160,5 +164,5 @@ def run(mesh: Mesh, json: str | None) -> bool:
         title = f"jax_ext beside plain JAX: {mesh.size} ranks, transport {ws.transport}"
     report(title, rows, json)
     if mesh.size > 2 and ws.transport == "peer":  # Two ranks always take one shot.
-        _report_change_over(mesh)
+        _report_threshold(mesh)
     return True

@@ -6,8 +6,8 @@ from jax import Array, lax
 
 
 def rms_norm(h: Array, weight: Array, eps: float = 1e-6) -> Array:
-    wide = h.astype(jnp.float32)
-    return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps) * weight).astype(
+    fp32 = h.astype(jnp.float32)
+    return (fp32 * lax.rsqrt(jnp.mean(fp32 * fp32, -1, keepdims=True) + eps) * weight).astype(
         h.dtype
     )
 

@@ -11,7 +11,7 @@ Row = Mapping[str, object]
 
 
 def is_split_gpu() -> bool:
-    """Whether the devices are shares of one card, as tests/split_gpu makes them."""
+    """Whether the devices are slices of one card, as tests/split_gpu makes them."""
     return "SPLIT_GPU" in os.environ and jax.default_backend() == "gpu"
 
 

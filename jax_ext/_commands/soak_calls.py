@@ -35,7 +35,7 @@ def _differing(*pairs: tuple[Any, Any]) -> Array:
 
 
 def _summands(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> tuple[Array, Array]:
-    """This rank's part, and the sum over ranks, which is under 256 and so exact in bfloat16."""
+    """This rank's partial sum, and the total, which is under 256 and so exact in bfloat16."""
     base = _noise(stamp, shape[0], jnp.arange(shape[1]), 8)
     total = ws.size * base + ws.size * (ws.size - 1) // 2
     return (base + lax.axis_index(AXIS)).astype(dtype), total
@@ -78,41 +78,41 @@ def sandwich_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> A
 
 
 def matmul_all_reduce_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
-    """Each row of x picks a row of w, which is its part. The shape is one that is fused."""
+    """Each row of x picks a row of w, which is its partial sum. The shape is one that is fused."""
     shape = min(shape[0], 16), shape[1] + -shape[1] % 8
-    parts, weight, options, signs = _norm_inputs(ws, stamp, shape, dtype)
-    depth = shape[0] * 8 + 256
+    partial, weight, options, signs = _norm_inputs(ws, stamp, shape, dtype)
+    k = shape[0] * 8 + 256
     picked = (8 * jnp.arange(shape[0]) + (stamp % 256).astype(jnp.int32))[:, None]
-    w = _noise(stamp + 1, depth, jnp.arange(shape[1]), 8).astype(dtype).at[picked[:, 0]].set(parts)
-    x = (picked == jnp.arange(depth)).astype(dtype)
+    w = _noise(stamp + 1, k, jnp.arange(shape[1]), 8).astype(dtype).at[picked[:, 0]].set(partial)
+    x = (picked == jnp.arange(k)).astype(dtype)
     normed, residual = jx.matmul_all_reduce_norm(x, w, weight, ws, **options)
     return _differing((normed, 3.5 * signs), (residual, signs))
 
 
-def _share(ws: jx.Workspace, x: Array) -> Array:
+def _shard(ws: jx.Workspace, x: Array) -> Array:
     return x.reshape(ws.size, -1, x.shape[1])[lax.axis_index(AXIS)]
 
 
 def reduce_scatter(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
     x, total = _summands(ws, stamp, (shape[0] + -shape[0] % ws.size, shape[1]), dtype)
-    return _differing((jx.reduce_scatter(x, ws), _share(ws, total)))
+    return _differing((jx.reduce_scatter(x, ws), _shard(ws, total)))
 
 
 def scattered_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
     shape = shape[0] + -shape[0] % ws.size, shape[1]
     x, weight, options, signs = _norm_inputs(ws, stamp, shape, dtype)
-    options["residual"] = _share(ws, options["residual"])
+    options["residual"] = _shard(ws, options["residual"])
     normed, residual = jx.all_reduce_norm(x, weight, ws, **options, scatter_residual=True)
-    return _differing((normed, 3.5 * signs), (residual, _share(ws, signs)))
+    return _differing((normed, 3.5 * signs), (residual, _shard(ws, signs)))
 
 
 def all_gather(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
     @jax.vmap
-    def parts(rank: Array) -> Array:
+    def shards(rank: Array) -> Array:
         return _noise(stamp, shape[0], rank + jnp.arange(shape[1]), 256)
 
-    whole = jx.all_gather(parts(lax.axis_index(AXIS)[None]).astype(dtype), ws)
-    return _differing((whole, parts(jnp.arange(ws.size))))
+    whole = jx.all_gather(shards(lax.axis_index(AXIS)[None]).astype(dtype), ws)
+    return _differing((whole, shards(jnp.arange(ws.size))))
 
 
 def _peaked_logits(

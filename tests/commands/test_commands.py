@@ -8,7 +8,7 @@ import pytest
 from helpers import devices_of, on_gpu, on_split_gpu, run_python, run_script
 
 import jax_ext as jx
-from jax_ext._commands import change_over
+from jax_ext._commands import one_shot_threshold
 
 BARE = {"JAX_NUM_CPU_DEVICES": None, "PJRT_NPROC": None}
 RANKS = min(2, jax.device_count())
@@ -79,17 +79,17 @@ def test_a_negative_seed_is_named():
     assert "--seed: -1 is not a whole number" in done.stderr
 
 
-def test_the_change_over_is_not_decided_by_one_noisy_pair():
+def test_the_threshold_is_not_decided_by_one_noisy_pair():
     times = {1: [3.0, 5.0], 2: [5.1, 5.0], 4: [4.0, 5.0], 8: [7.0, 6.0], 16: [7.9, 8.0]}
-    assert change_over.best(times) == 4
-    assert change_over.best({1: [2.0, 1.0]}) == 0
+    assert one_shot_threshold.best(times) == 4
+    assert one_shot_threshold.best({1: [2.0, 1.0]}) == 0
 
 
 @pytest.mark.slow
-def test_bench_gives_a_change_over_that_a_workspace_takes():
+def test_bench_gives_a_threshold_that_a_workspace_takes():
     devices_of(3)
     *_, verdict, setting = command("bench", "--ranks=3").splitlines()
-    assert "The default change-over is 810000 bytes" in verdict
+    assert "The default threshold is 810000 bytes" in verdict
     assert int(re.fullmatch(r".*Workspace\(\.\.\., one_shot_bytes=(\d+)\)", setting)[1]) % 8192 == 0
 
 

@@ -37,6 +37,6 @@ def advice(ranks: int, times: dict[int, list[float]]) -> str:
     found = f"up to {most} bytes" if most else "at no size"
     return (
         f"One shot is faster {found}{', the largest size tried' * (most == max(times))}. The "
-        f"default change-over is {change_over(ranks):.0f} bytes.\n"
+        f"default threshold is {change_over(ranks):.0f} bytes.\n"
         f"To use what was measured: jx.Workspace(..., one_shot_bytes={most})"
     )
