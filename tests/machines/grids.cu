@@ -18,7 +18,7 @@ extern "C" cudaError_t __wrap_cudaOccupancyMaxActiveBlocksPerMultiprocessor(int*
                                                                             int threads,
                                                                             size_t shared_bytes) {
   cudaOccFuncAttributes kernel;
-  kernel.maxThreadsPerBlock = jx::all_reduce::kStridingThreads;
+  kernel.maxThreadsPerBlock = jx::all_reduce::kPipelinedThreads;
   kernel.numRegs = 128;  // All that the launch bounds allow.
   kernel.sharedSizeBytes = sizeof(jx::cuda::RowTeam<4, false, false>::Shared);
   kernel.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN;
@@ -66,7 +66,7 @@ int main(int, char** given) {
   arguments.rows = 24 * kSms;  // Every grid that is expected divides it.
   for (int hidden : {2048, 4096, 8192, 16384, 2048}) {
     const int chunks = hidden / jx::BFloat16::kPerVector / kChunk;
-    LaunchStriding<jx::cuda::Number<jx::BFloat16>, Usual<2, false>, Codes::kNone>(
+    LaunchPipelined<jx::cuda::Number<jx::BFloat16>, StaticConfig<2, false>, QuantMode::kNone>(
         {{gpu}}, arguments, chunks);
     printf("%d ", blocks / kSms);
   }

@@ -8,7 +8,7 @@ namespace {
 // The rows that a plain sum is cut into: short ones spread a small message over SMs.
 int TileVectors(size_t nbytes) { return nbytes <= (256 << 10) ? 128 : 1024; }
 
-// Of a format's codes, and of its scales.
+// Of a format's quantised values, and of its scales.
 std::pair<DType, DType> TypesOf(Format format) {
   if (format == Format::kInt8) return {DType::kInt8, DType::kFloat32};
   if (format == Format::kMxFp8) return {DType::kE4M3, DType::kE8M0};
@@ -44,13 +44,13 @@ void DecodeEpilogue(const Call& call, Arguments& a) {
                  int64_t(call[in::x].count() / a.hidden)};
   }
   if (call.Has(setting::format)) {
-    a.coding.format = call[setting::format];
-    const auto [codes, scales] = TypesOf(a.coding.format);
-    a.coding.power_of_two = call.Has(setting::power_of_two) && call[setting::power_of_two];
-    a.coding.group = call[setting::group_size];
-    a.coding.scale = ParameterOf(call.Find(in::scale));
-    a.coding.values = call.Typed(out::values, codes).data;
-    a.coding.scales = call.Typed(out::scales, scales).data;
+    a.quant.format = call[setting::format];
+    const auto [values, scales] = TypesOf(a.quant.format);
+    a.quant.power_of_two = call.Has(setting::power_of_two) && call[setting::power_of_two];
+    a.quant.group = call[setting::group_size];
+    a.quant.scale = ParameterOf(call.Find(in::scale));
+    a.quant.values = call.Typed(out::values, values).data;
+    a.quant.scales = call.Typed(out::scales, scales).data;
   }
 }
 
@@ -65,13 +65,13 @@ void DecodeProduct(const Call& call, Arguments& a) {
   if (a.hidden > kMostProductColumns) throw std::invalid_argument("w has too many columns");
 }
 
-void DecodeShares(const Call& call, const Peers& peers, Arguments& a) {
-  a.share_bytes = call[out::sum].nbytes();
-  if (call[in::x].nbytes() != size_t(peers.size * a.share_bytes)) {
-    throw std::invalid_argument("x does not have a share for each rank");
+void DecodeScatter(const Call& call, const Peers& peers, Arguments& a) {
+  a.shard_bytes = call[out::sum].nbytes();
+  if (call[in::x].nbytes() != size_t(peers.size * a.shard_bytes)) {
+    throw std::invalid_argument("x does not have a shard for each rank");
   }
-  a.x += peers.rank * a.share_bytes;
-  if (a.normed) a.normed += peers.rank * a.share_bytes;
+  a.x += peers.rank * a.shard_bytes;
+  if (a.normed) a.normed += peers.rank * a.shard_bytes;
 }
 
 Arguments Decode(const Call& call, const Peers& peers) {
@@ -90,7 +90,7 @@ Arguments Decode(const Call& call, const Peers& peers) {
   a.aligned = a.hidden % per_vector == 0 && sum.count() % per_vector == 0;
   for (const Buffer& buffer : call.buffers) a.aligned &= IsAligned(buffer.data);
   if (call.Has(in::w)) DecodeProduct(call, a);
-  if (call.Has(setting::ranks)) DecodeShares(call, peers, a);
+  if (call.Has(setting::ranks)) DecodeScatter(call, peers, a);
   return a;
 }
 
@@ -107,12 +107,12 @@ void Advance(Arguments& a, size_t itemsize) {
   skip(a.normed, row_bytes);
   skip(a.experts.rows, a.experts.per_token);
   for (Parameter* parameter :
-       {&a.weight, &a.bias, &a.norm_bias, &a.post_weight, &a.coding.scale, &a.experts.gates}) {
-    skip(parameter->data, parameter->stride * (parameter->wide ? sizeof(float) : itemsize));
+       {&a.weight, &a.bias, &a.norm_bias, &a.post_weight, &a.quant.scale, &a.experts.gates}) {
+    skip(parameter->data, parameter->stride * (parameter->fp32 ? sizeof(float) : itemsize));
   }
-  if (a.coding.format == Format::kNone) return;
-  skip(a.coding.values, a.hidden * a.coding.code_bits() / 8);
-  skip(a.coding.scales, a.hidden / a.coding.group * a.coding.scale_bytes());
+  if (a.quant.format == Format::kNone) return;
+  skip(a.quant.values, a.hidden * a.quant.value_bits() / 8);
+  skip(a.quant.scales, a.hidden / a.quant.group * a.quant.scale_bytes());
 }
 
 }  // namespace
@@ -120,10 +120,10 @@ void Advance(Arguments& a, size_t itemsize) {
 void ForEachPiece(const Call& call, const Peers& peers,
                   const std::function<void(const Arguments&)>& launch, int64_t most_vectors) {
   Arguments a = Decode(call, peers);
-  const bool two_shot = !a.share_bytes && call[setting::shots] == 2;
+  const bool two_shot = !a.shard_bytes && call[setting::shots] == 2;
   const Buffer sum = call[out::sum];
-  // Normalised shares travel as further rows. Two ranks need a second room for their own products.
-  const int rooms = (a.share_bytes && a.normed) || (a.w && peers.size == 2) ? 2 : 1;
+  // Normalised shards travel as further rows. Two ranks need a second room for their own products.
+  const int rooms = (a.shard_bytes && a.normed) || (a.w && peers.size == 2) ? 2 : 1;
   int64_t most = SlotMap::MostRows(peers, two_shot, a.vectors) / rooms;
   most = Min<int64_t>(most, a.w ? kMostProductRows : Max<int64_t>(1, most_vectors / a.vectors));
   if (most == 0) throw std::invalid_argument("a row does not fit the workspace");

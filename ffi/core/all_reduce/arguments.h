@@ -13,7 +13,7 @@ enum class Format : uint8_t { kNone, kFp8, kInt8, kMxFp8, kNvFp4 };
 // An operand in x's type or in float32, shared by all rows unless vmap gave each its own.
 struct Parameter {
   const std::byte* data;
-  bool wide;  // Float32.
+  bool fp32;  // Float32.
   uint32_t stride;
 };
 
@@ -28,7 +28,7 @@ struct Experts {
 };
 
 // How the normalised rows are quantised, and where to.
-struct Coding {
+struct QuantParams {
   Format format;
   bool power_of_two;  // Computed float32 scales are rounded up to one.
   int group;
@@ -36,7 +36,7 @@ struct Coding {
   std::byte* values;
   std::byte* scales;
 
-  JX_HOST_DEVICE int code_bits() const { return format == Format::kNvFp4 ? 4 : 8; }
+  JX_HOST_DEVICE int value_bits() const { return format == Format::kNvFp4 ? 4 : 8; }
   JX_HOST_DEVICE int scale_bytes() const {
     return format == Format::kFp8 || format == Format::kInt8 ? 4 : 1;
   }
@@ -57,7 +57,7 @@ struct Arguments {
   float eps, weight_offset, inverse_hidden;
   bool layer_norm;
 
-  Coding coding;
+  QuantParams quant;
 
   Parameter bias, norm_bias;
   Experts experts;
@@ -65,11 +65,11 @@ struct Arguments {
   Parameter post_weight;
   std::byte* wide_sum;  // The new residual, if the residual is float32 and x is not.
 
-  // Not 0 if each rank adds up only its own share of the rows. `x` and `normed` then have every
-  // rank's share, this far apart, and point into this rank's. The rest have only this rank's.
-  int64_t share_bytes;
+  // Not 0 if each rank adds up only its own shard of the rows. `x` and `normed` then have every
+  // rank's shard, this far apart, and point into this rank's. The rest have only this rank's.
+  int64_t shard_bytes;
 
-  // If there is a `w`, which is [depth, hidden], a rank's part is its product with `x`.
+  // If there is a `w`, which is [depth, hidden], a rank's partial sum is its product with `x`.
   const std::byte* w;
   int depth;
 
@@ -77,12 +77,12 @@ struct Arguments {
 };
 
 // What a kernel knows of its launch at compile time. Time follows the instructions that a warp
-// runs, so the usual launches get kernels of their own.
+// runs, so the common launches get kernels of their own.
 template <int Ranks, bool TwoShot>
-struct Usual {
+struct StaticConfig {
   static constexpr int kRanks = Ranks;
-  static constexpr bool kTwoShot = TwoShot, kUsual = true, kAligned = true, kExtended = false;
-  static constexpr bool kPosted = false;
+  static constexpr bool kTwoShot = TwoShot, kStatic = true, kAligned = true, kExtended = false;
+  static constexpr bool kSentAhead = false;
 
   static bool Describes(const Peers& peers, const Arguments& a) {
     return peers.size == Ranks && a.slot_map.two_shot == TwoShot && a.aligned && !a.layer_norm &&
@@ -91,21 +91,22 @@ struct Usual {
 };
 
 template <bool Aligned>
-struct Any {
+struct DynamicConfig {
   static constexpr int kRanks = 0;
-  static constexpr bool kTwoShot = false, kUsual = false, kAligned = Aligned, kExtended = false;
-  static constexpr bool kPosted = false;
+  static constexpr bool kTwoShot = false, kStatic = false, kAligned = Aligned, kExtended = false;
+  static constexpr bool kSentAhead = false;
 };
 
 // A launch with a post-norm or a float32 residual. No other kernel knows of them.
-struct Extended : Any<true> {
+struct ExtendedConfig : DynamicConfig<true> {
   static constexpr bool kExtended = true;
 };
 
-// A launch in which other threads than those that add have posted every part, a rank's own too.
-template <class Known>
-struct Posted : Known {
-  static constexpr bool kPosted = true;
+// A launch in which other threads than those that add have sent every partial sum, a rank's own
+// too.
+template <class Config>
+struct SentAhead : Config {
+  static constexpr bool kSentAhead = true;
 };
 
 // Of a launch that has a `w`.

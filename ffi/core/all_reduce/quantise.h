@@ -1,4 +1,4 @@
-// The last step of the epilogue: scales and codes for one vector of a normalised row.
+// The last step of the epilogue: scales and quantised values for one vector of a normalised row.
 #pragma once
 
 #include <cfloat>
@@ -19,8 +19,8 @@ JX_DEVICE uint32_t LargestMagnitude(const Floats<T>& values) {
   return largest;
 }
 
-// As `Block::ToE4m3`: the codes of two values, the first in the low bits. Both round to nearest
-// even and saturate.
+// As `Block::ToE4m3`: the quantised values of two values, the first in the low bits. Both round to
+// nearest even and saturate.
 JX_DEVICE uint32_t ToInt8(float first, float second) {
   auto one = [](float value) {
     // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
@@ -55,57 +55,56 @@ struct Scale {
 
 // `largest` is the group's largest magnitude. A given scale needs only to know if that is NaN.
 template <BlockLike Block>
-JX_DEVICE Scale ScaleOf(const Coding& coding, int64_t row, float largest) {
+JX_DEVICE Scale ScaleOf(const QuantParams& quant, int64_t row, float largest) {
   float given =
-      coding.scale.data ? LoadElement<Float32>(coding.scale.data, row * coding.scale.stride) : 1;
+      quant.scale.data ? LoadElement<Float32>(quant.scale.data, row * quant.scale.stride) : 1;
   if (!(given >= FLT_MIN && given <= FLT_MAX) || largest != largest) given = NaN();
-  if (coding.format == Format::kNvFp4) {
+  if (quant.format == Format::kNvFp4) {
     uint32_t code = Max(Block::ToE4m3(largest / 6 / given, 0) & 0x7f, 1u);
     return {WidenMagnitude<3, 7>(code) * given, code};
   }
   float scale = given;
-  if (!coding.scale.data) {
-    const bool int8 = coding.format == Format::kInt8;
+  if (!quant.scale.data) {
+    const bool int8 = quant.format == Format::kInt8;
     scale = Divide(largest, int8 ? 127 : 448, int8 ? 1.0f / 127 : 1.0f / 448);
     scale = Max(scale, FLT_MIN);
-    if (coding.power_of_two) scale = BitCast<float>(ExponentAbove(scale) << 23);
+    if (quant.power_of_two) scale = BitCast<float>(ExponentAbove(scale) << 23);
     scale = largest <= FLT_MAX ? scale : largest;
   }
-  if (coding.format != Format::kMxFp8) return {scale, BitCast<uint32_t>(scale)};
+  if (quant.format != Format::kMxFp8) return {scale, BitCast<uint32_t>(scale)};
   uint32_t exponent = Min(ExponentAbove(scale), 255u);
   return {exponent == 255 ? NaN() : BitCast<float>(exponent << 23), exponent};
 }
 
-JX_DEVICE void StoreScale(const Coding& coding, int64_t group, const Scale& scale) {
-  if (coding.scale_bytes() == 4) {
-    reinterpret_cast<uint32_t*>(coding.scales)[group] = scale.stored;
+JX_DEVICE void StoreScale(const QuantParams& quant, int64_t group, const Scale& scale) {
+  if (quant.scale_bytes() == 4) {
+    reinterpret_cast<uint32_t*>(quant.scales)[group] = scale.stored;
   } else {
-    reinterpret_cast<uint8_t*>(coding.scales)[group] = scale.stored;
+    reinterpret_cast<uint8_t*>(quant.scales)[group] = scale.stored;
   }
 }
 
-// A vector's codes, packed from the low bits up.
+// A vector's quantised values, packed from the low bits up.
 template <BlockLike Block, NumberLike T>
-JX_DEVICE uint64_t Encode(const Coding& coding, Floats<T> values, const Scale& scale) {
+JX_DEVICE uint64_t Encode(const QuantParams& quant, Floats<T> values, const Scale& scale) {
   const float reciprocal = 1 / scale.divisor, divisor = fminf(scale.divisor, FLT_MAX);
   // Under a computed fp8 scale no quotient overflows. Any other may, and then saturates.
-  const bool bounded = !coding.scale.data && coding.format == Format::kFp8;
+  const bool bounded = !quant.scale.data && quant.format == Format::kFp8;
   JX_UNROLL
   for (float& value : values.values) {
     const float rough = value * reciprocal;
     value = bounded || fabsf(rough) < 1024 ? Divide(value, divisor, reciprocal) : rough;
   }
   auto pack = [&](int bits, auto pair) {
-    uint64_t codes = 0;
+    uint64_t quantised = 0;
     JX_UNROLL
     for (int i = 0; i < T::kPerVector; i += 2) {
-      codes |= uint64_t(pair(values[i], values[i + 1])) << bits * i;
+      quantised |= uint64_t(pair(values[i], values[i + 1])) << bits * i;
     }
-    return codes;
+    return quantised;
   };
-  if (coding.format == Format::kInt8) return pack(8, [](float x, float y) { return ToInt8(x, y); });
-  if (coding.format == Format::kNvFp4)
-    return pack(4, [](float x, float y) { return ToE2m1(x, y); });
+  if (quant.format == Format::kInt8) return pack(8, [](float x, float y) { return ToInt8(x, y); });
+  if (quant.format == Format::kNvFp4) return pack(4, [](float x, float y) { return ToE2m1(x, y); });
   return pack(8, [](float x, float y) { return Block::ToE4m3(x, y); });
 }
 

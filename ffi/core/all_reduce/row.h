@@ -10,9 +10,9 @@ struct Moments {
   float mean, inverse_deviation;
 };
 
-// Unless the launch is `Known` to be aligned, a row's last vector may be short, and reads as zeros
-// past its end. `kOnce` rows, which are aligned, are the first to leave the GPU's cache.
-template <NumberLike T, BlockLike Block, class Known, bool kOnce = false>
+// Unless the launch is aligned by its `Config`, a row's last vector may be short, and reads as
+// zeros past its end. `kOnce` rows, which are aligned, are the first to leave the GPU's cache.
+template <NumberLike T, BlockLike Block, class Config, bool kOnce = false>
 class Row {
  public:
   static constexpr int N = T::kPerVector;
@@ -27,9 +27,9 @@ class Row {
 
   JX_DEVICE int index() const { return index_; }
   JX_DEVICE int vectors() const { return CeilDiv(uint32_t(length_), N); }
-  JX_DEVICE bool layer_norm() const { return !Known::kUsual && a_.layer_norm; }
-  JX_DEVICE bool has_experts() const { return !Known::kUsual && a_.experts.present; }
-  JX_DEVICE bool has_norm_bias() const { return !Known::kUsual && a_.norm_bias.data; }
+  JX_DEVICE bool layer_norm() const { return !Config::kStatic && a_.layer_norm; }
+  JX_DEVICE bool has_experts() const { return !Config::kStatic && a_.experts.present; }
+  JX_DEVICE bool has_norm_bias() const { return !Config::kStatic && a_.norm_bias.data; }
 
   // A launch fits the workspace, so 32 bits can count its elements.
   template <class Byte>
@@ -45,7 +45,7 @@ class Row {
   JX_DEVICE void Store(std::byte* array, int v, const Vector& vector) const {
     auto* to = reinterpret_cast<Bits*>(Address(array, v));
     if constexpr (kOnce) return Block::StoreOnce(reinterpret_cast<Vector*>(to), vector);
-    if (Known::kAligned || a_.aligned) {
+    if (Config::kAligned || a_.aligned) {
       *reinterpret_cast<Vector*>(to) = vector;
     } else {
       JX_UNROLL
@@ -55,13 +55,13 @@ class Row {
     }
   }
 
-  // This rank's part of the sum.
+  // This rank's partial sum of the sum.
   JX_DEVICE Vector Part(int v) const { return has_experts() ? Combine(v) : Load(a_.x, v); }
 
   JX_DEVICE Vector Residual(int v) const { return a_.residual ? Load(a_.residual, v) : Vector{}; }
 
   JX_DEVICE Vector Biased(int v, const Vector& sum) const {
-    return !Known::kUsual && a_.bias.data ? Pack(Unpack<T>(sum) + Widen(a_.bias, v)) : sum;
+    return !Config::kStatic && a_.bias.data ? Pack(Unpack<T>(sum) + Widen(a_.bias, v)) : sum;
   }
 
   // The new residual.
@@ -100,15 +100,17 @@ class Row {
 
   JX_DEVICE Loaded Weight(int v) const { return Fetch(a_.weight, v); }
 
-  JX_DEVICE Floats<T> Gain(const Loaded& weight) const { return Gain(a_.weight, weight); }
+  JX_DEVICE Floats<T> NormWeight(const Loaded& weight) const {
+    return NormWeight(a_.weight, weight);
+  }
 
-  // The gain comes before the deviation. So this needs no reduction under RMS normalisation, and
-  // its largest magnitude is the result's, unless a bias follows.
+  // The norm weight comes before the deviation. So this needs no reduction under RMS normalisation,
+  // and its largest magnitude is the result's, unless a bias follows.
   template <class H>
-  JX_DEVICE Floats<T> Weigh(const H& h, float mean, const Floats<T>& gain) const {
+  JX_DEVICE Floats<T> Weigh(const H& h, float mean, const Floats<T>& norm_weight) const {
     Floats<T> values = Centre(h, mean);
     JX_UNROLL
-    for (int i = 0; i < N; i++) values[i] *= gain[i];
+    for (int i = 0; i < N; i++) values[i] *= norm_weight[i];
     return values;
   }
 
@@ -118,14 +120,14 @@ class Row {
     return Pack(has_norm_bias() ? weighed + Widen(a_.norm_bias, v) : weighed);
   }
 
-  // The rest is for `Extended` launches, which hold the new residual as floats.
+  // The rest is for `ExtendedConfig` launches, which hold the new residual as floats.
 
   JX_DEVICE Loaded PostWeight(int v) const {
     return a_.post_weight.data ? Fetch(a_.post_weight, v) : Loaded{};
   }
 
   JX_DEVICE Vector PostNormalise(const Vector& sum, const Loaded& weight, Moments moments) const {
-    Floats<T> values = Weigh(sum, moments.mean, Gain(a_.post_weight, weight));
+    Floats<T> values = Weigh(sum, moments.mean, NormWeight(a_.post_weight, weight));
     JX_UNROLL
     for (float& value : values.values) value *= moments.inverse_deviation;
     return Pack(values);
@@ -143,7 +145,7 @@ class Row {
     Store(a_.sum, v, rounded);
     if (!a_.wide_sum) return Unpack<T>(rounded);
     float* to = reinterpret_cast<float*>(a_.wide_sum) + uint32_t(index_ * a_.hidden + v * N);
-    if (Known::kAligned) {
+    if (Config::kAligned) {
       *reinterpret_cast<Loaded*>(to) = BitCast<Loaded>(h);
     } else {
       JX_UNROLL
@@ -168,19 +170,19 @@ class Row {
     return {data, a_.wide_sum != nullptr, uint32_t(a_.hidden)};
   }
 
-  JX_DEVICE Floats<T> Gain(const Parameter& parameter, const Loaded& weight) const {
-    Floats<T> gain = Widen(parameter, weight);
+  JX_DEVICE Floats<T> NormWeight(const Parameter& parameter, const Loaded& weight) const {
+    Floats<T> norm_weight = Widen(parameter, weight);
     JX_UNROLL
-    for (float& value : gain.values) value += a_.weight_offset;
-    return gain;
+    for (float& value : norm_weight.values) value += a_.weight_offset;
+    return norm_weight;
   }
 
-  JX_DEVICE bool Has(int v, int i) const { return Known::kAligned || v * N + i < length_; }
+  JX_DEVICE bool Has(int v, int i) const { return Config::kAligned || v * N + i < length_; }
 
   // The vector of U at `address`, which is `column` elements into its row.
   template <class U>
   JX_DEVICE Vector Read(const std::byte* address, int column) const {
-    if (Known::kAligned || a_.aligned) return *reinterpret_cast<const Vector*>(address);
+    if (Config::kAligned || a_.aligned) return *reinterpret_cast<const Vector*>(address);
     const auto* from = reinterpret_cast<const typename U::Bits*>(address);
     Vector vector{};
     JX_UNROLL
@@ -192,8 +194,8 @@ class Row {
   }
 
   JX_DEVICE Loaded Fetch(const Parameter& parameter, int v) const {
-    const size_t at = uint32_t((Known::kUsual ? 0 : index_ * parameter.stride) + v * N);
-    if (!parameter.wide) return {Read<T>(parameter.data + at * sizeof(Bits), v * N)};
+    const size_t at = uint32_t((Config::kStatic ? 0 : index_ * parameter.stride) + v * N);
+    if (!parameter.fp32) return {Read<T>(parameter.data + at * sizeof(Bits), v * N)};
     Loaded loaded;
     JX_UNROLL
     for (int i = 0; i < N; i += 4) {
@@ -203,7 +205,7 @@ class Row {
   }
 
   static JX_DEVICE Floats<T> Widen(const Parameter& parameter, const Loaded& loaded) {
-    return parameter.wide ? BitCast<Floats<T>>(loaded) : Unpack<T>(loaded.halves[0]);
+    return parameter.fp32 ? BitCast<Floats<T>>(loaded) : Unpack<T>(loaded.halves[0]);
   }
   JX_DEVICE Floats<T> Widen(const Parameter& parameter, int v) const {
     return Widen(parameter, Fetch(parameter, v));
@@ -229,7 +231,7 @@ class Row {
       const int32_t row = experts.rows[at];
       if (row == -1) continue;
       if (row < 0 || row >= experts.count) return SentinelVector();
-      const float gate = experts.gates.wide ? LoadElement<Float32>(experts.gates.data, at)
+      const float gate = experts.gates.fp32 ? LoadElement<Float32>(experts.gates.data, at)
                                             : LoadElement<T>(experts.gates.data, at);
       const std::byte* address = a_.x + (size_t(row) * a_.hidden + v * N) * sizeof(Bits);
       const Floats<T> values = Unpack<T>(Read<T>(address, v * N));

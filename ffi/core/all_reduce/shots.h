@@ -8,25 +8,25 @@
 
 namespace jx::all_reduce {
 
-// `Known` is a `Usual` or an `Any`, or one of them that is `Posted`.
-template <NumberLike T, BlockLike Block, class Known>
+// `Config` is a `StaticConfig` or a `DynamicConfig`, or one of them that is `SentAhead`.
+template <NumberLike T, BlockLike Block, class Config>
 struct Shots {
   Exchange<Block>& exchange;
   const SlotMap& slot_map;
 
-  JX_DEVICE int size() const { return Known::kUsual ? Known::kRanks : exchange.size(); }
-  JX_DEVICE bool two_shot() const { return Known::kUsual ? Known::kTwoShot : slot_map.two_shot; }
+  JX_DEVICE int size() const { return Config::kStatic ? Config::kRanks : exchange.size(); }
+  JX_DEVICE bool two_shot() const { return Config::kStatic ? Config::kTwoShot : slot_map.two_shot; }
 
   JX_DEVICE Place PlaceOf(int row, int vector) const {
     const uint32_t index = row * slot_map.row_slots + vector, chunk = index / kChunk;
     uint32_t turn = chunk;
     if (two_shot())
-      turn = Known::kUsual ? chunk / size() : uint64_t(chunk) * slot_map.reciprocal >> 32;
-    return {turn * (Known::kPosted ? size() : PartsPerChunk(size())) * kChunk + index % kChunk,
+      turn = Config::kStatic ? chunk / size() : uint64_t(chunk) * slot_map.reciprocal >> 32;
+    return {turn * (Config::kSentAhead ? size() : PartsPerChunk(size())) * kChunk + index % kChunk,
             slot_map.sums + index, int(chunk - turn * size())};
   }
 
-  // Whether this rank adds the vector up, and so must keep its own part.
+  // Whether this rank adds the vector up, and so must keep its own partial sum.
   JX_DEVICE bool Adds(const Place& place) const {
     return !two_shot() || place.owner == exchange.rank();
   }
@@ -35,10 +35,10 @@ struct Shots {
     return Wrap(exchange.rank() + size() - place.owner);
   }
 
-  // Here and below, `part` has been made `Sanitize`, so that all ranks add the same bits.
+  // Here and below, `part` has been sanitized, so that all ranks add the same bits.
   JX_DEVICE void Send(const Place& place, const Vector& part) {
     auto send = [&](int peer) { SendTo(peer, place, part); };
-    if (Known::kPosted && Adds(place)) send(exchange.rank());
+    if (Config::kSentAhead && Adds(place)) send(exchange.rank());
     if (!two_shot()) return ForEachPeer(send);
     if (!Adds(place)) send(place.owner);
   }
@@ -57,7 +57,7 @@ struct Shots {
   // The same for one vector from every peer, by rank, where there are more than two.
   template <int N>
   JX_DEVICE void ReceiveFromAll(const Place& place, Vector (&values)[N]) {
-    static_assert(N == Known::kRanks && N > 2);
+    static_assert(N == Config::kRanks && N > 2);
     ReceiveOrNaN(values, After(1), place.parts, kChunk,
                  [&](int i) { return i != exchange.rank(); });
   }
@@ -65,7 +65,7 @@ struct Shots {
   // The rank that is `step` after this one, for a step of at most W.
   JX_DEVICE int After(int step) const { return Wrap(exchange.rank() + step); }
 
-  // Two-shot, where `Adds`: adds up and posts the sum to the others.
+  // Two-shot, where `Adds`: adds up and sends the sum to the others.
   JX_DEVICE Vector Add(const Place& place, const Vector& part) {
     const Vector sum = Sanitize(Total(place, part));
     ForEachPeer([&](int peer) { exchange.Send(peer, place.sum, sum); });
@@ -73,9 +73,9 @@ struct Shots {
   }
 
   // Turns `values[i]` into the sum wherever `holds(i)`, for vectors that are i chunks on from
-  // `place`. In one-shot they come as this rank's parts. In two-shot those that it adds come as
-  // sums. The others, and all parts that were `Posted`, come as anything `Sanitize`. After a
-  // failure the sums are anything.
+  // `place`. In one-shot they come as this rank's partial sums. In two-shot those that it adds come
+  // as sums. The others, and all partial sums that were `SentAhead`, come as anything sanitized.
+  // After a failure the sums are anything.
   template <int N, class Holds>
   JX_DEVICE void Complete(const Place& place, Vector (&values)[N], Holds holds) {
     const int rank = exchange.rank();
@@ -100,10 +100,10 @@ struct Shots {
   }
 
  private:
-  // How many parts are in flight at once.
-  static constexpr int kBatch = Known::kUsual ? Known::kRanks : 4;
+  // How many partial sums are in flight at once.
+  static constexpr int kBatch = Config::kStatic ? Config::kRanks : 4;
 
-  JX_DEVICE bool OneRoom() const { return !Known::kPosted && size() == 2; }
+  JX_DEVICE bool OneRoom() const { return !Config::kSentAhead && size() == 2; }
 
   JX_DEVICE size_t PartSlot(const Place& place, int sender) const {
     return size_t(place.parts) + (OneRoom() ? 0 : sender * kChunk);
@@ -134,7 +134,7 @@ struct Shots {
       for (Vector& each : parts) each = part;
       exchange.ReceiveAll(parts, first + (first == rank && first + 1 < size()),
                           PartSlot(place, first), OneRoom() ? 0 : kChunk, [&](int i) {
-                            return first + i < size() && (Known::kPosted || first + i != rank);
+                            return first + i < size() && (Config::kSentAhead || first + i != rank);
                           });
       JX_UNROLL
       for (int i = 0; i < kBatch; i++) {
@@ -147,9 +147,9 @@ struct Shots {
   // Each rank starts with a different one, so that they do not all write to one peer at once.
   template <class Body>
   JX_DEVICE void ForEachPeer(Body body) {
-    if constexpr (Known::kUsual) {
+    if constexpr (Config::kStatic) {
       JX_UNROLL
-      for (int step = 1; step < Known::kRanks; step++) body(exchange.rank() ^ step);
+      for (int step = 1; step < Config::kRanks; step++) body(exchange.rank() ^ step);
     } else {
       JX_NO_UNROLL
       for (int peer = exchange.rank() + 1; peer < exchange.rank() + size(); peer++)

@@ -38,7 +38,7 @@ inline const Operand shared{"shared", {kExperts, Like(x), From(1), kOptional}};
 namespace out {
 using namespace op;
 // The format decides which.
-inline constexpr Types kCodeTypes = Only(DType::kE4M3) | Only(DType::kInt8) | Only(DType::kE2M1);
+inline constexpr Types kValueTypes = Only(DType::kE4M3) | Only(DType::kInt8) | Only(DType::kE2M1);
 inline constexpr Types kScaleTypes = kFloat32 | Only(DType::kE8M0) | Only(DType::kE4M3);
 
 inline const Result sum{"sum", {kSum, Like(in::x), From(0)}, {kWithRows, Like(in::x), From(1)}};
@@ -47,7 +47,7 @@ inline const Result wide_sum{"wide_sum", {kNorms, kFloat32, From(1), kOptional}}
 inline const Result normed{"normed",
                            {kNorm | kExperts | kScatterNorm | kProductNorm, Like(in::x), From(1)},
                            {kQuant, Like(in::x), From(1), kOptional}};
-inline const Result values{"values", {kQuant, kCodeTypes, From(1)}};
+inline const Result values{"values", {kQuant, kValueTypes, From(1)}};
 inline const Result scales{"scales", {kQuant, kScaleTypes, From(1)}};
 }  // namespace out
 

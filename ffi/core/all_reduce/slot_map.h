@@ -1,10 +1,10 @@
 // Which slots a vector travels through. It depends on the call alone, not on any rank's grid.
 //
 // A launch's rows are padded to chunks of 32 vectors, and the chunks numbered in order.
-//   One-shot: every rank posts every vector to every peer, and all add up.
-//   Two-shot: chunk c belongs to rank c % W, which is posted the parts and posts back the sum.
+//   One-shot: every rank sends every vector to every peer, and all add up.
+//   Two-shot: chunk c belongs to rank c % W, which is sent the partial sums and sends back the sum.
 // Chunks rather than rows are dealt out, so that even one row loads all links evenly.
-//   Shares:   as one-shot, but a rank posts to each peer that peer's own rows. What is normalised
+//   Scatter:  as one-shot, but a rank sends to each peer that peer's own rows. What is normalised
 //             comes back as the rows after the launch's last.
 #pragma once
 
@@ -14,8 +14,9 @@ namespace jx::all_reduce {
 
 inline constexpr int kChunk = 32;
 
-// A receiver has room for every rank's part of a chunk, in rank order. The room for its own stays
-// unused, which keeps the addresses simple, except between two ranks, who need room for only one.
+// A receiver has room for every rank's partial sum of a chunk, in rank order. The room for its own
+// stays unused, which keeps the addresses simple, except between two ranks, who need room for only
+// one.
 JX_HOST_DEVICE int PartsPerChunk(int size) { return size == 2 ? 1 : size; }
 
 struct SlotMap {
@@ -35,7 +36,7 @@ struct SlotMap {
     return slots / SlotsPerRow(peers.size, two_shot, vectors);
   }
 
-  // The least of the words region with which `MostRows` is `rows`.
+  // The least of the Lamport region with which `MostRows` is `rows`.
   static int64_t BytesForRows(int size, bool two_shot, int64_t rows, int64_t row_bytes) {
     const int64_t vectors = CeilDiv(row_bytes, sizeof(Vector));
     return (rows * SlotsPerRow(size, two_shot, vectors) + kSpareSlots) * sizeof(Vector);

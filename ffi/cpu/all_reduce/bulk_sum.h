@@ -1,8 +1,8 @@
 // One-shot and two-shot through the bulk region, for a launch's rows as one run of words. Between
 // cores, emptying a slot costs as much as filling it, so each message has a flag instead.
 //
-// A rank's bank has a room for each rank's part, and in two-shot after those one for each rank's
-// sum. A room's flag is the slot of the same number.
+// A rank's bank has a room for each rank's partial sum, and in two-shot after those one for each
+// rank's sum. A room's flag is the slot of the same number.
 #pragma once
 
 #include "core/all_reduce/arguments.h"
@@ -18,14 +18,14 @@ class BulkSum {
       : exchange_(exchange),
         a_(a),
         two_shot_(a.slot_map.two_shot ||
-                  (exchange.size() > 2 && !a.share_bytes && bytes > kMostInOneShot)),
+                  (exchange.size() > 2 && !a.shard_bytes && bytes > kMostInOneShot)),
         bytes_(bytes),
         room_(RoundUp(two_shot_ ? CeilDiv(bytes, exchange.size()) : bytes, kLineBytes)) {}
 
   void Run() {
     const int rank = exchange_.rank(), size = exchange_.size();
     ForEachPeer([&](int peer) {
-      Send(peer, rank, a_.x + (peer - rank) * a_.share_bytes + Start(peer), Length(peer));
+      Send(peer, rank, a_.x + (peer - rank) * a_.shard_bytes + Start(peer), Length(peer));
     });
     ForEachPeer([&](int peer) { exchange_.Await(peer, peer); });
     if (!exchange_.ok()) return;

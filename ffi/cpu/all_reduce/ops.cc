@@ -1,5 +1,5 @@
+#include "core/all_reduce/generic.h"
 #include "core/all_reduce/signature.h"
-#include "core/all_reduce/streamed.h"
 #include "cpu/all_reduce/vectorised.h"
 
 namespace jx::cpu {
@@ -13,7 +13,7 @@ constexpr size_t kPieceBytes = 512 << 10;
 // The passes for extended launches serve any other too, a little more slowly.
 template <class T, Sends kSends>
 void RunPiece(const Peers& peers, const Arguments& a) {
-  Streamed<Number<T>, Block, true, kSends, Vectorised<T>>(peers, a).Run(a.rows, {peers});
+  Generic<Number<T>, Block, true, kSends, Vectorised<T>>(peers, a).Run(a.rows, {peers});
 }
 
 template <class T>
@@ -24,7 +24,7 @@ template <class T>
 void Run(const Call& call, const Context& context) {
   WithFloatType(call[out::sum].dtype, [&]<class T>(T) {
     auto run = [&](const Arguments& a) {
-      if (a.share_bytes) return RunPiece<T, Sends::kShares>(context.peers, a);
+      if (a.shard_bytes) return RunPiece<T, Sends::kScatter>(context.peers, a);
       if constexpr (T::kPerWord == 2) {
         if (a.w) return RunPiece<T, Sends::kProduct>(context.peers, a);
       }

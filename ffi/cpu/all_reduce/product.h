@@ -13,7 +13,7 @@ void PostTiles(Exchange<Block>& exchange, const all_reduce::Arguments& a) {
   // A tile's sums stay in the first cache, and each is loaded once for a few rows of `w`.
   constexpr int kSums = 4096, kSlab = 4;
   const int tile = kSums / T::kPerVector / a.rows;  // Vectors.
-  Shots<T, Block, Posted<Any<true>>> shots{exchange, a.slot_map};
+  Shots<T, Block, SentAhead<DynamicConfig<true>>> shots{exchange, a.slot_map};
   for (int first = 0; first < a.vectors; first += tile) {
     const int vectors = Min(tile, a.vectors - first), columns = vectors * T::kPerVector;
     float sums[kSums] = {}, weights[kSlab][kSums];

@@ -2,7 +2,7 @@
 
 #include "cpu/all_reduce/bulk_sum.h"
 #include "cpu/all_reduce/product.h"
-#include "cpu/all_reduce/usual_row.h"
+#include "cpu/all_reduce/rms_norm_row.h"
 
 // The loader picks an instance before the thread sanitizer has started.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
@@ -18,8 +18,8 @@ JX_WIDEST_VECTORS void SumInBulk(DType dtype, Exchange<Block>& exchange,
   WithFloatType(dtype, [&]<class T>(T) { BulkSum<Number<T>>(exchange, a, bytes).Run(); });
 }
 
-JX_WIDEST_VECTORS void FinishUsualRow(DType dtype, const all_reduce::Arguments& a, int row) {
-  WithFloatType(dtype, [&]<class T>(T) { UsualRow<Number<T>>(a, row).Finish(); });
+JX_WIDEST_VECTORS void FinishRmsNormRow(DType dtype, const all_reduce::Arguments& a, int row) {
+  WithFloatType(dtype, [&]<class T>(T) { RmsNormRow<Number<T>>(a, row).Finish(); });
 }
 
 JX_WIDEST_VECTORS void PostProduct(DType dtype, Exchange<Block>& exchange,

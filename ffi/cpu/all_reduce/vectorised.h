@@ -1,4 +1,4 @@
-// The usual work of an all-reduce, in loops that the compiler vectorises. `Streamed` does the rest.
+// The common work of an all-reduce, in loops that the compiler vectorises. `Generic` does the rest.
 // Both give the same bits.
 #pragma once
 
@@ -18,7 +18,7 @@ void SumInBulk(DType dtype, Exchange<Block>& exchange, const all_reduce::Argumen
                size_t bytes);
 
 // The residual and the RMS norm of an aligned row whose sum is in `a.sum`.
-void FinishUsualRow(DType dtype, const all_reduce::Arguments& a, int row);
+void FinishRmsNormRow(DType dtype, const all_reduce::Arguments& a, int row);
 
 void PostProduct(DType dtype, Exchange<Block>& exchange, const all_reduce::Arguments& a);
 
@@ -38,17 +38,17 @@ struct Vectorised {
   bool Sum(Exchange<Block>& exchange, const all_reduce::Arguments& a) const {
     const size_t elements = size_t(a.rows - 1) * a.hidden + a.last_hidden;
     const size_t bytes = elements * sizeof(typename Format::Bits);
-    const bool usual = !a.experts.present && !a.w && elements % Format::kPerWord == 0 &&
-                       bytes > (8 << 10) && bytes <= MostBulkBytes(peers);
-    if (usual) SumInBulk(kDType, exchange, a, bytes);
-    return usual;
+    const bool fits = !a.experts.present && !a.w && elements % Format::kPerWord == 0 &&
+                      bytes > (8 << 10) && bytes <= MostBulkBytes(peers);
+    if (fits) SumInBulk(kDType, exchange, a, bytes);
+    return fits;
   }
 
   static bool Finish(const all_reduce::Arguments& a, int row) {
-    const bool usual = a.aligned && !a.extended() && !a.layer_norm && !a.bias.data &&
-                       !a.norm_bias.data && a.coding.format == all_reduce::Format::kNone;
-    if (usual) FinishUsualRow(kDType, a, row);
-    return usual;
+    const bool fits = a.aligned && !a.extended() && !a.layer_norm && !a.bias.data &&
+                      !a.norm_bias.data && a.quant.format == all_reduce::Format::kNone;
+    if (fits) FinishRmsNormRow(kDType, a, row);
+    return fits;
   }
 };
 

@@ -1,4 +1,4 @@
-// From a row's sum in registers to its stored results. The block agrees on the call at the
+// From a row's sum in registers to its stored results. The block awaits the handshake at the
 // barrier that the norm needs anyway.
 #pragma once
 
@@ -9,32 +9,34 @@
 namespace jx::all_reduce {
 
 // What a kernel knows of its quantisation at compile time.
-enum class Codes { kNone, kRowFp8, kAny };
+enum class QuantMode { kNone, kRowFp8, kAny };
 
-constexpr Codes AtRunTime(Codes codes) { return codes == Codes::kNone ? codes : Codes::kAny; }
+constexpr QuantMode AtRunTime(QuantMode mode) {
+  return mode == QuantMode::kNone ? mode : QuantMode::kAny;
+}
 
-template <class T, Codes kCodes, class Row, class Team>
+template <class T, QuantMode kQuantMode, class Row, class Team>
 struct Epilogue {
   using Block = cuda::Block;
   using SumAndMax = cuda::SumAndMax;
   static constexpr int K = Team::kVectors, N = T::kPerVector;
-  static constexpr bool kQuantise = kCodes != Codes::kNone;
+  static constexpr bool kQuantise = kQuantMode != QuantMode::kNone;
 
   const Arguments& a;
   const Row& row;
   Team& team;
   Exchange<Block>& exchange;
 
-  // `h` is the new residual, and `gain(k)` the norm's gain.
-  template <class Gain>
-  JX_DEVICE void Run(Vector (&h)[K], Gain gain) {
+  // `h` is the new residual, and `norm_weight(k)` the norm weight.
+  template <class WeightAt>
+  JX_DEVICE void Run(Vector (&h)[K], WeightAt norm_weight) {
     if (!kQuantise && !a.weight.data) return void(AwaitHandshakeAndStore(h));
     float mean = 0;
     if (row.layer_norm())
       mean = row.Mean(team.Reduce(row, [&](int k) { return SumAndMax{row.Total(h[k])}; }).sum);
     Floats<T> weighed[K];
     team.Offer(row, [&](int k) {
-      weighed[k] = row.Weigh(h[k], mean, gain(k));
+      weighed[k] = row.Weigh(h[k], mean, norm_weight(k));
       const float squares = row.Squares(team.VectorAt(k), h[k], mean);
       // A failure spoils the row for the team's other blocks too.
       return SumAndMax{exchange.ok() ? squares : NaN(),
@@ -50,14 +52,14 @@ struct Epilogue {
       if (!kQuantise || a.normed) row.Store(a.normed, v, h[k]);
     });
     if constexpr (kQuantise)
-      kCodes == Codes::kRowFp8 || a.coding.group == a.hidden ? QuantiseRow(h, largest)
-                                                             : QuantiseGroups(h);
+      kQuantMode == QuantMode::kRowFp8 || a.quant.group == a.hidden ? QuantiseRow(h, largest)
+                                                                    : QuantiseGroups(h);
   }
 
  private:
-  JX_DEVICE Coding coding() const {
-    Coding known = a.coding;
-    if (kCodes == Codes::kRowFp8) {
+  JX_DEVICE QuantParams quant() const {
+    QuantParams known = a.quant;
+    if (kQuantMode == QuantMode::kRowFp8) {
       known.format = Format::kFp8, known.scale.data = nullptr, known.power_of_two = false;
     }
     return known;
@@ -76,37 +78,37 @@ struct Epilogue {
       auto term = [&](int k) { return SumAndMax{0, LargestMagnitude(Unpack<T>(normed[k]))}; };
       largest = BitCast<float>(team.Reduce(row, term).largest);
     }
-    const Scale scale = ScaleOf<Block>(coding(), row.index(), largest);
-    team.ForEach(row, [&](int k, int v) { StoreCodes(v, normed[k], scale); });
-    if (team.VectorAt(0) == 0) StoreScale(coding(), row.index(), scale);
+    const Scale scale = ScaleOf<Block>(quant(), row.index(), largest);
+    team.ForEach(row, [&](int k, int v) { StoreQuantised(v, normed[k], scale); });
+    if (team.VectorAt(0) == 0) StoreScale(quant(), row.index(), scale);
   }
 
   // A group is a power of two of neighbouring lanes.
   JX_DEVICE void QuantiseGroups(const Vector (&normed)[K]) {
     uint32_t largest[K] = {};
     team.ForEach(row, [&](int k, int) { largest[k] = LargestMagnitude(Unpack<T>(normed[k])); });
-    const int lanes = a.coding.group / N, shift = __ffs(lanes) - 1;
+    const int lanes = a.quant.group / N, shift = __ffs(lanes) - 1;
     for (int mask = lanes / 2; mask; mask /= 2) {
       JX_UNROLL
       for (uint32_t& own : largest) own = Max(own, Block::ShuffleXor(own, mask));
     }
     team.ForEach(row, [&](int k, int v) {
-      const Scale scale = ScaleOf<Block>(coding(), row.index(), BitCast<float>(largest[k]));
-      StoreCodes(v, normed[k], scale);
+      const Scale scale = ScaleOf<Block>(quant(), row.index(), BitCast<float>(largest[k]));
+      StoreQuantised(v, normed[k], scale);
       if ((v & (lanes - 1)) == 0)
-        StoreScale(coding(), (row.index() * a.vectors + v) >> shift, scale);
+        StoreScale(quant(), (row.index() * a.vectors + v) >> shift, scale);
     });
   }
 
-  JX_DEVICE void StoreCodes(int v, const Vector& normed, const Scale& scale) {
-    const uint64_t codes = Encode<Block>(coding(), Unpack<T>(normed), scale);
+  JX_DEVICE void StoreQuantised(int v, const Vector& normed, const Scale& scale) {
+    const uint64_t quantised = Encode<Block>(quant(), Unpack<T>(normed), scale);
     const uint32_t at = row.index() * a.vectors + v;
     using Bytes = std::conditional_t<N == 8, uint64_t, uint32_t>;
     using Nibbles = std::conditional_t<N == 8, uint32_t, uint16_t>;
-    if (coding().code_bits() == 8) {
-      reinterpret_cast<Bytes*>(a.coding.values)[at] = codes;
+    if (quant().value_bits() == 8) {
+      reinterpret_cast<Bytes*>(a.quant.values)[at] = quantised;
     } else {
-      reinterpret_cast<Nibbles*>(a.coding.values)[at] = codes;
+      reinterpret_cast<Nibbles*>(a.quant.values)[at] = quantised;
     }
   }
 };
@@ -116,7 +118,8 @@ struct Epilogue {
 template <class T, class Row, class Team>
 JX_DEVICE void ExtendedEpilogue(const Arguments& a, const Row& row, Team& team, Vector sum,
                                 const typename Row::Loaded& post_weight,
-                                const typename Row::Loaded& residual, const Floats<T>& gain) {
+                                const typename Row::Loaded& residual,
+                                const Floats<T>& norm_weight) {
   auto total = [&](float term) {
     return team.Reduce(row, [&](int) { return cuda::SumAndMax{term}; }).sum;
   };
@@ -130,7 +133,7 @@ JX_DEVICE void ExtendedEpilogue(const Arguments& a, const Row& row, Team& team, 
   const Moments moments = moments_of(h);
   team.ForEach(row, [&](int, int v) {
     row.Store(a.normed, v,
-              row.Normalise(v, row.Weigh(h, moments.mean, gain), moments.inverse_deviation));
+              row.Normalise(v, row.Weigh(h, moments.mean, norm_weight), moments.inverse_deviation));
   });
 }
 

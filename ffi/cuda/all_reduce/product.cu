@@ -11,7 +11,7 @@ namespace {
 constexpr int kMostWarps = kProductThreads / kChunk;
 static_assert(kMostProductColumns == 2 * kProductThreads * BFloat16::kPerVector);
 
-template <class T, class Known>
+template <class T, class Config>
 void LaunchProduct(const cuda::Context& context, const Arguments& a) {
   const int most = context.sm_count(), wide = CeilDiv(a.hidden, kLine) > most;
   const int tiles = CeilDiv(a.hidden, kLine << wide), blocks = CeilDiv(tiles, CeilDiv(tiles, most));
@@ -27,22 +27,22 @@ void LaunchProduct(const cuda::Context& context, const Arguments& a) {
                         unsigned(warps * kChunk), Ring::Bytes(stages) + a.rows * sizeof(RowSums),
                         1u << shift};
   shift
-      ? cuda::Launch<AllReduceProduct<T, Known, true>>(context, grid, plan, team, context.peers, a)
-      : cuda::Launch<AllReduceProduct<T, Known, false>>(context, grid, plan, team, context.peers,
-                                                        a);
+      ? cuda::Launch<AllReduceProduct<T, Config, true>>(context, grid, plan, team, context.peers, a)
+      : cuda::Launch<AllReduceProduct<T, Config, false>>(context, grid, plan, team, context.peers,
+                                                         a);
 }
 
 template <class FloatFormat>
 void LaunchAs(const cuda::Context& context, const Arguments& a) {
-  auto launch = [&]<class Known>(Known) {
-    LaunchProduct<cuda::Number<FloatFormat>, Known>(context, a);
+  auto launch = [&]<class Config>(Config) {
+    LaunchProduct<cuda::Number<FloatFormat>, Config>(context, a);
   };
   if (a.extended()) {
-    launch(Extended{});
+    launch(ExtendedConfig{});
   } else if constexpr (std::is_same_v<FloatFormat, BFloat16>) {
-    WithKnown(context.peers, a, launch);
+    WithConfig(context.peers, a, launch);
   } else {
-    launch(Any<true>{});
+    launch(DynamicConfig<true>{});
   }
 }
 

@@ -3,10 +3,11 @@
 // A tile is all the rows of some columns, and a block takes one tile after another. In each step,
 // each of the block's first eight warps multiplies a slab of `w`, which comes through a ring in
 // shared memory. At a tile's end the warps add up their sums in a fixed order and post them, while
-// the ring fills for the next tile. After its last tile a block goes on as in `AllReduceQuick`.
+// the ring fills for the next tile. After its last tile a block goes on as in
+// `AllReduceLowLatency`.
 #pragma once
 
-#include "cuda/all_reduce/quick.cuh"
+#include "cuda/all_reduce/low_latency.cuh"
 #include "cuda/all_reduce/ring.cuh"
 
 namespace jx::all_reduce {
@@ -115,7 +116,7 @@ class Product {
 };
 
 // It has been tuned only for Hopper, and is compiled for nothing else.
-template <class T, class Known, bool kCluster>
+template <class T, class Config, bool kCluster>
 __global__ void __launch_bounds__(kProductThreads, 1)
     AllReduceProduct(const __grid_constant__ ProductPlan plan,
                      const __grid_constant__ TeamPlan team, const __grid_constant__ Peers peers,
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 #if __CUDA_ARCH__ == 900
   extern __shared__ __align__(kLineBytes) std::byte ring_and_sums[];
   Product<T> product(plan, a, ring_and_sums);
-  QuickRow<T, Posted<Known>, Codes::kNone, kCluster>(team, peers, a, [&](auto& shots) {
+  LowLatencyRow<T, SentAhead<Config>, QuantMode::kNone, kCluster>(team, peers, a, [&](auto& shots) {
     product.Run(shots);
     // A warp that is idle reads the handshakes meanwhile, and polls for no part until now.
     shots.exchange.AwaitHandshake();

@@ -10,11 +10,11 @@
 
 namespace jx::all_reduce {
 
-// What a rank sends: its part of every row, a product that the shortcut will `Post`, or to each
-// peer its part of that peer's share.
-enum class Sends { kRows, kProduct, kShares };
+// What a rank sends: its partial sum of every row, a product that the shortcut will `Post`, or to
+// each peer its partial sum of that peer's shard.
+enum class Sends { kRows, kProduct, kScatter };
 
-// A back end whose one block takes all rows at once may have quicker ways to `Sum` them, and to
+// A back end whose one block takes all rows at once may have faster ways to `Sum` them, and to
 // `Finish` one. Each says whether it did.
 struct NoShortcut {
   static JX_DEVICE bool Finish(const Arguments&, int) { return false; }
@@ -22,15 +22,15 @@ struct NoShortcut {
 
 template <NumberLike T, BlockLike Block, bool kExtended, Sends kSends = Sends::kRows,
           class Shortcut = NoShortcut>
-class Streamed {
+class Generic {
  public:
-  JX_DEVICE Streamed(const Peers& peers, const Arguments& a) : a_(a), exchange_(peers) {}
+  JX_DEVICE Generic(const Peers& peers, const Arguments& a) : a_(a), exchange_(peers) {}
 
   // A block exchanges `batch` rows at a time, so a thread alone waits once a batch.
   JX_DEVICE void Run(int batch, Shortcut shortcut = {}) {
     for (int first = Block::Index() * batch; first < a_.rows; first += Block::Count() * batch) {
       const int end = Min(first + batch, a_.rows);
-      if constexpr (kPosted) Shortcut::Post(exchange_, a_);
+      if constexpr (kSentAhead) Shortcut::Post(exchange_, a_);
       if constexpr (std::is_same_v<Shortcut, NoShortcut>) {
         Reduce(first, end);
       } else if (!shortcut.Sum(exchange_, a_)) {
@@ -42,15 +42,17 @@ class Streamed {
         if (!ok) ForEachVector(row, [&](int v) { row.Store(a_.sum, v, SentinelVector()); });
         if (a_.weight.data && !Shortcut::Finish(a_, i)) Finish(row);
       }
-      if (kShares && a_.normed) Gather(first, end);
+      if (kScatter && a_.normed) Gather(first, end);
     }
   }
 
  private:
-  static constexpr bool kPosted = kSends == Sends::kProduct, kShares = kSends == Sends::kShares;
-  using Row = all_reduce::Row<T, Block, Any<false>>;
-  using Shots =
-      all_reduce::Shots<T, Block, std::conditional_t<kPosted, Posted<Any<false>>, Any<false>>>;
+  static constexpr bool kSentAhead = kSends == Sends::kProduct,
+                        kScatter = kSends == Sends::kScatter;
+  using Row = all_reduce::Row<T, Block, DynamicConfig<false>>;
+  using Shots = all_reduce::Shots<
+      T, Block,
+      std::conditional_t<kSentAhead, SentAhead<DynamicConfig<false>>, DynamicConfig<false>>>;
   static constexpr int N = T::kPerVector;
 
   template <class Body>
@@ -72,19 +74,20 @@ class Streamed {
       Pass(first, end, [&](const Row& row, int v) { body(row, v, shots.PlaceOf(row.index(), v)); });
     };
     pass([&](const Row& row, int v, const Place& place) {
-      const Vector part = kPosted ? Vector{} : Sanitize(kShares ? row.Load(a_.x, v) : row.Part(v));
-      if constexpr (kShares) {
+      const Vector part =
+          kSentAhead ? Vector{} : Sanitize(kScatter ? row.Load(a_.x, v) : row.Part(v));
+      if constexpr (kScatter) {
         JX_NO_UNROLL
         for (int step = 1; step < shots.size(); step++) {
           const int peer = shots.After(step);
-          shots.SendTo(peer, place, Sanitize(row.Load(a_.x + ShareOf(peer), v)));
+          shots.SendTo(peer, place, Sanitize(row.Load(a_.x + ShardOf(peer), v)));
         }
-      } else if (!kPosted) {
+      } else if (!kSentAhead) {
         shots.Send(place, part);
       }
       if (shots.Adds(place)) row.Store(a_.sum, v, part);
     });
-    if (!kShares && shots.two_shot()) {
+    if (!kScatter && shots.two_shot()) {
       pass([&](const Row& row, int v, const Place& place) {
         if (shots.Adds(place)) row.Store(a_.sum, v, shots.Add(place, row.Load(a_.sum, v)));
       });
@@ -96,7 +99,7 @@ class Streamed {
     });
   }
 
-  JX_DEVICE int64_t ShareOf(int peer) const { return (peer - exchange_.rank()) * a_.share_bytes; }
+  JX_DEVICE int64_t ShardOf(int peer) const { return (peer - exchange_.rank()) * a_.shard_bytes; }
 
   // Gives every rank the rows that this one has normalised, and stores theirs.
   JX_DEVICE void Gather(int first, int end) {
@@ -113,7 +116,7 @@ class Streamed {
       Pass(first, end, [&](const Row& row, int v) {
         Vector normed[1];
         shots.ReceiveFrom(peer, place(row, v), normed, [](int) { return true; });
-        row.Store(a_.normed + ShareOf(peer), v, normed[0]);
+        row.Store(a_.normed + ShardOf(peer), v, normed[0]);
       });
     }
   }
@@ -164,22 +167,22 @@ class Streamed {
   JX_DEVICE void Normalise(const Row& row, H h) {
     const Moments moments = MomentsOf(row, h);
     auto normed = [&](int v) {
-      const Floats<T> weighed = row.Weigh(h(v), moments.mean, row.Gain(row.Weight(v)));
+      const Floats<T> weighed = row.Weigh(h(v), moments.mean, row.NormWeight(row.Weight(v)));
       return row.Normalise(v, weighed, moments.inverse_deviation);
     };
     if (a_.normed) ForEachVector(row, [&](int v) { row.Store(a_.normed, v, normed(v)); });
-    if (kSends == Sends::kRows && a_.coding.format != Format::kNone) Quantise(row, normed);
+    if (kSends == Sends::kRows && a_.quant.format != Format::kNone) Quantise(row, normed);
   }
 
   // The block takes a group that is the whole row, and a warp any other. Groups need not be whole
   // vectors.
   template <class Normed>
   JX_DEVICE void Quantise(const Row& row, Normed normed) {
-    const int groups = a_.hidden / a_.coding.group,
+    const int groups = a_.hidden / a_.quant.group,
               team = groups == 1 ? Block::Threads() : Block::kLanes;
-    const int member = Block::Thread() % team, bits = a_.coding.code_bits();
+    const int member = Block::Thread() % team, bits = a_.quant.value_bits();
     for (int g = Block::Thread() / team; g < groups; g += Block::Threads() / team) {
-      const int begin = g * a_.coding.group, end = begin + a_.coding.group;
+      const int begin = g * a_.quant.group, end = begin + a_.quant.group;
       auto inside = [&](int v, int i) { return v * N + i >= begin && v * N + i < end; };
       uint32_t largest = 0;
       for (int v = begin / N + member; v * N < end; v += team) {
@@ -191,14 +194,14 @@ class Streamed {
       }
       auto larger = [](uint32_t left, uint32_t right) { return Max(left, right); };
       largest = groups == 1 ? Block::Reduce(largest, larger) : Block::WarpReduce(largest, larger);
-      const Scale scale = ScaleOf<Block>(a_.coding, row.index(), BitCast<float>(largest));
-      if (member == 0) StoreScale(a_.coding, row.index() * groups + g, scale);
+      const Scale scale = ScaleOf<Block>(a_.quant, row.index(), BitCast<float>(largest));
+      if (member == 0) StoreScale(a_.quant, row.index() * groups + g, scale);
 
       for (int v = begin / N + member; v * N < end; v += team) {
-        const uint64_t codes = Encode<Block>(a_.coding, Unpack<T>(normed(v)), scale);
-        std::byte* to = a_.coding.values + size_t(row.index() * a_.hidden + v * N) * bits / 8;
+        const uint64_t quantised = Encode<Block>(a_.quant, Unpack<T>(normed(v)), scale);
+        std::byte* to = a_.quant.values + size_t(row.index() * a_.hidden + v * N) * bits / 8;
         for (int byte = 0; byte < N * bits / 8; byte++) {
-          if (inside(v, byte * 8 / bits)) to[byte] = std::byte(codes >> 8 * byte);
+          if (inside(v, byte * 8 / bits)) to[byte] = std::byte(quantised >> 8 * byte);
         }
       }
     }

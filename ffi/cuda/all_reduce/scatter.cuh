@@ -1,30 +1,30 @@
-// The all-reduce in which each rank adds up, and normalises, only its own share of the rows. A
-// block strides over the rows of a share, and in each turn it
-// 1. sends each peer its part of a later row of that peer's share,
+// The all-reduce in which each rank adds up, and normalises, only its own shard of the rows. A
+// block strides over the rows of a shard, and in each turn it
+// 1. sends each peer its partial sum of a later row of that peer's shard,
 // 2. completes the sum of this row of its own, runs the epilogue, and sends what it normalised,
 // 3. stores an earlier row that each peer has normalised.
 // All that a turn waits for was sent in the turn before, by the same block of a peer.
 #pragma once
 
-#include "cuda/all_reduce/striding.cuh"
+#include "cuda/all_reduce/pipelined.cuh"
 
 namespace jx::all_reduce {
 
 // A thread holds K vectors of a row.
-template <class T, class Known, int K>
-__global__ void __launch_bounds__(kStridingThreads, 1)
-    AllReduceShares(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
-                    const __grid_constant__ Arguments a) {
+template <class T, class Config, int K>
+__global__ void __launch_bounds__(kPipelinedThreads, 1)
+    AllReduceScatter(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
+                     const __grid_constant__ Arguments a) {
   using Block = cuda::Block;
-  using Row = Row<T, Block, Known, true>;
+  using Row = Row<T, Block, Config, true>;
   using Team = cuda::RowTeam<K, false, false>;
   // How many ranks' vectors are in flight at once.
-  constexpr int kBatch = Known::kUsual ? Known::kRanks : 2;
+  constexpr int kBatch = Config::kStatic ? Config::kRanks : 2;
   __shared__ typename Team::Shared shared;
   Team team(shared, plan);
   Exchange<Block> exchange(peers);
-  Shots<T, Block, Known> shots{exchange, a.slot_map};
-  auto share_of = [&](int rank) { return (rank - peers.rank) * a.share_bytes; };
+  Shots<T, Block, Config> shots{exchange, a.slot_map};
+  auto shard_of = [&](int rank) { return (rank - peers.rank) * a.shard_bytes; };
 
   auto send = [&](const Row& row) {
     JX_NO_UNROLL
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
           team.ForEach(row, [&](int k, int v) { body(shots.After(first + i), v, parts[i][k]); });
         }
       };
-      for_each([&](int peer, int v, Vector& part) { part = row.Load(a.x + share_of(peer), v); });
+      for_each([&](int peer, int v, Vector& part) { part = row.Load(a.x + shard_of(peer), v); });
       for_each([&](int peer, int v, const Vector& part) {
         shots.SendTo(peer, shots.PlaceOf(row.index(), v), Sanitize(part));
       });
@@ -52,8 +52,8 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
     shots.Complete(shots.PlaceOf(row.index(), team.VectorAt(0)), h,
                    [&](int k) { return team.Holds(row, k); });
     team.ForEach(row, [&](int k, int v) { h[k] = row.Accumulate(v, h[k], residual[k]); });
-    Epilogue<T, Codes::kNone, Row, Team>{a, row, team, exchange}.Run(
-        h, [&](int k) { return row.Gain(row.Weight(Min(team.VectorAt(k), a.vectors - 1))); });
+    Epilogue<T, QuantMode::kNone, Row, Team>{a, row, team, exchange}.Run(
+        h, [&](int k) { return row.NormWeight(row.Weight(Min(team.VectorAt(k), a.vectors - 1))); });
     if (!a.normed) return;
     team.ForEach(row, [&](int k, int v) {
       shots.Send(shots.PlaceOf(a.rows + row.index(), v), Sanitize(h[k]));
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
         shots.ReceiveFromAll(place(v), normed);
         JX_UNROLL
         for (int peer = 0; peer < kBatch; peer++) {
-          if (peer != peers.rank) row.Store(a.normed + share_of(peer), v, normed[peer]);
+          if (peer != peers.rank) row.Store(a.normed + shard_of(peer), v, normed[peer]);
         }
       });
     } else {
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
         shots.ReceiveFrom(peer, place(team.VectorAt(0)), normed,
                           [&](int k) { return team.Holds(row, k); });
         team.ForEach(row,
-                     [&](int k, int v) { row.Store(a.normed + share_of(peer), v, normed[k]); });
+                     [&](int k, int v) { row.Store(a.normed + shard_of(peer), v, normed[k]); });
       }
     }
   };

@@ -1,5 +1,5 @@
 // The all-reduce for throughput. A block strides over rows, and in each turn it
-// 1. sends its part of a later row,
+// 1. sends its partial sum of a later row,
 // 2. in two-shot, adds up its own vectors of the next row and sends those,
 // 3. completes the sum of this row and runs the epilogue.
 // All that a turn waits for was sent in the turn before, by the same block of a peer.
@@ -10,15 +10,15 @@
 
 namespace jx::all_reduce {
 
-inline constexpr int kStridingThreads = 512, kStridingVectors = 4;
+inline constexpr int kPipelinedThreads = 512, kPipelinedVectors = 4;
 
 // What a thread keeps in shared memory from turn to turn.
 template <class T>
 class SharedStash {
  public:
-  static constexpr int K = kStridingVectors;
-  static constexpr int kGainVectors = sizeof(Floats<T>) / sizeof(Vector);
-  static constexpr int kVectors = K + K * kGainVectors;
+  static constexpr int K = kPipelinedVectors;
+  static constexpr int kNormWeightVectors = sizeof(Floats<T>) / sizeof(Vector);
+  static constexpr int kVectors = K + K * kNormWeightVectors;
 
   JX_DEVICE SharedStash() {
     extern __shared__ Vector stashes[];
@@ -28,35 +28,36 @@ class SharedStash {
 
   JX_DEVICE Vector& operator[](int i) const { return first_[i * kChunk]; }
 
-  JX_DEVICE void PutGain(int k, const Floats<T>& gain) const {
+  JX_DEVICE void PutNormWeight(int k, const Floats<T>& norm_weight) const {
     JX_UNROLL
-    for (int i = 0; i < kGainVectors; i++)
-      (*this)[K + k * kGainVectors + i] = BitCast<Gain>(gain).vectors[i];
+    for (int i = 0; i < kNormWeightVectors; i++)
+      (*this)[K + k * kNormWeightVectors + i] = BitCast<NormWeight>(norm_weight).vectors[i];
   }
 
-  JX_DEVICE Floats<T> GetGain(int k) const {
-    Gain gain;
+  JX_DEVICE Floats<T> GetNormWeight(int k) const {
+    NormWeight norm_weight;
     JX_UNROLL
-    for (int i = 0; i < kGainVectors; i++) gain.vectors[i] = (*this)[K + k * kGainVectors + i];
-    return BitCast<Floats<T>>(gain);
+    for (int i = 0; i < kNormWeightVectors; i++)
+      norm_weight.vectors[i] = (*this)[K + k * kNormWeightVectors + i];
+    return BitCast<Floats<T>>(norm_weight);
   }
 
  private:
-  struct Gain {
-    Vector vectors[kGainVectors];
+  struct NormWeight {
+    Vector vectors[kNormWeightVectors];
   };
   Vector* first_;
 };
 
-template <class T, class Known, Codes kCodes>
-__global__ void __launch_bounds__(kStridingThreads, 1)
-    AllReduceStriding(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
-                      const __grid_constant__ Arguments a) {
+template <class T, class Config, QuantMode kQuantMode>
+__global__ void __launch_bounds__(kPipelinedThreads, 1)
+    AllReducePipelined(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
+                       const __grid_constant__ Arguments a) {
   using Block = cuda::Block;
   // Two-shot has the most in flight through the workspace, and gains from leaving it the cache.
-  using Row = Row<T, Block, Known, Known::kTwoShot>;
-  constexpr int K = kStridingVectors;
-  using Team = cuda::RowTeam<K, false, kCodes != Codes::kNone>;
+  using Row = Row<T, Block, Config, Config::kTwoShot>;
+  constexpr int K = kPipelinedVectors;
+  using Team = cuda::RowTeam<K, false, kQuantMode != QuantMode::kNone>;
   __shared__ typename Team::Shared shared;
   Team team(shared, plan);
   const SharedStash<T> stash;
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
   };
   load_parts(Row(a, team.index()));
   Exchange<Block> exchange(peers);
-  Shots<T, Block, Known> shots{exchange, a.slot_map};
+  Shots<T, Block, Config> shots{exchange, a.slot_map};
   const int stride = Block::Count(), lead = shots.two_shot() ? 2 : 1;
 
   for (int i = team.index() - lead * stride, odd = 0; i < a.rows; i += stride, odd ^= 1) {
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
       });
     }
     // The first order has all its loads in flight at once. The second needs fewer registers.
-    if constexpr (Known::kUsual) {
+    if constexpr (Config::kStatic) {
       load_residual(), complete(), send();
     } else {
       send(), complete(), load_residual();
@@ -121,16 +122,18 @@ __global__ void __launch_bounds__(kStridingThreads, 1)
       }
     }
     if (i >= 0) {
-      Epilogue<T, kCodes, Row, Team>{a, row, team, exchange}.Run(
-          h, [&](int k) { return stash.GetGain(k); });
+      Epilogue<T, kQuantMode, Row, Team>{a, row, team, exchange}.Run(
+          h, [&](int k) { return stash.GetNormWeight(k); });
     }
 
-    // The gain is fetched while the first row is on its way. Under vmap each row has its own.
-    const bool own_gain = !Known::kUsual && a.weight.stride;
-    if (a.weight.data && added.index() >= 0 && added.index() < a.rows && (i < 0 || own_gain)) {
+    // The norm weight is fetched while the first row is on its way. Under vmap each row has its
+    // own.
+    const bool own_weight = !Config::kStatic && a.weight.stride;
+    if (a.weight.data && added.index() >= 0 && added.index() < a.rows && (i < 0 || own_weight)) {
       typename Row::Loaded weights[K] = {};
       team.ForEach(added, [&](int k, int v) { weights[k] = added.Weight(v); });
-      team.ForEach(added, [&](int k, int) { stash.PutGain(k, added.Gain(weights[k])); });
+      team.ForEach(added,
+                   [&](int k, int) { stash.PutNormWeight(k, added.NormWeight(weights[k])); });
     }
     load_parts(Row(a, sent.index() + stride));
   }

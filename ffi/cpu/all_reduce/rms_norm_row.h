@@ -7,9 +7,9 @@
 namespace jx::cpu {
 
 template <NumberLike T>
-class UsualRow {
+class RmsNormRow {
  public:
-  UsualRow(const all_reduce::Arguments& a, int index) : a_(a), row_(a, index) {}
+  RmsNormRow(const all_reduce::Arguments& a, int index) : a_(a), row_(a, index) {}
 
   void Finish() const {
     if (a_.residual) {
@@ -22,7 +22,7 @@ class UsualRow {
           [=](float h, int i, int j) { return h * (weight(i, j) + offset) * inverse_deviation; });
     };
     const size_t first = size_t(row_.index()) * a_.weight.stride;
-    if (const auto* words = reinterpret_cast<const uint32_t*>(a_.weight.data); a_.weight.wide) {
+    if (const auto* words = reinterpret_cast<const uint32_t*>(a_.weight.data); a_.weight.fp32) {
       normalise([=](int i, int j) { return BitCast<float>(words[first + i * T::kPerWord + j]); });
     } else {
       normalise([=](int i, int j) { return Element(words + first / T::kPerWord, i, j); });
@@ -50,7 +50,7 @@ class UsualRow {
     }
   }
 
-  // Each vector's in float32, and those in float64, as `Streamed` adds them.
+  // Each vector's in float32, and those in float64, as `Generic` adds them.
   float Squares() const {
     constexpr int kBatch = 64;
     double total = 0;
@@ -72,7 +72,7 @@ class UsualRow {
   }
 
   const all_reduce::Arguments& a_;
-  const all_reduce::Row<T, Block, all_reduce::Any<true>> row_;
+  const all_reduce::Row<T, Block, all_reduce::DynamicConfig<true>> row_;
 };
 
 }  // namespace jx::cpu
