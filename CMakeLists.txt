@@ -55,6 +55,9 @@ if(JAX_EXT_CUDA)
       "older one, set CUDACXX to the nvcc of CUDA 12.8 or 12.9, from NVIDIA's toolkit or "
       "conda-forge's cuda-nvcc. For CPU only, set JAX_EXT_CUDA=OFF.")
   endif()
+  # wgmma exists only in sm_90a, whose code runs on Hopper alone.
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" 90a-real)
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")
   set(CMAKE_CUDA_STANDARD 20)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ffi/cuda/*.cc ffi/cuda/*.cu)
 else()

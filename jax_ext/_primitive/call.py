@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ class CallParams:
     group: Group | None
     tree: Any
     items: tuple[tuple[str, Any], ...]
+    note: Hashable = None
 
     @property
     def settings(self) -> dict[str, Any]:

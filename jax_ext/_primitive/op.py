@@ -29,6 +29,7 @@ class Op:
     Call it as `op(group, operands, **settings)`, with None for the group of a local op. Settings
     are ints, floats, strings, tuples of ints, or None for absent. The op's signature, in
     ffi/core/*/signature.h, has the names and types of these and of the operands and results.
+    A call may also have a `note`, which only its rules in Python read, as `static.note`.
 
     Args:
       results: `results(operands, **settings)` gives the shape of each result that is not in place,
@@ -79,12 +80,19 @@ class Op:
         for platform in _runtime.backends:  # A stored program is loaded without a lowering.
             _runtime.target(self._signature.name, platform)
 
-    def __call__(self, group: Group | None, operands: Mapping[str, Any], **settings: Any) -> Named:
+    def __call__(
+        self,
+        group: Group | None,
+        operands: Mapping[str, Any],
+        *,
+        note: Hashable = None,
+        **settings: Any,
+    ) -> Named:
         if group:
             require_bound(self.name, group.axes, group.size)
         leaves, tree = jax.tree.flatten(dict(operands))
         leaves = [jnp.asarray(leaf) for leaf in leaves]
-        static = CallParams(group, tree, tuple(sorted(settings.items())))
+        static = CallParams(group, tree, tuple(sorted(settings.items())), note)
         results = self.primitive.bind(*leaves, static=static)
         types = self._result_types(static.named(leaves), static)
         return dict(jax.tree.unflatten(jax.tree.structure(types), results))
