@@ -61,6 +61,10 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
     if on_gpu:
         require_gpu()
+    else:
+        # Most of the suite's time is compiling. This turns off LLVM's optimiser.
+        quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1"
+        jax.config.update("jax_disable_most_optimizations", quick)
 
 
 def require_gpu():

@@ -88,7 +88,7 @@ class Runner:
         run = functools.partial(self._steps, key, 1)
         return trace_each([run], self.mesh.size, WAITING_KERNELS)[0]
 
-    def dispatch_microseconds(self, arguments=300, calls=300):
+    def dispatch_microseconds(self, arguments=300):
         """Of one small program: under jx.jit, and with the same op by hand under jax.jit."""
 
         @jax.shard_map(mesh=self.mesh, in_specs=(P(None, "tp"), P("tp")), out_specs=P())
@@ -103,7 +103,7 @@ class Runner:
         ones = np.ones((8 * self.mesh.size,) * 2, np.float32)
         args = jax.device_put([ones] * arguments, [NamedSharding(self.mesh, s) for s in specs])
         samples = {name: [] for name in steps}
-        for name in [*steps] * calls:
+        for name in [*steps] * 50 * self.options.rounds:
             result, seconds = timed(steps[name], *args)
             result.block_until_ready()
             samples[name].append(seconds * 1e6)
