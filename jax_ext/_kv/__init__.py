@@ -2,9 +2,9 @@
 
 from jax_ext._kv.calls import recv_kv, send_kv
 from jax_ext._kv.copy import copy_pages
-from jax_ext._kv.jobs import KVListener, connect_kv
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.link import KVLink
+from jax_ext._kv.network.jobs import KVListener, connect_kv
 from jax_ext._kv.status import Status
 
 __all__ = [

@@ -9,10 +9,10 @@ from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Directory, Presenc
 from jax_ext._kv.endpoint import Endpoint
 from jax_ext._kv.indices import checked_wait, entries_of, one_number
 from jax_ext._kv.layout import KVLayout
+from jax_ext._kv.network.relay import PATIENCE_SECONDS, Relay
+from jax_ext._kv.network.relay_sides import RELAYS
 from jax_ext._kv.plan import plan_link
 from jax_ext._kv.receipts import Receipts, own_copies
-from jax_ext._kv.relay import PATIENCE_SECONDS, Relay
-from jax_ext._kv.relay_sides import RELAYS
 from jax_ext._kv.terms import Terms
 from jax_ext._kv.wiring import Buffer, Devices, wire
 from jax_ext._setup.group import require_outside_trace

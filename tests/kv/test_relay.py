@@ -14,8 +14,9 @@ from kv.rig import DIMS, ONE_CONNECTION, Side, status_of
 
 import jax_ext as jx
 from jax_ext import Status
-from jax_ext._kv import relay, wiring
-from jax_ext._kv.agent import Agent, spans_of
+from jax_ext._kv import wiring
+from jax_ext._kv.network import relay
+from jax_ext._kv.network.agent import Agent, spans_of
 from jax_ext._setup import memory
 from jax_ext._setup.members import others_than
 from jax_ext._setup.processes import TcpChannel, jobs

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_ext._kv.agent import spans_of
 from jax_ext._kv.directory import SOURCE, TARGET
-from jax_ext._kv.relay import POLL_SECONDS, PROBE, Relay
+from jax_ext._kv.network.agent import spans_of
+from jax_ext._kv.network.relay import POLL_SECONDS, PROBE, Relay
 from jax_ext._kv.status import Status
 from jax_ext._runtime import native
 from jax_ext._setup.processes import Deadline

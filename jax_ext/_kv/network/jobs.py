@@ -4,10 +4,10 @@ import numbers
 import weakref
 from typing import Any, Literal, Self
 
-from jax_ext._kv.agent import import_nixl
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.link import KVLink, cannot_share
+from jax_ext._kv.network.agent import import_nixl
 from jax_ext._kv.terms import Terms
 from jax_ext._setup import processes
 from jax_ext._setup.group import checked_timeout, require_outside_trace

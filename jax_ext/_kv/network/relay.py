@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from jax_ext._kv.agent import Agent
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, Directory, Presence
+from jax_ext._kv.network.agent import Agent
 from jax_ext._kv.terms import Terms
 from jax_ext._kv.wiring import Buffer
 from jax_ext._runtime import HostParty
