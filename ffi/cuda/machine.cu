@@ -62,6 +62,28 @@ size_t Machine::FreeBytes(int gpu) {
   return free;
 }
 
+static int AttributeOf(int gpu, CUdevice_attribute attribute) {
+  int value;
+  JX_DRIVER(cuDeviceGetAttribute, &value, attribute, DeviceOf(gpu));
+  return value;
+}
+
+bool Machine::OrdersRdmaWrites(int gpu) {
+  return AttributeOf(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+         CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES;
+}
+
+bool Machine::CanFlushRdmaWrites(int gpu) {
+  return AttributeOf(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST;
+}
+
+void Machine::FlushRdmaWrites(int gpu) {
+  Current current(ContextOf(gpu));
+  JX_DRIVER(cuFlushGPUDirectRDMAWrites, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+            CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES);
+}
+
 bool Machine::HasPeerAccess(int user, int owner) {
   int can;
   JX_DRIVER(cuDeviceCanAccessPeer, &can, DeviceOf(user), DeviceOf(owner));

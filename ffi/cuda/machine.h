@@ -20,6 +20,12 @@ struct Machine {
   // For the rest of this thread's life, as another library expects.
   static void MakeCurrent(int gpu);
 
+  // Of a network card's writes to this GPU's memory: whether CUDA promises that every GPU sees them
+  // in order, whether the host can flush them, and that flush. Not run on hardware.
+  static bool OrdersRdmaWrites(int gpu);
+  static bool CanFlushRdmaWrites(int gpu);
+  static void FlushRdmaWrites(int gpu);
+
   // Both are for two different physical GPUs.
   static bool HasPeerAccess(int user, int owner);
   static bool HasNativeAtomics(int user, int owner);

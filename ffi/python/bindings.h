@@ -25,5 +25,6 @@ void Write(Device& device, const Segment& segment, size_t offset, const void* fr
 
 void BindSignatures(nb::module_& m);
 void BindLayouts(nb::module_& m);
+void BindKv(nb::module_& m);
 
 }  // namespace jx

@@ -163,6 +163,9 @@ void BindBackends(nb::module_& m) {
       .def_static("capability", Machine::Capability, Unlocked())
       .def_static("free_bytes", Machine::FreeBytes, Unlocked())
       .def_static("make_current", Machine::MakeCurrent, Unlocked())
+      .def_static("orders_rdma_writes", Machine::OrdersRdmaWrites, Unlocked())
+      .def_static("can_flush_rdma_writes", Machine::CanFlushRdmaWrites, Unlocked())
+      .def_static("flush_rdma_writes", Machine::FlushRdmaWrites, Unlocked())
       .def_static("has_peer_access", Machine::HasPeerAccess, Unlocked())
       .def_static("has_native_atomics", Machine::HasNativeAtomics, Unlocked());
   m.attr("machine") = Machine();

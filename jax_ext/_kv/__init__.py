@@ -2,6 +2,7 @@
 
 from jax_ext._kv.calls import recv_kv, send_kv
 from jax_ext._kv.copy import copy_pages
+from jax_ext._kv.directory import Pending
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.link import KVLink
 from jax_ext._kv.network.jobs import KVListener, connect_kv
@@ -11,6 +12,7 @@ __all__ = [
     "KVLayout",
     "KVLink",
     "KVListener",
+    "Pending",
     "Status",
     "connect_kv",
     "copy_pages",

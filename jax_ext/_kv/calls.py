@@ -25,7 +25,7 @@ def _on_side(side: int) -> Callable[..., Any]:
 @default_modes()
 @on_global_arrays(_on_side(SOURCE))
 def send_kv(
-    cache: Any, pages: Any, link: KVLink, *, request: Any, to: Any = None
+    cache: Any, pages: Any, link: KVLink, *, request: Any, to: Any = None, metadata: Any = None
 ) -> tuple[Any, jax.Array]:
     """Copies requests' pages into the link. Call it in the source's program.
 
@@ -38,9 +38,13 @@ def send_kv(
       request: an id from 0 to 2**31 - 1 that is not in the link now. Or `[n]` ids, which are sent
         as by n calls in order, and where -1 is an idle entry that gives `NOT_READY`.
       to: the target's replica for each request, if it has several.
+      metadata: int32 `[metadata_size]` for each request, which `link.pending()` gives the target
+        once the pages are whole. By default it is zeros.
 
-    Each replica passes its own `pages`, `request` and `to`. On global arrays with several replicas,
-    these and the status have a leading axis for them.
+    Each replica passes its own `pages`, `request`, `to` and `metadata`. On global arrays with
+    several replicas, these and the status have a leading axis for them.
+
+    If a workspace that the program uses has failed, nothing is sent and the status is `BROKEN`.
 
     Returns:
       The cache unchanged, and a `Status` for each request. Go on with the returned cache, so that
@@ -50,7 +54,7 @@ def send_kv(
       cache, status = jx.send_kv(cache, block_table[slot], link, request=request)
     """
     side = _side_of("send_kv", link, SOURCE)
-    return side.call(SEND, cache, entries_of("send_kv", pages, request, to))
+    return side.call(SEND, cache, entries_of("send_kv", pages, request, to, 1, metadata))
 
 
 @default_modes()

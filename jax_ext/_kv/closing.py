@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Collection
 
-from jax_ext._kv.directory import SOURCE, TARGET, Directory
+from jax_ext._kv.directory import SOURCE, TARGET, Directory, Presence
 from jax_ext._runtime import JaxDevice
 from jax_ext._setup.members import Members, others_than
 from jax_ext._setup.processes import ProcessTeam
@@ -45,7 +45,7 @@ def plan_closing(directory: Directory, sides: dict[int, Members], team: ProcessT
 
 
 def _end_receives(directory: Directory, target: Members) -> None:
-    if len(directory.led.get(TARGET, ())) in (0, len(directory.segments)):
+    if len(directory.led.get(TARGET, ())) in (0, len(directory.lanes)):
         return directory.close(TARGET)
     # Replicas in other processes go on, unless a receive here has to be ended.
     ended, ours = threading.Event(), target.by_device.values
@@ -55,12 +55,12 @@ def _end_receives(directory: Directory, target: Members) -> None:
         waits = keeps_waiting(ours)
         while not ended.wait(POLL_SECONDS):
             if waits():
-                return directory.close_for_all(TARGET)
+                return directory.mark_if_here(TARGET, Presence.CLOSED)
         return None
 
     def look_once() -> None:
         if is_waiting(ours):
-            directory.close_for_all(TARGET)
+            directory.mark_if_here(TARGET, Presence.CLOSED)
 
     watcher = Task(watch, if_exiting=look_once)
     target.after_close.append(lambda: watcher.wait(lambda: False))

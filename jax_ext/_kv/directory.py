@@ -1,36 +1,56 @@
 """The host's view of a link's directories, which ffi/core/kv/{directory,board}.h lay out."""
 
+import itertools
 from typing import NamedTuple
 
-from jax_ext._runtime import JaxDevice, Kv, Segment, native
+import numpy as np
+
+from jax_ext._runtime import HostLane, JaxDevice, Kv, Segment, native
 from jax_ext._runtime import Presence as Presence
 from jax_ext._spec.results import Stats
 
 SOURCE, TARGET = Kv.SOURCE, Kv.TARGET
 SIDE_NAMES = "source", "target"
 
+_REQUEST, _SIZE, _PAGES, _METADATA = range(4)  # A record's words: see ffi/core/kv/arrivals.h.
+
+
+class Pending(NamedTuple):
+    """A request that can be received now."""
+
+    request: int
+    pages: int
+    """How many of the target's pages it has tokens for."""
+    metadata: np.ndarray
+    """int32 `[metadata_size]`, as it was sent."""
+
+
+Pending.__module__ = "jax_ext"
+
 
 class Directory(NamedTuple):
-    """Seen through a device of this process. The methods use only the board, and never wait."""
+    """Seen through a device of this process. Only `repair` takes a lock or waits."""
 
-    segments: list[Segment]  # By lane.
+    lanes: list[HostLane]
     board: Segment
     device: JaxDevice
     sources: int
     led: dict[int, list[int]]
     """For each side that has any, the replicas whose first rank is in this process."""
+    is_outbox: bool
+    """It is the source's in a link between hosts, and lists what has yet to reach the target."""
 
     def close(self, side: int) -> None:
         """Left to the first ranks, since only those know when their last call is recorded."""
         if side not in self.led:
             return
         finished = [Kv.finish(native(self.device), self.board, side, r) for r in self.led[side]]
-        if finished[-1] == (self.sources if side == SOURCE else len(self.segments)):
-            self.close_for_all(side)
+        if finished[-1] == (self.sources if side == SOURCE else len(self.lanes)):
+            self.mark_if_here(side, Presence.CLOSED)
 
-    def close_for_all(self, side: int) -> None:
+    def mark_if_here(self, side: int, presence: Presence) -> None:
         if self.presence(side) == Presence.HERE:
-            self.mark(side, Presence.CLOSED)
+            self.mark(side, presence)
 
     def mark(self, side: int, presence: Presence) -> None:
         Kv.mark(native(self.device), self.board, side, presence)
@@ -38,9 +58,30 @@ class Directory(NamedTuple):
     def presence(self, side: int) -> Presence:
         return Kv.presence(native(self.device), self.board, side)
 
+    def repair(self, *, keeps: bool) -> None:
+        """Clears all but the requests that are whole, and those too unless it `keeps` them.
+
+        No send may be running. A target that is not marked lost may go on receiving.
+        """
+        is_live = keeps and self.presence(TARGET) != Presence.LOST
+        if is_live and self.presence(SOURCE) == Presence.LOST:
+            self.mark(SOURCE, Presence.CLOSED)  # A receive waits for no lock that a lost side has.
+        for lane in self.lanes:
+            lane.repair(keeps=keeps, target_is_live=is_live)
+
+    def reopen(self) -> None:
+        if any(self.presence(side) != Presence.HERE for side in (SOURCE, TARGET)):
+            Kv.reopen(native(self.device), self.board)
+
+    def pending(self, lane: int) -> list[Pending]:
+        records = self._records(lane)
+        columns = records[:, _REQUEST].tolist(), records[:, _PAGES].tolist(), records[:, _METADATA:]
+        # A named tuple's own constructor would take most of the time.
+        return list(map(tuple.__new__, itertools.repeat(Pending), zip(*columns, strict=True)))
+
     def stats(self, page_bytes: int, part_bytes: int) -> Stats:
-        lanes = Kv.counts(native(self.device), self.board, len(self.segments))
-        return Stats(
+        lanes = Kv.counts(native(self.device), self.board, len(self.lanes))
+        stats = Stats(
             requests=sum(lane.requests for lane in lanes),
             pages_in_use=sum(lane.device_pages for lane in lanes),
             host_pages_in_use=sum(lane.host_pages for lane in lanes),
@@ -50,3 +91,11 @@ class Directory(NamedTuple):
             evictions=sum(lane.evictions for lane in lanes),
             refusals=sum(lane.refusals for lane in lanes),
         )
+        if not self.is_outbox:
+            return stats
+        sizes = np.concatenate([self._records(lane)[:, _SIZE] for lane in range(len(lanes))])
+        return stats._replace(requests=len(sizes), pages_in_use=int(sizes.sum()))
+
+    def _records(self, lane: int) -> np.ndarray:
+        table = self.lanes[lane]
+        return np.frombuffer(table.pending(), np.int32).reshape(-1, _METADATA + table.metadata_size)

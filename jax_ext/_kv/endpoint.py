@@ -15,11 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_ext._kv.directory import SOURCE
+from jax_ext._kv.directory import SOURCE, Directory
 from jax_ext._kv.indices import Entries, entries_of
 from jax_ext._kv.layout import KVLayout, checked_leaves, replica_axes, require_placed, specs_of
 from jax_ext._kv.moves import encode
 from jax_ext._kv.plan import Plan
+from jax_ext._kv.status import Status
 from jax_ext._kv.terms import Terms
 from jax_ext._kv.transfers import RECEIVE, RELEASE, SEND_ONLY, sizes_of
 from jax_ext._primitive.axes import require_bound, varying_axes
@@ -30,17 +31,28 @@ from jax_ext._setup.group import Group
 _OTHER_CALL = fingerprint("the same with other pages or another request")
 _LEAST_PADDED = 256
 
+_Form = tuple[tuple[int, ...] | None, ...]
+"""One replica's shape of each array of `Entries` after the pages, or None where it is absent."""
+
 
 class Endpoint:
-    """`sources` is how many replicas take the source's part in this side's directories."""
-
     def __init__(
-        self, side: int, layout: KVLayout, group: Group, terms: Terms, plan: Plan, sources: int
+        self,
+        side: int,
+        layout: KVLayout,
+        group: Group,
+        terms: Terms,
+        plan: Plan,
+        directory: Directory,
+        is_relayed: bool,
     ) -> None:
         self.layout, self.group, self.replicas = layout, group, terms.side(side)["replicas"]
         self._choices = terms.lanes if side == SOURCE else 1
         self._settings = sizes_of(side, terms, plan) | {
-            "replicas": (sources, terms.lanes),
+            "replicas": (directory.sources, terms.lanes),
+            "metadata_size": terms.metadata_size,
+            "link": group.key,
+            "over_network": is_relayed,
             "mode": terms.mode,
             "timeout": terms.timeout,
             "holders": terms.holders,
@@ -62,8 +74,15 @@ class Endpoint:
             raise TypeError(
                 f"{op.name}: the target has {self._choices} replicas. Name one with `to`."
             )
+        size = self._settings["metadata_size"]
+        if entries.metadata is not None and entries.metadata.shape[-1] != size:
+            raise ValueError(
+                f"{op.name}: metadata has {entries.metadata.shape[-1]} words for each request, but "
+                f"the link was made with metadata_size={size}. Make the two equal."
+            )
         operands = entries._asdict() | {
-            "replica": self._replica(op.name) if replica is None else replica
+            "metadata": entries.metadata if size else None,
+            "replica": self._replica(op.name) if replica is None else replica,
         }
         if op is not RELEASE:
             split = {"ranks": self.group.size, "replicas": self.replicas}
@@ -107,23 +126,24 @@ class Endpoint:
         """The cache, the status, and a second status that the caller need not give away."""
         return self._run("KVLink.recv", RECEIVE, cache, entries, wait=wait)
 
-    def release(self, request: int, lane: int, cancel: bool) -> bool:
-        """It waits for the call. False if the link is broken."""
+    def release(self, request: int, lane: int, cancel: bool) -> bool | None:
+        """Waits for the call. Whether a replica here dropped a request, or None if it is broken."""
         lead = (self.replicas,) * (self.replicas > 1)
         arrays = np.zeros((*lead, 0), np.int32), np.full(lead, request), lane
         entries = entries_of("KVLink.release", *arrays, self.replicas)
         status = self._run("KVLink.release", RELEASE, None, entries, cancel=cancel)[1]
-        return not np.any(jax.device_get([shard.data for shard in status.addressable_shards]))
+        statuses = np.array(jax.device_get([shard.data for shard in status.addressable_shards]))
+        return None if Status.BROKEN in statuses else Status.OK in statuses
 
     def _run(self, name: str, op: Op, cache: Any, entries: Entries, **settings: bool) -> Any:
         given = [x for x in entries if x is not None]
-        form = entries.request.shape[self.replicas > 1 :], len(given) - 1
+        form = tuple(None if x is None else x.shape[self.replicas > 1 :] for x in entries[1:])
         key = op, form, *settings.values(), "" if op is RELEASE else self._placed(name, cache)
         if not entries.request.size:  # XLA can crash on a shard_map with an empty result.
             return cache, *[jax.device_put(entries.request)] * 2
         if key not in self._programs:
             specs = None if op is RELEASE else specs_of(cache, self.layout)
-            self._programs[key] = self._program(op, *form, settings, specs)
+            self._programs[key] = self._program(op, form, settings, specs)
         ambient = not jax.sharding.get_abstract_mesh().empty
         try:
             with (
@@ -160,9 +180,9 @@ class Endpoint:
         """
         if isinstance(pages, np.ndarray):
             *lead, used = pages.shape
-            length = max(_LEAST_PADDED, 1 << (used + len(numbers) - 1).bit_length())
+            length = max(_LEAST_PADDED, 1 << (used - 1).bit_length())
             packs = all(isinstance(x, np.ndarray) for x in numbers)
-            listed, pages = pages, np.full((*lead, length - packs * len(numbers)), -1, np.int32)
+            listed, pages = pages, np.full((*lead, length), -1, np.int32)
             pages[..., :used] = listed
             if packs:
                 rows = [x.reshape(self.replicas, -1) for x in (pages, *numbers)]
@@ -177,16 +197,17 @@ class Endpoint:
         return jax.make_array_from_callback(x.shape, self._by_replica, x.__getitem__)
 
     def _program(
-        self, op: Op, each: tuple[int, ...], numbers: int, settings: dict[str, bool], specs: Any
+        self, op: Op, form: _Form, settings: dict[str, bool], specs: Any
     ) -> Callable[..., Any]:
         mesh, by_replica = self.layout._mesh, self._by_replica
         shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
 
         def on_rank(cache: Any, indices: Any, replica: Any) -> tuple[Any, ...]:
             if len(indices) == 1:
-                entries = _unpacked(indices[0], each, numbers)
+                entries = _unpacked(indices[0], form)
             else:
-                entries = Entries(*(x[0] if self.replicas > 1 else x for x in indices))
+                rows = (x[0] if self.replicas > 1 else x for x in indices)
+                entries = Entries(*(None if s is None else next(rows) for s in ((), *form)))
             replica = None if replica is None else replica[0]
             cache, status = self.call(op, cache, entries, replica, **settings)
             return cache, *[status[None] if self.replicas > 1 else status] * statuses
@@ -207,9 +228,11 @@ class Endpoint:
         )
 
 
-def _unpacked(packed: jax.Array, each: tuple[int, ...], numbers: int) -> Entries:
-    """One replica's lists, and then so many arrays of the shape `each`."""
-    count = math.prod(each)
-    starts = range(packed.size - numbers * count, packed.size, count)
-    pages = packed[: starts[0]].reshape(*each, -1)
-    return Entries(pages, *(packed[start : start + count].reshape(each) for start in starts))
+def _unpacked(packed: jax.Array, form: _Form) -> Entries:
+    """One replica's lists, which the other arrays follow."""
+    numbers: list[Any] = []
+    for shape in reversed(form):
+        start = packed.size - (0 if shape is None else math.prod(shape))
+        numbers.insert(0, None if shape is None else packed[start:].reshape(shape))
+        packed = packed[:start]
+    return Entries(packed.reshape(*numbers[0].shape, -1), *numbers)

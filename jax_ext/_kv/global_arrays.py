@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_ext._kv.indices import entries_of
+from jax_ext._kv.indices import Entries, entries_of
 from jax_ext._kv.layout import KVLayout, checked_leaves, replica_axes, require_placed, spec_for
 from jax_ext._primitive.global_arrays import PerRank, run
 from jax_ext._primitive.region import WHOLE, Region, Split, dimensions, region_of, spec_of
@@ -21,7 +21,8 @@ def on_cache(
     region = region_of(name, layout._mesh, layout._axes, [*jax.tree.leaves(cache), 0][0])
     across = tuple(a for a in replica_axes(region.mesh, layout._axes) if a in region.made_manual)
     replicas = size_of(region.mesh, across)
-    entries = entries_of(name, pages, request, settings.pop("to", None), replicas)
+    to, metadata = settings.pop("to", None), settings.pop("metadata", None)
+    entries = entries_of(name, pages, request, to, replicas, metadata)
     indices = {key: value for key, value in entries._asdict().items() if value is not None}
     ranks = 1 if region.global_axes else side["ranks"]
     shared = max(side["replicas"] // replicas, 1)
@@ -51,9 +52,7 @@ def _in_replica(op: PerRank) -> PerRank:
     """`op` for a replica's own row of the arrays that have an axis of replicas."""
 
     def on_row(**arguments: Any) -> Any:
-        rows = {
-            name: arguments[name][0] for name in ("pages", "request", "to") if name in arguments
-        }
+        rows = {name: arguments[name][0] for name in Entries._fields if name in arguments}
         cache, status = op(**arguments | rows)
         return cache, status[None]
 

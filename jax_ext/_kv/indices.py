@@ -16,14 +16,17 @@ _MOST_LISTED = 2**29
 
 
 class Entries(NamedTuple):
-    """A call's requests. All three may have an axis of replicas, and then one of entries."""
+    """A call's requests. Every array may have an axis of replicas, and then one of entries."""
 
     pages: Any
     request: Any
     to: Any = None
+    metadata: Any = None
 
 
-def entries_of(op: str, pages: Any, request: Any, to: Any, replicas: int = 1) -> Entries:
+def entries_of(
+    op: str, pages: Any, request: Any, to: Any, replicas: int = 1, metadata: Any = None
+) -> Entries:
     """`replicas` is how many the arrays are for. One has no axis."""
     _require_below_largest(op, request)
     pages = _int32(op, "pages", pages, None, "an array of integers")
@@ -55,7 +58,38 @@ def entries_of(op: str, pages: Any, request: Any, to: Any, replicas: int = 1) ->
             )
         with default_modes():
             to = (jnp if isinstance(to, jax.Array) else np).broadcast_to(to, request.shape)
-    return Entries(never_empty(pages), request, to)
+    if metadata is not None:
+        metadata = _words(f"{op}: metadata", metadata)
+        if not metadata.ndim or metadata.shape[:-1] != request.shape:
+            raise TypeError(
+                f"{op}: metadata has shape {metadata.shape}, and request has shape "
+                f"{request.shape}. Pass a row of the link's metadata_size for each request."
+            )
+    return Entries(never_empty(pages), request, to, metadata)
+
+
+def _words(name: str, value: Any) -> Any:
+    """As int32. Unlike an index, a word that does not fit has no invalid value to become."""
+    if isinstance(value, list | tuple) and any(
+        isinstance(x, jax.Array) for x in jax.tree.leaves(value)
+    ):
+        with default_modes():
+            return jnp.stack([_words(name, x) for x in value])
+    if isinstance(value, jax.Array):
+        require_summed(name, jax.typeof(value))
+        fits = jnp.issubdtype(value.dtype, jnp.integer) and np.can_cast(value.dtype, np.int32)
+    else:
+        value = np.asarray(value)
+        fits = value.dtype.kind in "iu" or not value.size
+        if fits and (value.astype(np.int32) != value).any():
+            raise ValueError(f"{name} has a number that does not fit int32. Split it into words.")
+    if not fits:
+        raise TypeError(
+            f"{name} has dtype {value.dtype}. Pass int32: convert the bits of a float32 or a "
+            "uint32 with jax.lax.bitcast_convert_type, or with NumPy's view."
+        )
+    with default_modes():
+        return value.astype(np.int32)
 
 
 def page_list(op: str, name: str, pages: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax_ext._kv.description import pool_size
 from jax_ext._kv.directory import SOURCE, TARGET
-from jax_ext._kv.indices import scratch
+from jax_ext._kv.indices import Entries, scratch
 from jax_ext._kv.moves import Pair
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.terms import Terms
@@ -44,8 +44,9 @@ def _results(
     count, length = operands["request"].size, operands["pages"].shape[-1]
     most = most_pieces(side=side, capacity=capacity, parts=parts, replicas=replicas, pool=pool)
     if side == SOURCE:
-        listed = min(length, max(capacity))  # Pages of an entry, and so requests that it evicts.
-        pieces, notes = min(count * listed, most), min(count * listed, max(capacity))
+        pages = count * min(length, max(capacity))
+        pieces, notes = min(pages, most), max(min(pages, max(capacity)), count)
+        listed = min(min(count, Kv.WINDOW) * length, max(capacity))  # The most that are evicted.
     else:
         if count > 1 and pool * parts[TARGET] >= 2**31:
             raise ValueError("recv_kv: a pool of 2**31 tokens takes one request in a call.")
@@ -56,7 +57,7 @@ def _results(
     return scratch(listed=listed, pieces=pieces) | {
         "status": operands["request"].shape,
         "notes": (notes, Kv.NOTE_WORDS),
-        "tickets": (replicas[TARGET], 2),
+        "tickets": (replicas[TARGET] + 1, 2),
     }
 
 
@@ -66,8 +67,8 @@ def _op(name: str, indices: tuple[str, ...], *, returns_cache: bool) -> Op:
     return Op(name, _results, sharded=["cache"], follows=follows)
 
 
-SEND = _op("send_kv", ("pages", "request", "to"), returns_cache=True)
+SEND = _op("send_kv", Entries._fields, returns_cache=True)
 # For a program of its own, where returning a cache that is not donated would copy it.
-SEND_ONLY = _op("send_kv_only", ("pages", "request", "to"), returns_cache=False)
+SEND_ONLY = _op("send_kv_only", Entries._fields, returns_cache=False)
 RECEIVE = _op("recv_kv", ("pages", "request"), returns_cache=True)
 RELEASE = Op("release_kv", _results)

@@ -1,7 +1,9 @@
 """Sets up a link: its shared memory, and a group for each side that is in this process."""
 
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_ext._kv.closing import plan_closing
@@ -10,7 +12,7 @@ from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.terms import Terms
 from jax_ext._kv.transfers import most_pieces, sizes_of
-from jax_ext._runtime import JaxDevice, Kv, Segment
+from jax_ext._runtime import HostLane, JaxDevice, Kv, Segment, native
 from jax_ext._setup import memory
 from jax_ext._setup.group import Group
 from jax_ext._setup.members import close_together
@@ -20,6 +22,10 @@ from jax_ext._setup.topology import warn_unless_promised
 
 # A side's ranks wait for their first, which may itself wait a whole timeout for a request.
 _GRACE_SECONDS = 0.5
+_LEAST_BYTES = 4096  # Of a segment: `memory.probe` writes 16 for each user.
+
+TAIL_BYTES = 16
+"""In a link between hosts, each buffer has so many after its slots, for testing the path."""
 
 Devices = Mapping[int, Sequence[JaxDevice]]
 """By side, one replica after another. A link between hosts has this job's side alone."""
@@ -35,9 +41,20 @@ class Buffer(NamedTuple):
 class Wiring(NamedTuple):
     directory: Directory | None  # None in a process that has no part in the link.
     groups: dict[int, Group]  # By side.
-    releaser: int
-    """The side that runs this process's `release`. All of a side's processes choose alike."""
+    team: ProcessTeam | None = None
+    releasers: Sequence[int] = (SOURCE,)
+    """The sides whose processes call `release` together with this one. The first runs it."""
     buffers: Sequence[Buffer] = ()  # By tier, lane and holder.
+
+
+@dataclass
+class Memory:
+    """The handles of a link between jobs, which outlive the process that made them.
+
+    `wire` maps them in place of allocating. If there are none, it adds those that it makes.
+    """
+
+    handles: list[memory.Handle] = field(default_factory=list)
 
 
 def wire(
@@ -46,24 +63,42 @@ def wire(
     layouts: dict[int, KVLayout],
     devices: Devices,
     team: ProcessTeam | None = None,
+    kept: Memory | None = None,
 ) -> Wiring:
     """`layouts` lacks a side that another job has. It may raise `Unreachable`."""
     held = [side for side in sorted(devices) if any(map(is_local, devices[side]))]
     if not held:
-        return Wiring(None, {}, SOURCE)
+        return Wiring(None, {})
     team = team or _meet(terms, devices)
     groups: dict[int, Group] = {}
     try:
         with team.all_or_none():
+            shared = _share(terms, plan, devices, team, kept)
             layouts = {side: layouts[side] for side in held}
-            directory, buffers = _build(terms, plan, layouts, devices, team, groups)
+            directory = _join(terms, plan, layouts, devices, [b.segment for b in shared], groups)
+            team.gather()  # Either both sides have a link, or neither.
     except BaseException:
         close_together(*(group.members for group in groups.values()))
+        shared = []  # The traceback would keep them mapped.
         raise
-    team.on_death(functools.partial(_report_death, directory, devices))
+    report_deaths(team, directory, devices)
     plan_closing(directory, {side: group.members for side, group in groups.items()}, team)
     sources, targets = (set(map(process_of, devices.get(side, ()))) for side in (SOURCE, TARGET))
-    return Wiring(directory, groups, SOURCE if sources & targets else held[0], buffers)
+    releasers = (SOURCE, TARGET) if sources & targets else held
+    return Wiring(directory, groups, team, releasers, shared[1 + terms.lanes :])
+
+
+def users_of(devices: Devices) -> list[JaxDevice]:
+    return list(dict.fromkeys(device for side in sorted(devices) for device in devices[side]))
+
+
+def report_deaths(team: ProcessTeam, directory: Directory, devices: Devices) -> None:
+    def report(dead: Process) -> None:
+        for side, ranks in devices.items():
+            if dead in map(process_of, ranks):
+                directory.mark(side, Presence.LOST)
+
+    team.on_death(report)
 
 
 def _meet(terms: Terms, devices: Devices) -> ProcessTeam:
@@ -74,22 +109,32 @@ def _meet(terms: Terms, devices: Devices) -> ProcessTeam:
     return team
 
 
-def _build(
+def _share(
+    terms: Terms, plan: Plan, devices: Devices, team: ProcessTeam, kept: Memory | None
+) -> list[Buffer]:
+    users = users_of(devices)
+    needs = _needs(terms, plan, devices, set(map(process_of, users)) <= set(team.neighbours))
+    flat = [need for alike in needs for need in alike]
+    if kept and kept.handles:
+        pairs = zip(kept.handles, flat, strict=True)
+        shared = [Buffer(memory.adopt(h, users, host=need.host), need.owner) for h, need in pairs]
+    else:
+        flags = [Need(d, _group_bytes(terms, plan, s)) for s in devices for d in devices[s]]
+        what = f"a KVLink with capacity={terms.capacity} and host_capacity={terms.host_capacity}"
+        require_memory(team, what, [*flat, *flags])
+        shared = [buffer for alike in needs for buffer in _allocate(alike, users, team, kept)]
+    warn_unless_promised(team, users)
+    return shared
+
+
+def _join(
     terms: Terms,
     plan: Plan,
     layouts: dict[int, KVLayout],
     devices: Devices,
-    team: ProcessTeam,
+    attachments: list[Segment],
     groups: dict[int, Group],
-) -> tuple[Directory, list[Buffer]]:
-    users = list(dict.fromkeys(device for side in sorted(devices) for device in devices[side]))
-    needs = _needs(terms, plan, devices, set(map(process_of, users)) <= set(team.neighbours))
-    flags = [Need(d, _group_bytes(terms, plan, side)) for side in devices for d in devices[side]]
-    what = f"a KVLink with capacity={terms.capacity} and host_capacity={terms.host_capacity}"
-    require_memory(team, what, [*(need for alike in needs for need in alike), *flags])
-    shared = [buffer for alike in needs for buffer in _allocate(alike, users, team)]
-    warn_unless_promised(team, users)
-    attachments = [each.segment for each in shared]
+) -> Directory:
     for side, layout in layouts.items():
         groups[side] = Group(
             layout._mesh,
@@ -100,16 +145,22 @@ def _build(
             numbered=True,
             terms=(terms._replace(timeout=0), len(devices)),
         )
-    team.gather()  # Either both sides have a link, or neither.
-    own = next(filter(is_local, [*devices.get(TARGET, ()), *users]))
+    if source := groups.get(SOURCE):
+        source.gates = weakref.WeakSet()
+        source.members.after_close.append(functools.partial(Kv.set_gates, source.key, []))
+    own = next(filter(is_local, [*devices.get(TARGET, ()), *users_of(devices)]))
     led: dict[int, list[int]] = {}
     for side in layouts:
         for replica, first in enumerate(devices[side][:: terms.side(side)["ranks"]]):
             if is_local(first):
                 led.setdefault(side, []).append(replica)
-    sources = terms.source["replicas"] if SOURCE in devices else 1
-    board, lanes = attachments[0], attachments[1 : 1 + terms.lanes]
-    return Directory(lanes, board, own, sources, led), shared[1 + terms.lanes :]
+    sources, board = terms.source["replicas"] if SOURCE in devices else 1, attachments[0]
+    sizes = (terms.capacity, terms.host_capacity), terms.metadata_size, sources
+    lanes = [
+        HostLane(native(own), attachments[1 + lane], board, lane, *sizes, terms.timeout)
+        for lane in range(terms.lanes)
+    ]
+    return Directory(lanes, board, own, sources, led, is_outbox=TARGET not in devices)
 
 
 def _needs(terms: Terms, plan: Plan, devices: Devices, one_host: bool) -> list[list[Need]]:
@@ -121,29 +172,31 @@ def _needs(terms: Terms, plan: Plan, devices: Devices, one_host: bool) -> list[l
         return devices[side][lane % terms.side(side)["replicas"] * ranks :][:ranks]
 
     lanes, relayed = range(terms.lanes), len(devices) == 1
-    nbytes = max(Kv.directory_bytes(terms.capacity, terms.host_capacity), Kv.BOARD_BYTES)
-    needs = [[Need(replica(TARGET, 0)[0], Kv.BOARD_BYTES, one_host)]]
+    slots = terms.capacity + terms.host_capacity
+    board = max(Kv.board_bytes(terms.lanes, slots, terms.metadata_size), _LEAST_BYTES)
+    nbytes = max(Kv.directory_bytes(terms.capacity, terms.host_capacity), _LEAST_BYTES)
+    needs = [[Need(replica(TARGET, 0)[0], board, one_host)]]
     needs += [[Need(replica(TARGET, lane)[0], nbytes, relayed)] for lane in lanes]
     for host, capacity in (False, terms.capacity), (True, terms.host_capacity):
         for ranks in [replica(terms.holder, lane) for lane in lanes if capacity]:
             # A job that is not the holder's spreads its copies of their buffers over its own ranks.
             owners = [ranks[i * len(ranks) // terms.holders] for i in range(terms.holders)]
-            alike = [Need(owner, capacity * plan.slot_bytes, host) for owner in owners]
+            alike = [
+                Need(owner, capacity * plan.slot_bytes + TAIL_BYTES * relayed, host)
+                for owner in owners
+            ]
             needs += [alike] if len(ranks) >= terms.holders else [[need] for need in alike]
     return needs
 
 
-def _allocate(alike: list[Need], users: list[JaxDevice], team: ProcessTeam) -> list[Buffer]:
-    owners = [need.owner for need in alike]
-    segments = memory.allocate(owners, users, alike[0].nbytes, host=alike[0].host, team=team)
+def _allocate(
+    alike: list[Need], users: list[JaxDevice], team: ProcessTeam, kept: Memory | None
+) -> list[Buffer]:
+    owners, nbytes, host = [need.owner for need in alike], alike[0].nbytes, alike[0].host
+    handles = kept.handles if kept else None
+    segments = memory.allocate(owners, users, nbytes, host=host, team=team, handles=handles)
     memory.probe(team, dict.fromkeys(owners, users), dict(zip(owners, segments, strict=True)))
     return list(map(Buffer, segments, owners))
-
-
-def _report_death(directory: Directory, devices: Devices, dead: Process) -> None:
-    for side, ranks in devices.items():
-        if dead in map(process_of, ranks):
-            directory.mark(side, Presence.LOST)
 
 
 def _group_bytes(terms: Terms, plan: Plan, side: int) -> int:

@@ -14,6 +14,7 @@ from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.placement import mesh_of, require_placement
 from jax_ext._primitive.prologue import add_prologue
 from jax_ext._primitive.signature import Signature
+from jax_ext._setup.gates import add_gates
 
 
 def lower(
@@ -41,6 +42,7 @@ def lower(
     outputs = result_types(inputs, static)
     attributes = call_attributes(op, static, inputs, outputs)
     if group:
+        add_gates(module_context, group)
         module_context.add_keepalive(group)
         waits = group.spans_processes or static.settings.get("wait", False)
         add_prologue(module_context, mesh_of(op, ctx), platform, waits_for_others=waits)

@@ -27,6 +27,13 @@ def enqueue(step: MarkerStep, devices: Sequence[JaxDevice], key: int = 0) -> jax
         return (_pass(mesh) if step == "pass" else _compile(step, mesh, key))()
 
 
+def prepare(devices: Sequence[JaxDevice], lone: Sequence[JaxDevice]) -> None:
+    """Compiles ahead of time what waiting for these devices' queues takes."""
+    for each in devices, *([device] for device in lone):
+        with jax.set_mesh(mesh := Mesh(each, ("device",))):
+            _pass(mesh)
+
+
 def has_run(result: Any) -> bool:
     """For an array of our own. A user may still delete all of `jax.live_arrays()`."""
     return bool(result.is_deleted() or result.is_ready())

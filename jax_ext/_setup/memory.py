@@ -25,11 +25,13 @@ from jax_ext._setup.processes import (
 from jax_ext._setup.room import Need, ran_out, require_memory
 from jax_ext._setup.topology import Unreachable, UsersByOwner, gather_gpus, hidden
 
-__all__ = ["Unreachable", "allocate", "probe", "share"]
+__all__ = ["Handle", "Unreachable", "adopt", "allocate", "probe", "share"]
 
 _PROBE_BYTES = 16
 
 T = TypeVar("T")
+Handle = tuple[int, Descriptor | str]
+"""A segment's size, and its descriptor or its fabric handle."""
 
 
 def allocate(
@@ -39,21 +41,43 @@ def allocate(
     *,
     host: bool = False,
     team: ProcessTeam,
+    handles: list[Handle] | None = None,
 ) -> list[Segment]:
     """One zeroed segment of at least `nbytes` for each owner, which every user can reach.
 
     It is on the owner's device, or with `host` in pinned host memory, and lives as long as a
     reference to it does, in any process. The host gets at it through `native(device).read`,
     `.write` and `.fill`, where the device is its owner or a user. Every process of `team` calls
-    this, and has a user.
+    this, and has a user. With users in several processes, `handles` gains one for each segment.
     """
     users_of = dict.fromkeys(owners, users)
-    segments = share(team, users_of, nbytes, host=host)
+    kept: dict[JaxDevice, Descriptor | str] = {}
+    segments = share(team, users_of, nbytes, host=host, kept=None if handles is None else kept)
+    if handles is not None:
+        handles += [(segments[owner].nbytes, kept[owner]) for owner in owners]
     return [segments[owner] for owner in owners]
 
 
+def adopt(handle: Handle, users: Sequence[JaxDevice], *, host: bool) -> Segment:
+    """Maps a segment that `allocate` made for other processes, whose owner may have died."""
+    (nbytes, shared), local = handle, list(filter(is_local, users))
+    raw = shared.number if isinstance(shared, Descriptor) else bytes.fromhex(shared)
+    try:
+        segment = native(local[0]).map(nbytes, raw, host)
+        for user in local:
+            native(user).gain_access(segment)
+    except RuntimeError as error:
+        raise Unreachable(f"{local[0]} cannot map the other job's memory ({error})") from None
+    return segment
+
+
 def share(
-    team: ProcessTeam, users_of: UsersByOwner, nbytes: int, *, host: bool = False
+    team: ProcessTeam,
+    users_of: UsersByOwner,
+    nbytes: int,
+    *,
+    host: bool = False,
+    kept: dict[JaxDevice, Descriptor | str] | None = None,
 ) -> dict[JaxDevice, Segment]:
     """`allocate`, by owner, for the segments that this process owns or uses.
 
@@ -68,7 +92,7 @@ def share(
     reasons = []
     for kind in kinds:
         attempt = _Attempt(team, users_of, nbytes, host, kind)
-        if not (reason := attempt.run()):
+        if not (reason := attempt.run(kept)):
             return attempt.segments
         reasons.append(reason)
     raise Unreachable(", and ".join(dict.fromkeys(reasons)))
@@ -91,12 +115,14 @@ class _Attempt:
         self.handles: dict[JaxDevice, Descriptor | str] = {}
         self.gpus = gather_gpus(team, users_of)
 
-    def run(self) -> str | None:
+    def run(self, kept: dict[JaxDevice, Descriptor | str] | None) -> str | None:
         """Returns the reason, if it failed anywhere. Then nothing is left."""
         reason = self._everywhere(self._check) or self._everywhere(self._create)
         if not reason:
             offers = self.team.trade(self._offer)
             reason = self._everywhere(functools.partial(self._map, offers))
+        if kept is not None and not reason:
+            kept |= self.handles
         self.handles.clear()
         if reason:
             self.segments.clear()
@@ -174,6 +200,7 @@ class _Attempt:
             handles: list[Any] = [d.number for d in descriptors]
             handles += map(bytes.fromhex, body["fabric"])
             owners = self._between(process, self.team.me)
+            self.handles |= zip(owners, [*descriptors, *body["fabric"]], strict=True)
             for owner, nbytes, handle in zip(owners, body["sizes"], handles, strict=True):
                 user = next(filter(is_local, self.users_of[owner]))
                 self.segments[owner] = self._try(

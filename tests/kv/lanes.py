@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 from kv import model
+from kv.rig import pending_of, random_metadata
+from kv.two_jobs import link_between
 
-import jax_ext as jx
 from jax_ext import Status
 
 
@@ -31,8 +32,11 @@ class Lanes:
         """Where the order of source replicas would matter, let only one send to each lane."""
         source, pages, request = self.source, np.array(pages), np.array(request)
         to = None if to is None else np.array(to)
-        given = [x if x is None or source.replicas > 1 else x[0] for x in (pages, request, to)]
-        got = self.run_send(source.cache, given[0], request=given[1], to=given[2])
+        words = random_metadata(source.random, request.shape, self.twins[0].metadata_size)
+        arrays = pages, request, to, words
+        given = [x if x is None or source.replicas > 1 else x[0] for x in arrays]
+        more = {} if words is None else {"metadata": given[3]}
+        got = self.run_send(source.cache, given[0], request=given[1], to=given[2], **more)
         want = np.full(request.shape, Status.NOT_READY)
         for at in np.ndindex(request.shape):
             if request[at] != -1:
@@ -40,7 +44,8 @@ class Lanes:
                 is_lane = 0 <= lane < len(self.twins)
                 cache = source.twin.replica(at[0], source.replicas)
                 twin = self.twins[lane * is_lane]
-                want[at] = twin.send(cache, pages[at].tolist(), request[at] if is_lane else -2)
+                own = request[at] if is_lane else -2, None if words is None else words[at]
+                want[at] = twin.send(cache, pages[at].tolist(), *own)
         return self.compare(got, want, given[1].shape)
 
     def recv(self, pages, request, wait=False):
@@ -56,8 +61,8 @@ class Lanes:
         return self.compare(got, want, given[1].shape)
 
     def forget(self, how, request, lane):
-        getattr(self.link, how)(request, replica=lane)
-        getattr(self.twins[lane], how)(request)
+        answer = getattr(self.link, how)(request, replica=lane)
+        assert answer is getattr(self.twins[lane], how)(request)
         self.check()
 
     def compare(self, got, want, shape):
@@ -70,14 +75,15 @@ class Lanes:
         self.source.check()
         self.target.check()
         want, stats = Counter(), self.link.stats()
-        for twin in self.twins:
+        for lane, twin in enumerate(self.twins):
             want.update(twin.stats())
+            assert pending_of(self.link, replica=lane) == twin.pending(self.target.twin)
         assert {name: getattr(stats, name) for name in want} == dict(want)
 
 
 @contextmanager
-def lanes(source, target, *, timeout=20, **options):
-    with jx.KVLink(source.layout, target.layout, timeout=timeout, **options) as link:
+def lanes(source, target, *, transport="peer", timeout=20, **options):
+    with link_between(source, target, transport, timeout=timeout, **options) as link:
         yield Lanes(link, source, target, options)
 
 

@@ -68,6 +68,7 @@ class Waiting:
     tier: str
     size: int
     cells: dict
+    metadata: list
 
 
 def without(ring, request):
@@ -76,7 +77,8 @@ def without(ring, request):
 
 
 class Link:
-    def __init__(self, capacity, mode="put", host_capacity=0):
+    def __init__(self, capacity, mode="put", host_capacity=0, metadata_size=0):
+        self.metadata_size = metadata_size
         self.capacity, self.mode = {"device": capacity, "host": host_capacity}, mode
         self.waiting = {}  # Oldest first.
         self.evicted, self.cancelled = deque(maxlen=capacity), deque(maxlen=capacity)
@@ -85,12 +87,13 @@ class Link:
     def used(self, tier):
         return sum(each.size for each in self.waiting.values() if each.tier == tier)
 
-    def send(self, cache, pages, request):
-        status = self._send(cache, pages, request)
+    def send(self, cache, pages, request, metadata=None):
+        metadata = [0] * self.metadata_size if metadata is None else list(metadata)
+        status = self._send(cache, pages, request, metadata)
         self.counts["refusals"] += status != Status.OK
         return status
 
-    def _send(self, cache, pages, request):
+    def _send(self, cache, pages, request, metadata):
         size = max(1, sum(page != -1 for page in pages))
         if request < 0 or not all(-1 <= page < cache.pool for page in pages):
             return Status.BAD_INDEX
@@ -117,7 +120,7 @@ class Link:
         self.counts["overflows"] += tier == "host"
         self.release(request)
         cells = {key: view[index].copy() for key, view, index in cache.cells(pages)}
-        self.waiting[request] = Waiting(tier, size, cells)
+        self.waiting[request] = Waiting(tier, size, cells, metadata)
         return Status.OK
 
     def recv(self, cache, pages, request):
@@ -141,15 +144,27 @@ class Link:
         """The entries of `cache`'s page list of which something was sent."""
         return sorted({token // cache.page_size for token, _, _ in self.waiting[request].cells})
 
+    def pending(self, cache):
+        return [
+            (request, len(self.positions(request, cache)), each.metadata)
+            for request, each in self.waiting.items()
+        ]
+
     def release(self, request):
         self.waiting.pop(request, None)
         self.evicted = without(self.evicted, request)
+        self.cancelled = without(self.cancelled, request)
 
     def cancel(self, request):
-        if request not in self.waiting:
-            self.cancelled = without(self.cancelled, request)
-            self.cancelled.append(request)
+        is_here = request in self.waiting
         self.release(request)
+        if not is_here:
+            self.cancelled.append(request)
+        return is_here
+
+    def reset(self):
+        self.evicted.clear()
+        self.cancelled.clear()
 
     def stats(self):
         return {

@@ -11,6 +11,7 @@ from helpers import assert_same_bits, mesh_of, put
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 from kv import model
+from kv.two_jobs import link_between
 
 import jax_ext as jx
 
@@ -107,15 +108,28 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
+def random_metadata(random, shape, size):
+    """Any bits, or at times None."""
+    return random_bits(random, (*shape, size), np.int32) if size and random.random() < 0.9 else None
+
+
+def pending_of(link, **options):
+    listed = link.pending(**options)
+    assert all(each.metadata.dtype == np.int32 for each in listed)
+    return [(each.request, each.pages, each.metadata.tolist()) for each in listed]
+
+
 class Checked:
-    """Runs each call on a link and on the model, and compares status, bytes and counts."""
+    """Runs each call on a link and on the model, and compares all that can be seen of them."""
 
     def __init__(self, link, twin, source, target):
         self.link, self.twin, self.source, self.target = link, twin, source, target
 
     def send(self, pages, request):
-        status = status_of(self.link.send(self.source.cache, pages, request=request))
-        assert status == self.twin.send(self.source.twin, pages, request)
+        source = self.source
+        metadata = random_metadata(source.random, (), self.twin.metadata_size)
+        status = status_of(self.link.send(source.cache, pages, request=request, metadata=metadata))
+        assert status == self.twin.send(source.twin, pages, request, metadata)
         self.check()
         return status
 
@@ -133,20 +147,22 @@ class Checked:
         self.check()
 
     def cancel(self, request):
-        self.link.cancel(request)
-        self.twin.cancel(request)
+        dropped = self.link.cancel(request)
+        assert dropped is self.twin.cancel(request)
         self.check()
+        return dropped
 
     def check(self):
         self.source.check()
         self.target.check()
         stats, want = self.link.stats(), self.twin.stats()
         assert {name: getattr(stats, name) for name in want} == want
+        assert pending_of(self.link) == self.twin.pending(self.target.twin)
 
 
 @contextmanager
-def checked(source=None, target=None, *, timeout=20, **options):
+def checked(source=None, target=None, *, transport="peer", timeout=20, **options):
     """By default from two ranks to two others, with pools of 8 pages of 4 tokens."""
     source, target = source or Side(2), target or Side(2, 2, seed=1)
-    with jx.KVLink(source.layout, target.layout, timeout=timeout, **options) as link:
+    with link_between(source, target, transport, timeout=timeout, **options) as link:
         yield Checked(link, model.Link(**options), source, target)

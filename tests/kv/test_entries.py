@@ -26,8 +26,8 @@ def rig():
         ("put", 9, 4, 5, 8),
         ("get", 6, 3, 5, 8),
         # More entries than one scan serves, with few ids twice.
-        ("get", 200, 0, 150, 3000),
-        pytest.param("put", 150, 100, 150, 200, marks=pytest.mark.slow),
+        ("get", 400, 0, 300, 6000),
+        pytest.param("put", 300, 200, 300, 400, marks=pytest.mark.slow),
         pytest.param("get", 40, 30, 600, 900, marks=pytest.mark.slow),
     ],
 )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from kv.lanes import lanes
 from kv.rig import Side, checked, status_of
 
 import jax_ext as jx
@@ -77,3 +78,19 @@ def test_small_and_large_sends_evict_as_the_model_does(capacity, host_capacity):
                 for old in set(range(max(0, request - 60), request)) - set(rig.twin.waiting):
                     rig.recv([], old)
         assert most > 5
+
+
+@pytest.mark.parametrize(("capacity", "host_capacity"), [(400, 0), (60, 90), (7, 0)])
+def test_a_call_of_many_requests_evicts_as_so_many_calls_would(capacity, host_capacity):
+    """Its entries evict in batches. Idle entries leave gaps among the ages, and ids come again."""
+    random, sides = np.random.default_rng(capacity), (Side(1, **TINY), Side(1, 1, **TINY))
+    options = {"capacity": capacity, "host_capacity": host_capacity, "metadata_size": 1}
+    with lanes(*sides, mode="get", **options) as rig:
+        for idle in 0.0, 0.1, 0.9, 0.95, 0.0, 0.5, 0.0:
+            request = np.where(random.random(300) < idle, -1, random.integers(4000, size=300))
+            pages = np.where(random.random((300, 3)) < 0.5, -1, random.integers(8, size=(300, 3)))
+            rig.forget("cancel", int(request.max()), 0)
+            rig.send([pages], [request])
+            asked = random.choice([*filter(None, rig.twins[0].evicted), *request], 300)
+            rig.recv(np.full((1, 300, 1), -1), [np.where(random.random(300) < 0.7, -1, asked)])
+        assert rig.link.stats().evictions > 400

@@ -43,7 +43,7 @@ def test_lists_of_any_length_share_one_program(rig):
     for length in 0, 1, 3, 200:
         pages = ([0, 1, 2] + [-1] * length)[:length]
         assert rig.send(pages, 1) == rig.recv(pages, 1) == Status.OK
-    programs = [p for side in rig.link._sides.values() for p in side._programs.values()]
+    programs = [p for side in rig.link._state.sides.values() for p in side._programs.values()]
     assert [program._cache_size() for program in programs] == [1] * len(programs)
 
 
@@ -151,11 +151,14 @@ def test_memory_is_the_buffer_and_no_host_tier_unless_asked_for(monkeypatch, mod
     layouts, page = (Side(2, page=80).layout, Side(1, page=80).layout), 2 * 4 * 4 * 8 * 2
     jx.KVLink(*layouts, capacity=100, mode=mode).close()
     assert (holders, 100 * page // holders, False) in sizes
-    board = 1, Kv.BOARD_BYTES, True
+    board = 1, Kv.board_bytes(1, 100, 0), True
     assert [size for size in sizes if size[2]] == [board]
     sizes.clear()
     jx.KVLink(*layouts, capacity=100, mode=mode, host_capacity=7).close()
-    assert [size for size in sizes if size[2]] == [board, (holders, 7 * page // holders, True)]
+    assert [size for size in sizes if size[2]] == [
+        (1, Kv.board_bytes(1, 107, 0), True),
+        (holders, 7 * page // holders, True),
+    ]
 
 
 def test_closed_and_half_made_links_leave_nothing_behind(rig, monkeypatch):
@@ -224,7 +227,7 @@ def test_exit_with_a_waiting_receive():
 def test_what_a_lost_source_has_sent_still_arrives():
     with checked(capacity=4) as rig:
         assert rig.send([3], 1) == Status.OK
-        rig.link._directory.mark(SOURCE, Presence.LOST)
+        rig.link._state.directory.mark(SOURCE, Presence.LOST)
         assert rig.recv([0], 1) == Status.OK
         rig.target.cache, status = rig.link.recv(rig.target.cache, [0], request=2)
         assert status_of(status) == Status.BROKEN
@@ -237,7 +240,10 @@ def test_a_side_that_stops_with_the_lock_breaks_the_link(stuck):
     with checked(capacity=4, timeout=0.3) as rig:
         assert rig.send([3], 1) == Status.OK
         assert rig.recv([0], 2) == Status.NOT_READY
-        segment, device = rig.link._directory.segments[0], rig.link._directory.device
+        segment, device = (
+            rig.link._state.directory.lanes[0].directory,
+            rig.link._state.directory.device,
+        )
         native(device).write(segment, 8 + 4 * stuck, ints(1).tobytes())
         start = time.monotonic()
         if stuck == SOURCE:
@@ -255,8 +261,8 @@ def test_sends_that_overlap_have_different_ages():
     with checked(capacity=2, mode="get") as rig:
         assert rig.send([0], 1) == Status.OK
         # The count of finished sends, as a second thread's send finds it while the first copies.
-        directory = rig.link._directory
-        native(directory.device).write(directory.segments[0], 0, bytes(8))
+        directory = rig.link._state.directory
+        native(directory.device).write(directory.lanes[0].directory, 0, bytes(8))
         assert rig.send([1], 2) == rig.send([2, 3], 3) == Status.OK
         assert rig.recv([0], 1) == rig.recv([0], 2) == Status.EVICTED
         assert rig.recv([0, 1], 3) == Status.OK

@@ -114,7 +114,7 @@ def test_a_cache_of_any_depth_takes_one_call():
     with checked(Side(2, leaves=leaves), Side(2, 2, leaves=leaves), capacity=1) as rig:
         text = sender(rig).lower(rig.source.cache, ints(0), 0).as_text()
         assert re.findall(r"custom_call @(jax_ext\w+)", text) == ["jax_ext_send_kv"]
-        assert len(rig.link._plan.send) == len(rig.link._plan.recv) == 1
+        assert len(rig.link._state.plan.send) == len(rig.link._state.plan.recv) == 1
 
 
 def test_a_receive_waits_for_a_later_send():

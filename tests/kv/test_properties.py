@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kv import lanes
 from kv.rig import Side, checked
+from kv.two_jobs import both_transports
 
 import jax_ext as jx
 
@@ -101,32 +102,37 @@ def test_any_layout_reaches_any_layout(sides, mode, data):
         assert random_recv(data.draw, rig, 0, exact=True) == jx.Status.OK
 
 
-@settings(max_examples=5 if on_gpu() else 8)
+@both_transports
+@settings(max_examples=5)
 @given(side_pairs(replicated=True), st.sampled_from(["put", "get"]), st.data())
-def test_any_replicas_trade_any_entries(sides, mode, data):
+def test_any_replicas_trade_any_entries(transport, sides, mode, data):
     count, capacity = data.draw(st.integers(2, 6)), data.draw(st.integers(3, 9))
     random, ids = np.random.default_rng(data.draw(st.integers(0, 2**32))), 6
-    with lanes.lanes(*sides, mode=mode, capacity=capacity) as rig:
+    options = {"mode": mode, "capacity": capacity, "metadata_size": 3, "transport": transport}
+    with lanes.lanes(*sides, **options) as rig:
         for _ in range(6):
             rig.forget("cancel", random.integers(ids), random.integers(rig.target.replicas))
             lanes.random_send(random, rig, count, 3, ids)
             rig.source.refill()
             lanes.random_recv(random, rig, count, 24, ids)
-        assert rig.link.stats().bytes_received > 0
+        assert rig.link.stats().bytes_sent > 0
 
 
 # Comparing every byte after each call is a dozen round trips to a GPU.
 @pytest.mark.parametrize("mode", ["put", "get"])
-@settings(max_examples=5 if on_gpu() else 12)
+@both_transports
+@settings(max_examples=5 if on_gpu() else 7)
 @given(
     st.integers(1, 7),
     st.sampled_from([0, 2, 9]),
+    st.sampled_from([1, 5, 256]),
     st.integers(0, 2**32).map(Random),
     st.data(),
 )
-def test_any_sequence_of_calls(mode, capacity, host_capacity, random, data):
+def test_any_sequence_of_calls(mode, transport, capacity, host_capacity, words, random, data):
     sides = Side(2), Side(2, 2, seed=1, token=3)
-    with checked(*sides, mode=mode, capacity=capacity, host_capacity=host_capacity) as rig:
+    options = {"mode": mode, "capacity": capacity, "metadata_size": words, "transport": transport}
+    with checked(*sides, host_capacity=host_capacity * (transport == "peer"), **options) as rig:
         for _ in range(40):
             call = random.choices(["send", "recv", "release", "cancel"], [6, 3, 1, 1])[0]
             request = random.randrange(10)

@@ -4,62 +4,35 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from kv import model
 from kv.lanes import statuses_of
 from kv.rig import DIMS, ONE_CONNECTION, Side, status_of
+from kv.two_jobs import TwoJobs, meeting, until
 
 import jax_ext as jx
 from jax_ext import Status
 from jax_ext._kv import wiring
 from jax_ext._kv.network import relay
 from jax_ext._kv.network.agent import Agent, spans_of
+from jax_ext._kv.network.target import TargetRelay
 from jax_ext._setup import memory
 from jax_ext._setup.members import others_than
-from jax_ext._setup.processes import TcpChannel, jobs
+from jax_ext._setup.processes import TcpChannel
 from jax_ext._setup.waits import is_waiting
 
 pytestmark = pytest.mark.nixl
-KEY, OK = b"a secret", Status.OK
+OK = Status.OK
 
 
-@contextmanager
-def meeting(source, target, *, far=True, timeout=20, **options):
-    """The futures of the source's link and the target's."""
-    listener = jx.KVListener(
-        ("127.0.0.1", 0), authkey=KEY, target=target.layout, timeout=timeout, **options
-    )
-    with listener, pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
-        if far:
-            patch.setattr(jobs, "dial", lambda *arguments: None)
-        given = {"authkey": KEY, "source": source.layout, "timeout": timeout}
-        yield pool.submit(jx.connect_kv, listener.address, **given), pool.submit(listener.accept)
-
-
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-class Hosts:
+class Hosts(TwoJobs):
     """Request r is always the source's pages from r on, and is checked when it is received."""
 
     def __init__(self, source=None, target=None, **options):
         self.source, self.target = source or Side(1), target or Side(1, 1, seed=1)
-        with meeting(self.source, self.target, **options) as futures:
-            self.sender, self.receiver = (future.result() for future in futures)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.receiver.close()
-        self.sender.close()
+        super().__init__(self.source, self.target, **options)
 
     def send(self, request, size=1):
         pages = [(request + i) % 8 for i in range(size)]
@@ -75,15 +48,19 @@ class Hosts:
         return status_of(status)
 
     def settle(self, at_source, at_target):
-        """Waits until each side holds so many pages."""
+        """Waits until so many pages have yet to leave the source, and are at the target."""
         links, wanted = (self.sender, self.receiver), [at_source, at_target]
         until(lambda: [link.stats().pages_in_use for link in links] == wanted)
 
 
-@pytest.fixture(scope="module")
-def hosts():
-    with Hosts(capacity=3) as hosts:
-        yield hosts
+@pytest.fixture
+def writes_end(monkeypatch):
+    """While this event is clear, no write of NIXL's is seen to end."""
+    event, has_ended = threading.Event(), Agent.has_ended
+    monkeypatch.setattr(Agent, "has_ended", lambda *given: event.is_set() and has_ended(*given))
+    event.set()
+    yield event
+    event.set()
 
 
 @pytest.mark.parametrize(
@@ -136,46 +113,57 @@ def test_replicas_heads_parts_and_pages_of_another_size(source, target, mode, mo
         assert hosts.sender.stats().bytes_sent == hosts.receiver.stats().bytes_sent > 0
 
 
-def test_requests_wait_at_the_source_for_room_and_for_their_id(hosts):
-    assert hosts.send(1, 2) == OK
-    hosts.settle(0, 2)
-    assert [hosts.send(1), hosts.send(2, 2)] == [OK, OK]
-    assert [hosts.send(2), hosts.send(3), hosts.send(3, 4)] == [6, Status.FULL, Status.TOO_LARGE]
-    assert hosts.recv(2, 2, wait=False) == Status.NOT_READY
-    assert [hosts.recv(1, 2), hosts.recv(2, 2), hosts.recv(1)] == [OK] * 3
-    hosts.settle(0, 0)
-
-
 @pytest.mark.parametrize("caller", ["sender", "receiver"])
-def test_either_job_can_release_and_cancel(hosts, caller):
-    link = getattr(hosts, caller)
-    for forget in link.release, link.cancel:
-        assert hosts.send(1, 3) == OK
-        hosts.settle(0, 3)
-        assert hosts.send(2) == OK  # It waits at the source.
-        forget(2)
-        forget(1)
-        hosts.settle(0, 0)
-        assert hosts.recv(1, wait=False) == hosts.recv(2, wait=False) == Status.NOT_READY
-        for _ in range(10):  # Wherever it has got to, its id is then free.
-            assert hosts.send(2, 2) == OK
-            link.release(2)
+def test_either_job_can_drop_a_request_that_is_travelling(caller, writes_end):
+    with Hosts(capacity=2) as hosts:
+        link = getattr(hosts, caller)
+        for forget, answer in (link.release, None), (link.cancel, True):
+            writes_end.clear()
+            assert hosts.send(1, 2) == OK
+            hosts.settle(2, 2)
+            assert hosts.receiver.pending() == []
+            assert forget(1) is answer
+            hosts.source.refill()
+            assert hosts.send(1, 2) == OK  # Into the slots that NIXL is reading.
+            writes_end.set()
+            assert [hosts.recv(1, 2), hosts.recv(1, wait=False)] == [OK, Status.NOT_READY]
             hosts.settle(0, 0)
-    link.cancel(3)
-    assert [hosts.send(3), hosts.send(3), hosts.recv(3)] == [Status.CANCELLED, OK, OK]
 
 
-def test_in_get_mode_the_oldest_requests_make_room_at_the_target():
-    with Hosts(capacity=3, mode="get") as hosts:
-        for request, size, held in (1, 1, 1), (2, 1, 2), (3, 1, 3), (4, 2, 3):
-            assert hosts.send(request, size) == OK
-            hosts.settle(0, held)
-        assert [hosts.recv(1), hosts.recv(2), hosts.recv(3)] == [Status.EVICTED] * 2 + [OK]
-        assert hosts.receiver.stats().evictions == 2
-        assert hosts.send(2) == OK
-        hosts.settle(0, 3)
-        assert [hosts.recv(2), hosts.recv(4, 2)] == [OK, OK]
-        assert hosts.recv(2, wait=False) == Status.NOT_READY
+def test_a_request_that_is_evicted_while_it_travels_never_arrives(writes_end):
+    with Hosts(capacity=1, mode="get") as hosts:
+        writes_end.clear()
+        assert hosts.send(1) == OK
+        hosts.settle(1, 1)
+        assert [hosts.send(2), hosts.recv(1, wait=False)] == [OK, Status.EVICTED]
+        assert hosts.send(1) == OK
+        assert hosts.recv(1, wait=False) == Status.NOT_READY  # No longer evicted.
+        writes_end.set()
+        assert [hosts.recv(1), hosts.recv(2)] == [OK, Status.EVICTED]
+
+
+def test_a_cancel_that_races_with_a_receive_says_who_won():
+    with Hosts(capacity=2) as hosts, ThreadPoolExecutor() as pool:
+        for request in range(60):
+            assert hosts.send(request) == OK
+            time.sleep(request % 4 * 0.002)
+            receiving = pool.submit(hosts.recv, request, wait=False)
+            time.sleep(request % 5 * 0.0002)
+            assert hosts.sender.cancel(request) == (receiving.result() != OK)
+
+
+def test_a_full_link_is_idle(monkeypatch):
+    """No request waits for room at the target, so nothing tries again and again."""
+    with Hosts(capacity=8) as hosts:
+        statuses = []
+        for request in range(16):
+            statuses.append(hosts.send(request))
+            hosts.settle(0, min(request + 1, 8))
+        assert statuses == [OK] * 8 + [Status.FULL] * 8
+        is_busy, advance = [], TargetRelay._advance
+        monkeypatch.setattr(TargetRelay, "_advance", lambda self: is_busy.append(advance(self)))
+        until(lambda: len(is_busy) > 2)
+        assert not any(is_busy)
 
 
 def test_in_get_mode_the_target_hears_of_evictions_at_the_source():
@@ -221,14 +209,15 @@ def test_cancel_does_not_wait_for_a_job_that_has_stopped_reading(resumes, monkey
     reading, read = threading.Event(), TcpChannel._read
     monkeypatch.setattr(TcpChannel, "_read", lambda self: (read(self), reading.wait(30))[0])
     monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(TargetRelay, "_on_ignored", lambda *given: None, raising=False)
     reading.set()
     with Hosts(capacity=1, mode="get") as hosts, ThreadPoolExecutor() as pool:
-        source = hosts.sender._relay
+        source = hosts.sender._state.nixl.relay
 
         def fill_the_connection_and_cancel():
             with source._lock:
-                for _ in range(32):  # A withdrawal of what was never offered is ignored.
-                    source._tell("withdrawn", 0, "x" * 2**19)
+                for _ in range(32):
+                    source._tell("ignored", "x" * 2**19)
             hosts.sender.cancel(1)
 
         reading.clear()
@@ -246,15 +235,52 @@ def test_cancel_does_not_wait_for_a_job_that_has_stopped_reading(resumes, monkey
             assert hosts.recv(1) == Status.BROKEN
 
 
-def test_a_source_that_closes_delivers_what_there_is_room_for():
-    with Hosts(capacity=2) as hosts:
+def test_a_source_that_closes_delivers_every_send_that_gave_ok(writes_end):
+    with Hosts(capacity=3) as hosts, ThreadPoolExecutor() as pool:
         assert hosts.send(1) == OK
         hosts.settle(0, 1)
-        assert [hosts.send(2), hosts.send(3)] == [OK, OK]
-        hosts.sender.close()
-        assert [hosts.recv(3), hosts.recv(2), hosts.recv(1)] == [Status.BROKEN, OK, OK]
+        writes_end.clear()
+        assert [hosts.send(2), hosts.send(3), hosts.send(4)] == [OK, OK, Status.FULL]
+        closing = pool.submit(hosts.sender.close)
+        until(lambda: hosts.sender._state.is_closed)
+        writes_end.set()
+        closing.result()
+        assert [hosts.recv(request) for request in (4, 3, 2, 1)] == [Status.BROKEN, OK, OK, OK]
         with pytest.raises(jx.CollectiveError, match="source has closed"):
             hosts.receiver.check()
+
+
+def test_a_source_that_cannot_deliver_in_time_names_the_requests(writes_end, monkeypatch):
+    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.05)
+    with Hosts(capacity=3, timeout=1.5) as hosts:
+        assert hosts.send(1) == OK
+        hosts.settle(0, 1)
+        writes_end.clear()
+        assert [hosts.send(5), hosts.send(6)] == [OK, OK]
+        with pytest.raises(jx.CollectiveError, match=r"without delivering the requests \[5, 6\]"):
+            hosts.sender.close()
+        assert [hosts.recv(5), hosts.recv(1)] == [Status.BROKEN, OK]
+
+
+@pytest.mark.parametrize("closer", ["sender", "receiver"])
+def test_memory_is_not_deregistered_under_a_write(closer, writes_end, monkeypatch):
+    in_flight, close = [], Agent.close
+    with Hosts(capacity=1) as hosts, ThreadPoolExecutor() as pool:
+        writer = hosts.sender._state.nixl.relay._agent
+        monkeypatch.setattr(
+            Agent, "close", lambda agent: (in_flight.append(len(writer._transfers)), close(agent))
+        )
+        writes_end.clear()
+        assert hosts.send(1) == OK
+        until(lambda: writer._transfers)
+        link = getattr(hosts, closer)
+        if closer == "sender":
+            link._state.abort()  # As Ctrl-C does.
+        closing = pool.submit(link.close)
+        time.sleep(0.3)
+        writes_end.set()
+        closing.result()
+    assert in_flight == [0, 0]
 
 
 def test_a_target_that_closes_breaks_the_sends():
@@ -302,12 +328,12 @@ def test_jobs_on_one_host_share_memory_if_they_can(shares, monkeypatch):
 
 def test_both_jobs_are_told_what_is_missing(monkeypatch):
     sides = Side(1), Side(1, 1)
-    with meeting(*sides, capacity=1, host_capacity=1) as futures:
+    with meeting(*sides, capacity=1, host_capacity=1) as (*futures, _):
         for future in futures:
             with pytest.raises(ValueError, match="host_capacity is 1, but the jobs cannot share"):
                 future.result()
     monkeypatch.setitem(sys.modules, "nixl", None)
-    with meeting(*sides, capacity=1) as futures:
+    with meeting(*sides, capacity=1) as (*futures, _):
         for future in futures:
             with pytest.raises(ImportError, match="pip install --no-deps nixl nixl-cu13"):
                 future.result()

@@ -1,9 +1,10 @@
-"""Every status. After each call the rig compares both caches and the counts with the model."""
+"""Every status, on both transports. After each call the rig compares the link with the model."""
 
 import jax
 import numpy as np
 import pytest
 from kv.rig import Side, checked, ints, status_of
+from kv.two_jobs import both_transports, until
 
 import jax_ext as jx
 from jax_ext import Status
@@ -19,8 +20,9 @@ def test_the_numbers_are_fixed():
 
 
 @both_modes
-def test_requests_are_received_in_any_order_and_once(mode):
-    with checked(capacity=5, mode=mode) as rig:
+@both_transports
+def test_requests_are_received_in_any_order_and_once(mode, transport):
+    with checked(capacity=5, mode=mode, transport=transport) as rig:
         assert rig.recv([0], 7) == Status.NOT_READY
         assert rig.send([3, 1], 7) == rig.send([5], 2**31 - 1) == rig.send([0, 0], 0) == Status.OK
         rig.source.refill()
@@ -31,8 +33,9 @@ def test_requests_are_received_in_any_order_and_once(mode):
 
 
 @both_modes
-def test_a_late_writer_spares_the_pages_of_a_receive_that_timed_out(mode):
-    with checked(capacity=4, mode=mode, timeout=1) as rig:
+@both_transports
+def test_a_late_writer_spares_the_pages_of_a_receive_that_timed_out(mode, transport):
+    with checked(capacity=4, mode=mode, timeout=1, transport=transport) as rig:
         assert rig.recv([1, 2], 5, wait=True) == Status.TIMEOUT
         rig.target.load([np.full_like(array, 9) for array in rig.target.twin.arrays])
         assert rig.send([3, 4], 5) == Status.OK
@@ -40,8 +43,9 @@ def test_a_late_writer_spares_the_pages_of_a_receive_that_timed_out(mode):
         assert rig.recv([6, 7], 5, wait=True) == Status.OK
 
 
-def test_full_keeps_what_waits():
-    with checked(capacity=4) as rig:
+@both_transports
+def test_full_keeps_what_waits(transport):
+    with checked(capacity=4, transport=transport) as rig:
         assert rig.send([0, 1, 2], 1) == Status.OK
         assert rig.send([3, 4], 2) == Status.FULL
         assert rig.recv([0, 1], 2) == Status.NOT_READY
@@ -51,8 +55,9 @@ def test_full_keeps_what_waits():
 
 
 @both_modes
-def test_an_oversized_request_evicts_nothing(mode):
-    with checked(capacity=4, mode=mode) as rig:
+@both_transports
+def test_an_oversized_request_evicts_nothing(mode, transport):
+    with checked(capacity=4, mode=mode, transport=transport) as rig:
         assert rig.send([6, 7], 1) == Status.OK
         assert rig.send([0, 1, 2, 3, 4], 2) == Status.TOO_LARGE
         assert rig.recv([0, 1], 1) == Status.OK
@@ -60,16 +65,18 @@ def test_an_oversized_request_evicts_nothing(mode):
 
 
 @both_modes
-def test_a_duplicate_leaves_the_first(mode):
-    with checked(capacity=2, mode=mode) as rig:
+@both_transports
+def test_a_duplicate_leaves_the_first(mode, transport):
+    with checked(capacity=2, mode=mode, transport=transport) as rig:
         assert rig.send([0, 1], 1) == Status.OK
         assert rig.send([2], 1) == Status.DUPLICATE
         assert rig.recv([4, 5], 1) == Status.OK
 
 
 @both_modes
-def test_a_bad_index_consumes_nothing(mode):
-    with checked(capacity=3, mode=mode) as rig:
+@both_transports
+def test_a_bad_index_consumes_nothing(mode, transport):
+    with checked(capacity=3, mode=mode, transport=transport) as rig:
         for pages, request in ([0, 8], 1), ([-2], 1), ([-(2**31)], 1), ([0], -1):
             assert rig.send(pages, request) == Status.BAD_INDEX
         assert rig.send([-1, 1, 2], 1) == Status.OK
@@ -79,8 +86,9 @@ def test_a_bad_index_consumes_nothing(mode):
         assert rig.recv([-1, 7, 0], 1) == Status.OK
 
 
-def test_eviction_is_oldest_first_and_reported():
-    with checked(capacity=4, mode="get") as rig:
+@both_transports
+def test_eviction_is_oldest_first_and_reported(transport):
+    with checked(capacity=4, mode="get", transport=transport) as rig:
         for request in 1, 2, 3, 4:
             assert rig.send([request], request) == Status.OK
         assert rig.recv([0], 1) == rig.send([5], 5) == Status.OK  # The newest, in the first slot.
@@ -92,8 +100,9 @@ def test_eviction_is_oldest_first_and_reported():
         assert rig.recv([1], 2) == rig.recv([1], 3) == Status.NOT_READY
 
 
-def test_the_last_capacity_evictions_are_remembered():
-    with checked(capacity=2, mode="get") as rig:
+@both_transports
+def test_the_last_capacity_evictions_are_remembered(transport):
+    with checked(capacity=2, mode="get", transport=transport) as rig:
         for request in range(5):
             rig.send([request], request)
         want = [Status.NOT_READY, Status.EVICTED, Status.EVICTED, Status.OK, Status.OK]
@@ -115,18 +124,55 @@ def test_the_host_takes_a_whole_request_before_anything_is_lost(mode):
 
 
 @both_modes
-def test_release_frees_the_room_and_the_id(mode):
-    with checked(capacity=2, mode=mode) as rig:
+@both_transports
+def test_release_frees_the_room_and_the_id(mode, transport):
+    with checked(capacity=2, mode=mode, transport=transport) as rig:
         rig.release(1)
-        rig.link.send(rig.source.cache, [0, 1], request=1)
-        rig.release(1)  # Follows the send, although nobody waited for that.
+        rig.release(1)  # Over NIXL it is now the source's turn.
+        getattr(rig.link, "sender", rig.link).send(rig.source.cache, [0, 1], request=1)
+        rig.link.release(1)  # Follows the send, although nobody waited for that.
+        until(lambda: not rig.link.stats().requests)  # NIXL's write may still have to end.
         assert rig.recv([0, 1], 1) == Status.NOT_READY
         assert rig.send([2, 3], 1) == rig.recv([0, 1], 1) == Status.OK
         assert rig.link.stats().evictions == 0
 
 
-def test_bytes_are_counted_as_they_move():
-    with checked(Side(2), Side(2, 2, token=2), capacity=4) as rig:
+@both_modes
+@both_transports
+def test_an_id_and_its_room_are_free_as_soon_as_it_is_received(mode, transport):
+    with checked(capacity=1, mode=mode, transport=transport) as rig:
+        for page in range(8):
+            assert [rig.send([page], 7), rig.send([0], 7)] == [Status.OK, Status.DUPLICATE]
+            assert rig.recv([page], 7) == Status.OK
+        for request in range(8):
+            assert rig.send([request], request) == rig.recv([0], request) == Status.OK
+        assert rig.link.stats().evictions == 0
+
+
+@both_transports
+def test_cancel_says_what_it_did_and_release_lifts_its_mark(transport):
+    with checked(capacity=2, transport=transport) as rig:
+        for _ in range(2):  # An odd number of calls, so that each is made by each job.
+            assert rig.send([0], 1) == Status.OK
+            assert [rig.cancel(1), rig.send([1], 1), rig.recv([0], 1)] == [True, 0, 0]
+            assert rig.cancel(1) is False  # It has lost the race with the receive.
+            rig.release(1)
+            assert rig.send([2], 1) == rig.recv([0], 1) == Status.OK
+            assert [rig.cancel(2), rig.cancel(2)] == [False, False]
+            assert [rig.send([3], 2), rig.send([3], 2)] == [Status.CANCELLED, Status.OK]
+            assert rig.recv([0], 2) == Status.OK
+
+
+@both_transports
+def test_a_send_that_comes_after_a_timeout_and_a_cancel_takes_no_room(transport):
+    with checked(capacity=1, timeout=0.5, transport=transport) as rig:
+        assert [rig.recv([0], 1, wait=True), rig.cancel(1)] == [Status.TIMEOUT, False]
+        assert [rig.send([0], 1), rig.send([0], 2)] == [Status.CANCELLED, Status.OK]
+
+
+@both_transports
+def test_bytes_are_counted_as_they_move(transport):
+    with checked(Side(2), Side(2, 2, token=2), capacity=4, transport=transport) as rig:
         page = 2 * 4 * 4 * 8 * 2  # Leaves, tokens, heads, dim, bytes.
         rig.send([0, -1, 1], 1)
         rig.send([8], 2)

@@ -182,12 +182,12 @@ def test_a_target_that_closes_ends_its_own_waiting_receive(decode, prefill, addr
     prefill.run(pages.do, "link", "close")
 
 
-def connect_as_another_version(address):
-    version, processes.jobs.VERSION = processes.jobs.VERSION, 0
+def connect_as_another_build(address):
+    version, processes.jobs.BUILD = processes.jobs.BUILD, 0
     try:
         connect(address)
     finally:
-        processes.jobs.VERSION = version
+        processes.jobs.BUILD = version
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def connect_as_another_version(address):
     [
         (connect, ("source", 0, (8, 4, 4, 32)), "ValueError", "Axis 'dim' of cache has length 32"),
         (connect, ("target",), "ValueError", "both jobs gave their layout as the target"),
-        (connect_as_another_version, (), "CollectiveError", "disagree on the protocol version"),
+        (connect_as_another_build, (), "CollectiveError", "disagree on the build"),
     ],
 )
 def test_both_jobs_are_told_of_a_mismatch(

@@ -1,12 +1,15 @@
 """Set-up over TCP tells nothing to a job without the key, and waits for no stray caller."""
 
 import contextlib
+import os
 import socket
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import pytest
+from kv.two_jobs import until
 from processes import pages
 
 import jax_ext as jx
@@ -114,6 +117,46 @@ def test_the_kernel_is_asked_to_probe_a_silent_host(listener, seconds, milliseco
         option = channel._socket.getsockopt
         assert option(socket.SOL_SOCKET, socket.SO_KEEPALIVE) == 1
         assert option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == milliseconds
+
+
+def test_callers_that_give_up_before_accept_leave_no_descriptor(listener):
+    def descriptors():
+        return len(os.listdir("/proc/self/fd"))
+
+    before = descriptors()
+    for _ in range(20):
+        tcp.dial_tcp(listener.address, KEY, "a greeting", Deadline(30)).close()
+    until(lambda: descriptors() <= before)
+    assert_links(listener)
+
+
+def test_the_resolver_chooses_the_family(monkeypatch):
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(socket.create_server(("::1", 0), family=socket.AF_INET6))
+        except OSError:
+            pytest.skip("needs IPv6 on loopback")
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **k: resolve("::1", *rest, **k))
+    options = {"authkey": KEY, "target": pages.layout_of([0]), "capacity": 1}
+    with jx.KVListener(("localhost", 0), **options) as listener:
+        assert_links(listener)
+
+
+@pytest.mark.parametrize("large", ["source", "target"])
+def test_both_jobs_are_told_of_a_layout_past_the_limit(large):
+    leaf = jax.ShapeDtypeStruct(pages.SHAPE, "int32")
+    layouts = {"source": pages.layout_of([0]), "target": pages.layout_of([0])}
+    layouts[large] = jx.KVLayout([leaf] * 16_000, jax.devices()[:1], "tp")
+    listener = jx.KVListener(("127.0.0.1", 0), authkey=KEY, target=layouts["target"], capacity=1)
+    with listener, ThreadPoolExecutor() as pool:
+        given = {"authkey": KEY, "source": layouts["source"], "timeout": 10}
+        calling = pool.submit(jx.connect_kv, listener.address, **given)
+        for attempt in lambda: listener.accept(10), calling.result:
+            with pytest.raises(
+                ValueError, match=f"bytes to describe, and the limit is {MAX_BYTES}"
+            ):
+                attempt()
 
 
 def test_the_port_is_held_until_close(listener):

@@ -172,16 +172,16 @@ def test_processes_that_disagree_on_size_are_all_told(job):
 
 
 def test_processes_that_disagree_on_version_are_all_told(job):
-    def make_as_another_version():
-        version = processes.meeting.VERSION
-        processes.meeting.VERSION = 0 if jax.process_index() == 1 else version
+    def make_as_another_build():
+        version = processes.meeting.BUILD
+        processes.meeting.BUILD = 0 if jax.process_index() == 1 else version
         try:
             steps.make()
         finally:
-            processes.meeting.VERSION = version
+            processes.meeting.BUILD = version
 
-    for message in job.errors(make_as_another_version):
-        assert "disagree on the protocol version" in message
+    for message in job.errors(make_as_another_build):
+        assert "disagree on the build" in message
         assert "process 1 has 0" in message
 
 

@@ -54,6 +54,15 @@ Transfer ReadTransfer(const Call& call, const Caller& caller) {
   transfer.entries = ReadEntries(call);
   transfer.to = call.Find(in::to).as<int32_t>();
   transfer.pages = ReadPages(call, in::pages);
+  transfer.metadata_size = call[setting::metadata_size];
+  if (const Buffer metadata = call.Find(in::metadata)) {
+    Require(metadata.count() == size_t(transfer.entries.count) * transfer.metadata_size,
+            "metadata must have a row of metadata_size words for each request");
+    transfer.metadata = metadata.as<int32_t>();
+  }
+  if (call.Has(in::cache) && transfer.side == kSource) {
+    transfer.gates = Gates::Of(call[setting::link], caller.device.ordinal());
+  }
   transfer.evicts = call[setting::evicts];
   transfer.waits = call[setting::wait];
   transfer.cancels = call.Has(setting::cancel) && call[setting::cancel];

@@ -1,13 +1,14 @@
 // The arguments of the KV kernels, and how they are read from a call.
 #pragma once
 
+#include "core/kv/gates.h"
 #include "core/kv/lock.h"
 #include "core/op.h"
 
 namespace jx::kv {
 
 inline constexpr int32_t kIdle = -1;
-inline constexpr int kWindow = 64;  // Entries that one scan of the directory serves.
+inline constexpr int kWindow = 256;  // Entries that one scan of the directory serves.
 
 // A call's requests, each of which has a status.
 struct Entries {
@@ -53,12 +54,15 @@ struct Transfer {
   uint64_t other_call;     // The fingerprint to report for a rank with other pages.
 
   Entries entries;
-  const int32_t* to;  // Each entry's lane, or null.
-  PageList pages;     // `length` for each entry.
-  bool evicts;        // A send makes room.
-  bool waits;         // A receive waits for its requests.
-  bool cancels;       // A release refuses a send that is yet to come.
-  int32_t parts[2];   // In a page of each side.
+  const int32_t* to;        // Each entry's lane, or null.
+  PageList pages;           // `length` for each entry.
+  const int32_t* metadata;  // `metadata_size` for each entry, or null for zeros.
+  int32_t metadata_size;
+  Gates gates;       // Of a send.
+  bool evicts;       // A send makes room.
+  bool waits;        // A receive waits for its requests.
+  bool cancels;      // A release refuses a send that is yet to come.
+  int32_t parts[2];  // In a page of each side.
 
   Work* work;
   int32_t max_pieces;
@@ -66,6 +70,8 @@ struct Transfer {
   Note* notes;
   uint64_t* tickets;  // By lane: how the last kernel knows the slots that the first took, or 0.
 
+  // One more word follows the tickets, for round_trip.h.
+  JX_DEVICE uint64_t& was_contended() const { return tickets[replicas[kTarget]]; }
   JX_DEVICE int32_t Replica() const { return replica ? *replica : 0; }
   JX_DEVICE bool HasBadLane(int32_t entry) const {
     return to && uint32_t(to[entry]) >= uint32_t(replicas[kTarget]);
@@ -76,7 +82,7 @@ struct Transfer {
     return HasBadLane(entry) ? 0 : to[entry];
   }
   JX_DEVICE Party PartyIn(int32_t lane) const {
-    return {{lanes[lane], {capacity[kDevice], capacity[kHost]}},
+    return {Directory::Of(lanes[lane], board, lane, capacity, metadata_size),
             board,
             lane,
             side == kSource ? Replica() : replicas[kSource],

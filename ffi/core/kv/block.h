@@ -12,6 +12,7 @@ concept KvBlockLike = BlockLike<B> && requires(int32_t* at, int32_t expected, in
   // Both are atomic within the block, and return the old value.
   { B::AtomicIncrement(at) } -> std::same_as<int32_t>;
   { B::AtomicCas(at, expected, desired) } -> std::same_as<int32_t>;
+  B::AtomicAdd(at, desired);
 };
 
 }  // namespace jx::kv

@@ -13,6 +13,7 @@ enum Presence : uint32_t { kHere, kClosed, kLost };
 
 struct Counts {
   uint64_t requests, used[2], pages_sent, parts_received, overflows, evictions, refusals;
+  uint64_t top;  // Every slot from here on is free.
 };
 
 // Both sides' presence, from one load.
@@ -27,6 +28,8 @@ struct Board {
   uint32_t presence[2];
   uint8_t finished[2][kMaxReplicas];  // For the hosts: each side's replicas that have closed.
   Counts counts[kMaxReplicas];        // Each lane's, as of the last call that changed them.
+  // By source replica, in a link between hosts: see round_trip.h.
+  uint32_t round_trips_asked[kMaxReplicas], round_trips_made[kMaxReplicas];
 
   static size_t OffsetOfPresence(int side) {
     return offsetof(Board, presence) + side * sizeof(Presence);

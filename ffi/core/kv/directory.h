@@ -7,7 +7,7 @@
 // Only the first rank of each replica touches it, under the lock (docs/internals/kv_protocol.md).
 #pragma once
 
-#include "core/kv/board.h"
+#include "core/kv/arrivals.h"
 #include "core/kv/pages.h"
 
 namespace jx::kv {
@@ -30,7 +30,6 @@ struct alignas(16) Slot {
 
 struct alignas(16) Ledger : Counts {
   uint64_t ages, claims, cancellations;  // Given out so far.
-  int32_t top;                           // Every slot from here on is free.
 };
 
 // The lock's holder works on this copy, since the directory may be a long way off.
@@ -69,13 +68,21 @@ struct Ring {
 
 struct Directory {
   struct alignas(128) Header {
-    uint64_t sends;                         // That have finished. A waiting receive watches it.
+    uint64_t changes;  // Calls that have finished. A waiting receive watches the count.
     uint32_t wants_lock[kMaxReplicas + 1];  // Each replica of the source, and then the target.
     Ledger ledger;
   };
 
   Header* header;
   int32_t capacity[2];
+  Arrivals arrivals;
+
+  static JX_HOST_DEVICE Directory Of(Header* header, Board* board, int32_t lane,
+                                     const int32_t* capacity, int32_t metadata_size) {
+    return {header,
+            {capacity[kDevice], capacity[kHost]},
+            Arrivals::Of(board, lane, capacity[kDevice] + capacity[kHost], metadata_size)};
+  }
 
   static size_t Bytes(size_t capacity, size_t host_capacity) {
     return sizeof(Header) + (capacity + host_capacity) * sizeof(Slot) +
@@ -84,7 +91,7 @@ struct Directory {
 
   JX_DEVICE int32_t First(Tier tier) const { return tier == kHost ? capacity[kDevice] : 0; }
   JX_DEVICE Tier TierOf(int32_t slot) const { return slot < capacity[kDevice] ? kDevice : kHost; }
-  JX_DEVICE Slot* slots() const { return reinterpret_cast<Slot*>(header + 1); }
+  JX_HOST_DEVICE Slot* slots() const { return reinterpret_cast<Slot*>(header + 1); }
   JX_DEVICE Ring evicted() const {
     return {reinterpret_cast<uint32_t*>(slots() + capacity[kDevice] + capacity[kHost]),
             capacity[kDevice]};
@@ -130,6 +137,7 @@ struct Directory {
     ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
       const State state = next(index, slot);
       if (state != slot.state()) slots()[index].stamp = Slot::Stamp(slot.age(), state);
+      if (state == State::kFree) arrivals.Erase<Block>(index);
       swept.device += state == State::kFree && TierOf(index) == kDevice;
       swept.host += state == State::kFree && TierOf(index) == kHost;
       if (state != State::kFree) swept.top = index + 1;
@@ -160,7 +168,7 @@ struct Directory {
     });
     Block::Sync();
     if (Block::Thread() == 0) {
-      ledger.top = Max(ledger.top, end);
+      ledger.top = Max<uint64_t>(ledger.top, end);
       ledger.used[tier] += count;
     }
     Block::Sync();
@@ -169,52 +177,51 @@ struct Directory {
   // For one thread: wakes a receive that waits.
   template <KvBlockLike Block>
   JX_DEVICE void Announce() const {
-    Block::Store(&header->sends, header->sends + 1);
+    Block::Store(&header->changes, header->changes + 1);
   }
 
-  // Ends the writing of the requests that have one of `count` ages from `first` on. A barrier.
-  template <KvBlockLike Block>
-  JX_DEVICE void Publish(uint64_t first, int32_t count) const {
+  // Ends the writing of the requests that have one of `count` ages from `first` on, and calls
+  // `on_ready(index, slot)` for each slot that becomes ready. A barrier, before those calls too.
+  template <KvBlockLike Block, class OnReady>
+  JX_DEVICE void Publish(uint64_t first, int32_t count, OnReady on_ready) const {
     int32_t& pages = NewTally<Block>();
-    Sweep<Block>([&](int32_t, const Slot& slot) {
+    Sweep<Block>([&](int32_t index, const Slot& slot) {
       const bool is_unfinished = slot.state() == State::kWriting || slot.state() == State::kDropped;
       if (!is_unfinished || slot.age() - first >= uint64_t(count)) return slot.state();
       if (slot.position != kSkipped) Block::AtomicIncrement(&pages);
-      return slot.state() == State::kWriting ? State::kReady : State::kFree;
+      if (slot.state() == State::kDropped) return State::kFree;
+      on_ready(index, slot);
+      return State::kReady;
     });
     if (Block::Thread() != 0) return;
     LedgerOf<Block>().pages_sent += pages;
     Announce<Block>();
   }
 
-  // Drops a request that is ready, or with `even_unfinished` one that is being written. True if the
-  // id was here in any state. A barrier.
+  // `release`, or with `cancels`, `cancel`. Both drop a request that is ready, and lift the id's
+  // mark. A cancel also drops one that is being written, and if it drops none, marks the id so that
+  // its next send is refused. True if a request was dropped. A barrier.
   template <KvBlockLike Block>
-  JX_DEVICE bool Drop(int32_t request, bool even_unfinished) const {
+  JX_DEVICE bool Forget(int32_t request, bool cancels) const {
     Ledger& ledger = LedgerOf<Block>();
-    evicted().Visit<Block>(ledger.evictions, [&](int32_t id) { return id == request; });
-    bool absent = true, kept = true;
+    auto is_it = [&](int32_t id) { return id == request; };
+    evicted().Visit<Block>(ledger.evictions, is_it);
+    cancelled().Visit<Block>(ledger.cancellations, is_it);
+    bool kept = true;
     Sweep<Block>([&](int32_t, const Slot& slot) {
       State state = slot.state();
       if (slot.request != request) return state;
       if (state == State::kReady) state = State::kFree;
-      if (state == State::kWriting && even_unfinished) state = State::kDropped;
-      absent = false;
+      if (state == State::kWriting && cancels) state = State::kDropped;
       kept &= state == slot.state();
       return state;
     });
-    if (!Block::All(kept) && Block::Thread() == 0) ledger.requests--;
-    return !Block::All(absent);
-  }
-
-  // Drops a request, or if it is not here refuses its next send.
-  template <KvBlockLike Block>
-  JX_DEVICE void Cancel(int32_t request) const {
-    if (Drop<Block>(request, true)) return;
-    Ledger& ledger = LedgerOf<Block>();
-    cancelled().Visit<Block>(ledger.cancellations, [&](int32_t id) { return id == request; });
-    Block::Sync();
-    if (Block::Thread() == 0) cancelled().Record(ledger.cancellations++, request);
+    kept = Block::All(kept);
+    if (Block::Thread() == 0) {
+      if (!kept) ledger.requests--;
+      if (kept && cancels) cancelled().Record(ledger.cancellations++, request);
+    }
+    return !kept;
   }
 };
 

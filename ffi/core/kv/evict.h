@@ -1,7 +1,8 @@
 // Making room for a send by evicting the oldest requests that are ready.
 //
 // This runs under the lock, so the number of scans does not follow the number of requests that go:
-// two for one request, and one more for each three bits of the range of ages for several.
+// two for one request, and three for several whose ages are close. Otherwise it takes one more for
+// each nine bits of the range of ages.
 #pragma once
 
 #include "core/kv/arguments.h"
@@ -18,6 +19,11 @@ struct Room {
   JX_DEVICE bool Holds(int32_t size) const { return Max(device, host) >= size; }
   JX_DEVICE Tier TierFor(int32_t size) const { return device >= size ? kDevice : kHost; }
   static JX_DEVICE Room OneIn(Tier tier) { return {tier == kDevice, tier == kHost}; }
+};
+
+// The slots that a run of entries needs in all, and the fewest that one of them needs.
+struct Demand {
+  int32_t total, least;
 };
 
 // A request that is ready, and so may be evicted.
@@ -60,40 +66,41 @@ JX_DEVICE void Evict(const Directory& directory, int32_t request) {
 template <KvBlockLike Block>
 JX_DEVICE uint64_t LastAgeToEvict(const Directory& directory, uint64_t first, int32_t size,
                                   Room& room) {
-  constexpr int kBits = 3, kDigits = 1 << kBits;
-  struct Bins {
+  constexpr int kBits = 9, kDigits = 1 << kBits;
+  struct Histogram {
     Room of[kDigits];
   };
-  int shift = 0;
-  while ((LedgerOf<Block>().ages - first) >> shift >= kDigits) shift += kBits;
+  Room* bins = Block::template Shared<Histogram>().of;
+  int coarsest = 0;
+  while ((LedgerOf<Block>().ages - first) >> coarsest >= kDigits) coarsest += kBits;
+  bool is_guess = coarsest > 0;  // That the age is one of the first few.
   JX_NO_UNROLL
-  for (;; shift -= kBits) {
-    Bins bins{};
+  for (int shift = 0;;) {
+    Block::Sync();
+    ForEach<Block>(0, kDigits, [&](int32_t digit) { bins[digit] = {}; });
+    Block::Sync();
     directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
-      if (slot.state() != State::kReady || slot.age() < first) return;
-      const int digit = Min<uint64_t>((slot.age() - first) >> shift, kDigits);
-      const Room one = Room::OneIn(directory.TierOf(index));
-      JX_UNROLL  // A computed index would take the bins out of registers.
-          for (int i = 0; i < kDigits; i++) bins.of[i] = bins.of[i] + (i == digit ? one : Room{});
+      const uint64_t digit = (slot.age() - first) >> shift;
+      if (slot.state() != State::kReady || slot.age() < first || digit >= kDigits) return;
+      Block::AtomicIncrement(directory.TierOf(index) == kHost ? &bins[digit].host
+                                                              : &bins[digit].device);
     });
-    bins = Block::Reduce(bins, [](Bins a, const Bins& b) {
-      JX_UNROLL
-      for (int i = 0; i < kDigits; i++) a.of[i] = a.of[i] + b.of[i];
-      return a;
-    });
-    Room enough{};
-    JX_UNROLL
-    for (int i = 0; i < kDigits; i++) {
-      if (enough.Holds(size)) continue;
-      enough = room + bins.of[i];
-      if (enough.Holds(size)) continue;
-      room = enough;
-      first += uint64_t(1) << shift;
+    Block::Sync();
+    Room short_of = room;
+    int digit = 0;
+    JX_NO_UNROLL
+    while (digit < kDigits && !(short_of + bins[digit]).Holds(size))
+      short_of = short_of + bins[digit++];
+    if (digit == kDigits && !is_guess) return 0;
+    is_guess = false;
+    if (digit == kDigits) {
+      shift = coarsest;
+      continue;
     }
-    if (!enough.Holds(size)) return 0;
-    if (shift > 0) continue;
-    room = enough;
-    return first;
+    first += uint64_t(digit) << shift;
+    room = shift ? short_of : short_of + bins[digit];
+    if (!shift) return first;
+    shift -= kBits;
   }
 }
 
@@ -117,7 +124,7 @@ JX_DEVICE void SortByAge(Note* victims, uint32_t count) {
 }
 
 // Evicts the ready requests of `tier` up to age `last`. Each was needed for at least one slot, so
-// they are no more than the send's pages, and fit in its set and its notes. A barrier.
+// they are no more than a window's pages, and fit in its set and its notes. A barrier.
 template <KvBlockLike Block>
 JX_DEVICE void EvictUpTo(const Transfer& t, const Directory& directory, Tier tier, uint64_t last) {
   Ledger& ledger = LedgerOf<Block>();
@@ -151,21 +158,28 @@ JX_DEVICE Room FreeRoom(const Directory& directory) {
           int32_t(directory.capacity[kHost] - ledger.used[kHost])};
 }
 
-// Frees `size` slots in one tier, which has fewer, or changes nothing and gives false. Requests are
-// passed over from the oldest on until a tier would have room, and only those in that tier are
-// evicted. A barrier.
+// Makes room for a demand in one tier, or changes nothing and gives false. Requests are passed over
+// from the oldest on until a tier would have room, and only those in that tier are evicted. For
+// several entries that is what each would do in turn, unless one might have gone to the other
+// tier: then it gives false too. A barrier.
 template <KvBlockLike Block>
-JX_DEVICE bool MakeRoom(const Transfer& t, const Directory& directory, int32_t size) {
+JX_DEVICE bool MakeRoom(const Transfer& t, const Directory& directory, Demand demand) {
   Room room = FreeRoom<Block>(directory);
   const Candidate oldest = Oldest<Block>(directory);
   if (!oldest.slots.Holds(1)) return false;
-  if ((room + oldest.slots).Holds(size)) {
-    Evict<Block>(directory, oldest.request);
-    return true;
+  uint64_t last = oldest.age;
+  if ((room + oldest.slots).Holds(demand.total)) {
+    room = room + oldest.slots;
+  } else {
+    last = LastAgeToEvict<Block>(directory, oldest.age, demand.total, room);
   }
-  const uint64_t last = LastAgeToEvict<Block>(directory, oldest.age, size, room);
-  if (last) EvictUpTo<Block>(t, directory, room.TierFor(size), last);
-  return last != 0;
+  if (!last || Min(room.device, room.host) >= demand.least) return false;
+  if (last == oldest.age) {
+    Evict<Block>(directory, oldest.request);
+  } else {
+    EvictUpTo<Block>(t, directory, room.TierFor(demand.total), last);
+  }
+  return true;
 }
 
 }  // namespace jx::kv

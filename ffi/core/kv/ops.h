@@ -4,11 +4,13 @@
 //   Run<Phase>(context, transfer)     Phase::Run on one block
 //   Pair(context, pairing)            PairPages on one block
 //   Copy(context, move, max_pieces, claims), where `claims` is the work's, or null
+//   RunFused(context, transfer, move)   a whole send or receive at once, or false
 //   Break(context, entries)           BreakAll on one block
 #pragma once
 
 #include "core/kv/receive.h"
 #include "core/kv/release.h"
+#include "core/kv/round_trip.h"
 #include "core/kv/schedule.h"
 #include "core/kv/send.h"
 #include "core/kv/signature.h"
@@ -24,11 +26,16 @@ class Ops {
     // All that can throw comes first, so that a request is never left half done.
     const Transfer transfer = ReadTransfer(call, context);
     const auto moves = Schedule(call, context, transfer.work, kInBuffer, Kernels::kLongRun);
-    Kernels::template Run<Open>(context, transfer);
-    for (const Move& move : moves) {
-      Kernels::Copy(context, move, transfer.max_pieces, &transfer.work->claims);
+    const bool may_ask = transfer.side == kSource && call[setting::over_network];
+    if (may_ask) Kernels::template Run<BeforeNetworkSend>(context, transfer);
+    if (moves.size() != 1 || !Kernels::RunFused(context, transfer, moves[0])) {
+      Kernels::template Run<Open>(context, transfer);
+      for (const Move& move : moves) {
+        Kernels::Copy(context, move, transfer.max_pieces, &transfer.work->claims);
+      }
+      Kernels::template Run<Close>(context, transfer);
     }
-    Kernels::template Run<Close>(context, transfer);
+    if (may_ask && transfer.evicts) Kernels::template Run<AfterNetworkSend>(context, transfer);
   }
 
   static void RunRelease(const Call& call, const Context& context) {

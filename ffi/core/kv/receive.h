@@ -101,14 +101,14 @@ JX_DEVICE bool Claim(const Transfer& t, const Directory& directory, const Window
 template <KvBlockLike Block>
 JX_DEVICE Status AwaitRequests(const Transfer& t, const Party& party, const Window<Block>& window,
                                uint64_t deadline, uint64_t& ticket, Presences& sides) {
-  const uint64_t* sends = &party.directory.header->sends;
+  const uint64_t* changes = &party.directory.header->changes;
   JX_NO_UNROLL
   while (true) {
     uint64_t seen = 0;
     bool pending = false;
     auto claim = [&] {
       Ledger& ledger = LedgerOf<Block>();
-      if (Block::Thread() == 0) seen = *sends;
+      if (Block::Thread() == 0) seen = *changes;
       if (!ticket) ticket = ledger.claims + 1;
       pending = Claim<Block>(t, party.directory, window, ticket, sides);
       if (Block::Thread() == 0) ledger.claims = Max(ledger.claims, ticket);
@@ -116,7 +116,7 @@ JX_DEVICE Status AwaitRequests(const Transfer& t, const Party& party, const Wind
     };
     if (!Locked<Block>(party, claim)) return kBroken;
     if (!pending || !t.waits) return kNotReady;
-    auto has_news = [&] { return Block::Load(sends) != seen; };
+    auto has_news = [&] { return Block::Load(changes) != seen; };
     auto one_is_gone = [&](Presences now) { return !(sides = now).BothAreHere(); };
     const bool in_time =
         Block::Thread() != 0 ||
@@ -168,7 +168,12 @@ struct OpenReceive {
         const Window<Block> window(t, party.lane, first);
         if (CheckLists<Block>(t, window)) {
           const Status rest = AwaitRequests<Block>(t, party, window, deadline, ticket, sides);
-          if (rest == kBroken) return kBroken;
+          if (rest == kBroken) {
+            bool has_none = !any;
+            window.ForEachEntry([&](int32_t, Entry& entry) { has_none &= entry.status != kOk; });
+            if (!Block::All(has_none)) AbandonSlots<Block>(t);
+            return kBroken;
+          }
           window.ForEachEntry([&](int32_t, Entry& entry) {
             if (entry.status == kPending) entry.status = rest;
           });
@@ -199,6 +204,7 @@ struct CloseReceive {
       if (Block::Thread() != 0) return;
       LedgerOf<Block>().requests -= received;
       LedgerOf<Block>().parts_received += t.work->count;
+      directory.Announce<Block>();
     });
   }
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/kv/evict.h"
+#include "core/kv/publish.h"
 #include "core/kv/side_ranks.h"
 #include "core/kv/window.h"
 
@@ -14,21 +15,40 @@ namespace jx::kv {
 struct Admitted {
   int32_t end;
   int32_t slots[2];  // By tier.
+  Demand next;       // Of the entries from `end` on that one eviction might serve.
 };
 
-// Marks the entries whose ids are in use or cancelled. A barrier.
+// Marks the entries whose ids are in use or cancelled. True if any is in use. A barrier.
 template <KvBlockLike Block>
-JX_DEVICE void LookUp(const Directory& directory, const Window<Block>& window) {
+JX_DEVICE bool LookUp(const Directory& directory, const Window<Block>& window) {
   window.ForEachEntry([](int32_t, Entry& entry) { entry.is_present = entry.is_in_ring = false; });
   Block::Sync();
+  bool none = true;
   directory.ForEachUsed<Block>([&](int32_t, const Slot& slot) {
-    if (const int32_t i = window.Find(slot.request); i >= 0) window[i].is_present = true;
+    if (const int32_t i = window.Find(slot.request); i >= 0)
+      window[i].is_present = true, none = false;
   });
   directory.cancelled().Visit<Block>(LedgerOf<Block>().cancellations, [&](int32_t request) {
     if (const int32_t i = window.Find(request); i >= 0) window[i].is_in_ring = true;
     return false;
   });
-  Block::Sync();
+  return !Block::All(none);
+}
+
+// For one thread. It stops at an id that is in use, whose status depends on what has been evicted.
+template <KvBlockLike Block>
+JX_DEVICE Demand DemandFrom(const Transfer& t, const Window<Block>& window, int32_t begin) {
+  const int32_t most = Max(t.capacity[kDevice], t.capacity[kHost]);
+  Demand demand{0, most};
+  JX_NO_UNROLL
+  for (int32_t i = begin; i < window.count(); i++) {
+    const Entry& entry = window[i];
+    const int32_t size = Max(entry.listed, 1);
+    if (entry.status != kPending || entry.is_bad || size > most) continue;
+    if (entry.is_present || demand.total + size > most) break;
+    if (!entry.is_in_ring) demand = {demand.total + size, Min(demand.least, size)};
+  }
+  return demand;
 }
 
 // For one thread. Gives the entries from `begin` on their statuses, up to one that must evict.
@@ -60,7 +80,8 @@ JX_DEVICE Admitted Admit(const Transfer& t, const Directory& directory, const Wi
     ledger.requests++;
     ledger.overflows += entry.on_host;
   }
-  return {i, {before.device - room.device, before.host - room.host}};
+  return {
+      i, {before.device - room.device, before.host - room.host}, DemandFrom<Block>(t, window, i)};
 }
 
 // Gives slots to a run's entries in one tier. A note has an entry and a position. A barrier.
@@ -91,9 +112,12 @@ JX_DEVICE void Reserve(const Transfer& t, const Directory& directory, const Wind
                        uint64_t ticket) {
   Ledger& ledger = LedgerOf<Block>();
   Admitted& run = Block::template Shared<Admitted>();
+  bool in_batches = true, any_in_use = true;
   JX_NO_UNROLL
   for (int32_t begin = 0; begin < window.count();) {
-    LookUp<Block>(directory, window);
+    // An eviction can change only the marks of ids that are in use. Every way back here is a
+    // barrier.
+    if (any_in_use) any_in_use = LookUp<Block>(directory, window);
     if (Block::Thread() == 0) run = Admit<Block>(t, directory, window, begin);
     Block::Sync();
     const int32_t end = run.end;
@@ -103,15 +127,21 @@ JX_DEVICE void Reserve(const Transfer& t, const Directory& directory, const Wind
     };
     directory.cancelled().Visit<Block>(ledger.cancellations,
                                        [&](int32_t id) { return has_got(kCancelled, id); });
-    directory.evicted().Visit<Block>(ledger.evictions,
+    directory.evicted().Visit<Block>(end > begin ? ledger.evictions : 0,
                                      [&](int32_t id) { return has_got(kOk, id); });
     JX_NO_UNROLL
     for (int tier = kDevice; tier <= kHost; tier++) {
       if (run.slots[tier]) TakeSlots<Block>(t, directory, window, begin, run, Tier(tier), ticket);
     }
     begin = end;
-    if (end == window.count() || MakeRoom<Block>(t, directory, Max(window[end].listed, 1)))
+    if (end == window.count()) continue;
+    const int32_t size = Max(window[end].listed, 1);
+    const Demand demand = in_batches ? run.next : Demand{size, size};
+    if (MakeRoom<Block>(t, directory, demand)) continue;
+    if (demand.total > size) {
+      in_batches = false;
       continue;
+    }
     if (Block::Thread() == 0) {
       window[end].status = kFull;
       ledger.refusals++;
@@ -177,7 +207,7 @@ struct CloseSend {
   static JX_DEVICE void Run(const Transfer& t) {
     if (t.work->status != kOk) return;
     SideRanks<Block>(t).Close([&](const Directory& directory, uint64_t ticket) {
-      directory.Publish<Block>(ticket, t.entries.count);
+      PublishEntries<Block>(t, directory, ticket);
     });
   }
 };

@@ -1,7 +1,7 @@
 // How the ranks of one replica act as one. Rank 0 decides, so that all return the same statuses.
 //
 // A call is three launches: `Open` finds the pieces, the moves copy them, and `Close` records it.
-// The first and the last are one block each.
+// The first and the last are one block each. A back end may fuse the three.
 #pragma once
 
 #include "core/exchange.h"
@@ -12,13 +12,17 @@ namespace jx::kv {
 struct Gist {
   uint32_t lanes;        // A bit for each that an entry is for.
   uint32_t checksum[2];  // Of all that the entries say, in their order.
+  uint32_t is_spoilt;    // A workspace has failed on this rank: see gates.h.
 };
 
 template <KvBlockLike Block>
 JX_DEVICE Gist Summarise(const Transfer& t) {
   auto combine = [](const Gist& a, const Gist& b) {
-    return Gist{a.lanes | b.lanes, {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]}};
+    return Gist{a.lanes | b.lanes,
+                {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]},
+                a.is_spoilt | b.is_spoilt};
   };
+  const bool is_spoilt = t.gates.SeesFailure<Block>();
   Gist own{};
   auto add = [&](uint32_t lanes, uint32_t place, uint32_t value) {
     const uint64_t hash = Scramble(uint64_t(place) << 32 | value);
@@ -34,7 +38,18 @@ JX_DEVICE Gist Summarise(const Transfer& t) {
     const int32_t page = t.pages.entries[at];
     if (page != kSkipped && !t.entries.IsIdle(at / length)) add(0, 1 + 2 * count + at, page);
   });
+  ForEach<Block>(0, t.metadata ? count * t.metadata_size : 0, [&](uint32_t at) {
+    if (!t.entries.IsIdle(at / t.metadata_size)) add(0, ~at, t.metadata[at]);
+  });
+  own.is_spoilt = is_spoilt;
   return Block::Reduce(own, combine);
+}
+
+// For a call that cannot give back the slots that it holds. Only a side that is marked lost has
+// them taken from it by a reset.
+template <KvBlockLike Block>
+JX_DEVICE void AbandonSlots(const Transfer& t) {
+  if (Block::Thread() == 0) t.board->MarkLost<Block>(t.side);
 }
 
 template <KvBlockLike Block>
@@ -44,7 +59,8 @@ class SideRanks {
   JX_DEVICE explicit SideRanks(const Transfer& transfer)
       : t_(transfer), exchange_(transfer.peers) {}
 
-  // 1. Every rank tells rank 0 a checksum of its entries. They must be equal.
+  // 1. Every rank tells rank 0 a checksum of its entries. They must be equal. If a workspace has
+  //    failed on any rank, every entry gives kBroken, and the link stays as it was.
   // 2. Rank 0 runs `decide(lanes, sides)`, which gives each entry that is not idle a status, and
   //    makes the pieces. It returns kOk if there is something to close, kNotReady if not, or
   //    kBroken for all entries. `lanes` has a bit for each that an entry is for. `sides` is from
@@ -60,11 +76,12 @@ class SideRanks {
     }
     ForEach<Block>(0, t_.replicas[kTarget], [&](int32_t lane) { t_.tickets[lane] = 0; });
     ForEach<Block>(0, t_.entries.count, [&](int32_t i) { t_.entries.statuses[i] = kNotReady; });
-    const Gist gist = Summarise<Block>(t_);
+    Gist gist = Summarise<Block>(t_);
     bool ok = RanksMatch(gist);
     if (ok && leads()) {
-      const Status status =
-          Block::All(sides[t_.side] != kLost) ? decide(gist.lanes, sides) : kBroken;
+      const Status status = Block::All(sides[t_.side] != kLost && !gist.is_spoilt)
+                                ? decide(gist.lanes, sides)
+                                : kBroken;
       Block::Sync();
       const Work work{status, status == kOk ? TalliesOf<Block>().pieces : 0};
       if (Block::Thread() == 0) *t_.work = work;
@@ -105,6 +122,7 @@ class SideRanks {
         const Party party = t_.PartyIn(lane);
         ok = Locked<Block>(party, [&] { return record(party.directory, ticket), true; });
       }
+      if (!ok && t_.side == kTarget) AbandonSlots<Block>(t_);
       ForEachOther([&](int peer) { exchange_.Send(peer, 0, {uint32_t(ok ? kOk : kBroken)}); });
     } else if (ok) {
       ok = Block::All(Block::Thread() != 0 || exchange_.Receive(0, 0).words[0] == kOk);
@@ -130,15 +148,17 @@ class SideRanks {
     ForEach<Block>(1, exchange_.size(), body);
   }
 
-  JX_DEVICE bool RanksMatch(const Gist& gist) {
-    const Vector own = Sanitize({gist.checksum[0], gist.checksum[1]});
+  // In rank 0, the thread that hears from a spoilt rank then has `gist.is_spoilt`.
+  JX_DEVICE bool RanksMatch(Gist& gist) {
+    const Vector own = Sanitize({gist.checksum[0], gist.checksum[1], gist.is_spoilt});
     if (!leads() && Block::Thread() == 0) exchange_.Send(0, exchange_.rank(), own);
     if (!exchange_.AwaitHandshake()) return false;
     if (!leads()) return true;
     int32_t differs = 0;
     ForEachOther([&](int peer) {
       const Vector theirs = exchange_.Receive(peer, peer);
-      for (int i = 0; i < 4; i++) {
+      gist.is_spoilt |= theirs.words[2];
+      for (int i = 0; i < 2; i++) {
         if (exchange_.ok() && theirs.words[i] != own.words[i]) differs = peer;
       }
     });

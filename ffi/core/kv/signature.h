@@ -23,6 +23,7 @@ inline const Operand cache{"cache", {kReturnCache | kSendOnly, kAnyType, From(1)
 inline const Operand pages{"pages", {kOnLink, kInt32, From(1, 2)}};
 inline const Operand request{"request", {kOnLink, kInt32, From(0, 1)}};
 inline const Operand to{"to", {kSend | kSendOnly | kRelease, kInt32, From(0, 1), kOptional}};
+inline const Operand metadata{"metadata", {kSend | kSendOnly, kInt32, From(1, 2), kOptional}};
 inline const Operand replica{"replica", {kOnLink, kInt32, Exactly(0), kOptional}};  // The caller's.
 inline const Operand source_pages{"source_pages", {kPair, kInt32, Exactly(1)}};
 inline const Operand target_pages{"target_pages", {kPair, kInt32, Exactly(1)}};
@@ -50,6 +51,9 @@ inline const Setting<std::vector<int64_t>> moves{"moves", kOnLink | kCopy};  // 
 inline const Setting<double> timeout{"timeout", kOnLink};
 inline const Setting<int64_t> wait{"wait", kOnLink};
 inline const Setting<int64_t> cancel{"cancel", kRelease};
+inline const Setting<int64_t> metadata_size{"metadata_size", kOnLink};
+inline const Setting<int64_t> link{"link", kOnLink};  // The key of the caller's group.
+inline const Setting<int64_t> over_network{"over_network", kOnLink};
 inline const Setting<int64_t> holders{"holders", kOnLink};
 inline const Setting<int64_t> pool{"pool", kOnLink | kPair};
 inline const Setting<int64_t> other_call{"other_call", kOnLink};

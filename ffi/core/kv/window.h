@@ -91,7 +91,7 @@ class Window {
   }
 
  private:
-  static constexpr int kBucketBits = 9, kBuckets = 1 << kBucketBits;
+  static constexpr int kBucketBits = 11, kBuckets = 1 << kBucketBits;
 
   struct Stored {
     Entry at[kWindow];
@@ -104,6 +104,7 @@ class Window {
   JX_DEVICE void EndAtRepeat() {
     int32_t cut = 0;
     ForEachEntry([&](int32_t i, const Entry& entry) {
+      if (cut) return;  // This thread has found an earlier one.
       bool repeats = false;
       for (int32_t earlier = 0; earlier < i; earlier++) {
         repeats |= (*this)[earlier].request == entry.request;

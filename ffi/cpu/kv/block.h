@@ -13,6 +13,7 @@ struct KvBlock : Block {
     return object;
   }
   static int32_t AtomicIncrement(int32_t* counter) { return (*counter)++; }
+  static void AtomicAdd(int32_t* counter, int32_t value) { *counter += value; }
   static int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
     const int32_t held = *at;
     if (held == expected) *at = desired;

@@ -1,7 +1,6 @@
 #include "cpu/kv/host_party.h"
 
 #include <algorithm>
-#include <map>
 
 #include "core/kv/evict.h"
 #include "cpu/kv/block.h"
@@ -10,19 +9,20 @@ namespace jx::cpu {
 
 using kv::Directory, kv::Ledger, kv::Slot, kv::State;
 
-HostParty::HostParty(std::shared_ptr<Segment> directory, std::shared_ptr<Segment> board, int lane,
-                     int capacity, int sources, double timeout)
-    : directory_(directory),
-      board_(board),
-      party_{{reinterpret_cast<Directory::Header*>(directory->address()), {capacity, 0}},
-             reinterpret_cast<kv::Board*>(board->address()),
-             lane,
-             sources,
-             Max(sources, 1),
-             uint64_t(Min(timeout * 1e9, 1e18)),
-             &waited_at_} {
-  if (!directory->on_host() || !board->on_host() ||
-      directory->nbytes() < Directory::Bytes(capacity, 0)) {
+namespace {
+
+bool IsReadyAt(const Directory& directory, uint64_t age, int32_t slot) {
+  return directory.slots()[slot].stamp == Slot::Stamp(age, State::kReady);
+}
+
+}  // namespace
+
+HostParty::HostParty(HostLane lane, int side)
+    : lane_(lane), party_{lane.View(),  reinterpret_cast<kv::Board*>(lane.board->address()),
+                          lane.lane,    side == kv::kTarget ? lane.sources : 0,
+                          lane.sources, uint64_t(Min(lane.timeout * 1e9, 1e18)),
+                          &waited_at_} {
+  if (!lane.directory->on_host() || !lane.board->on_host()) {
     throw std::invalid_argument("that is no directory in host memory");
   }
 }
@@ -33,14 +33,32 @@ void HostParty::WithLock(Body body) {
   if (!kv::Locked<KvBlock>(party_, shown)) throw std::runtime_error("a rank has kept the lock");
 }
 
-uint64_t HostParty::sends() const { return KvBlock::Load(&party_.directory.header->sends); }
+uint64_t HostParty::changes() const { return KvBlock::Load(&party_.directory.header->changes); }
 
-std::pair<std::vector<std::pair<uint64_t, int32_t>>, HostParty::Numbers> HostParty::Survey() {
-  std::map<uint64_t, int32_t> ready;
+std::tuple<std::vector<HostParty::Request>, std::vector<uint64_t>, HostParty::Numbers>
+HostParty::Survey() {
+  std::map<uint64_t, Request> found;
+  std::vector<uint64_t> gone;
   Numbers evicted;
   WithLock([&](const Directory& directory, const Ledger& ledger) {
-    directory.ForEachUsed<KvBlock>([&](int32_t, const Slot& slot) {
-      if (slot.state() == State::kReady) ready[slot.age()] = slot.request;
+    std::erase_if(ready_, [&](const auto& entry) {
+      if (IsReadyAt(directory, entry.first, entry.second)) return false;
+      gone.push_back(entry.first);
+      return true;
+    });
+    const kv::Arrivals& table = directory.arrivals;
+    directory.ForEachUsed<KvBlock>([&](int32_t index, const Slot& slot) {
+      if (!table.ages[index] || slot.state() != State::kReady) return;
+      if (!ready_.emplace(slot.age(), index).second) return;
+      const uint64_t* record = table.RecordOf(index);
+      found[slot.age()] = {slot.age(), Numbers(record, record + table.fields()), {}, {}};
+    });
+    directory.ForEachUsed<KvBlock>([&](int32_t index, const Slot& slot) {
+      const auto request = slot.state() == State::kReady ? found.find(slot.age()) : found.end();
+      if (request == found.end()) return;
+      auto& [age, record, slots, positions] = request->second;
+      slots.push_back(index);
+      positions.push_back(slot.position);
     });
     const kv::Ring ring = directory.evicted();
     const uint64_t news = Min<uint64_t>(ledger.evictions - evictions_seen_, ring.size);
@@ -49,54 +67,27 @@ std::pair<std::vector<std::pair<uint64_t, int32_t>>, HostParty::Numbers> HostPar
     }
     evictions_seen_ = ledger.evictions;
   });
-  return {{ready.begin(), ready.end()}, evicted};
+  std::vector<Request> requests;
+  for (auto& entry : found) requests.push_back(std::move(entry.second));
+  return {requests, gone, evicted};
 }
 
-HostParty::Numbers HostParty::Positions(uint64_t age) {
-  Numbers positions;
+bool HostParty::IsReady(uint64_t age) {
+  bool is_ready = false;
   WithLock([&](const Directory& directory, const Ledger&) {
-    directory.ForEachUsed<KvBlock>([&](int32_t, const Slot& slot) {
-      if (slot.stamp == Slot::Stamp(age, State::kReady)) positions.push_back(slot.position);
-    });
+    is_ready = ready_.contains(age) && IsReadyAt(directory, age, ready_[age]);
   });
-  return positions;
+  return is_ready;
 }
 
-HostParty::Numbers HostParty::Claim(uint64_t age) {
-  Numbers slots;
-  WithLock([&](const Directory& directory, const Ledger&) {
-    directory.Sweep<KvBlock>([&](int32_t index, const Slot& slot) {
-      if (slot.stamp != Slot::Stamp(age, State::kReady)) return slot.state();
-      slots.push_back(index);
-      return State::kReading;
-    });
-  });
-  return slots;
-}
-
-std::tuple<int32_t, uint64_t, HostParty::Numbers> HostParty::Reserve(int32_t request,
-                                                                     const Numbers& positions,
-                                                                     bool evicts) {
+HostParty::Numbers HostParty::Reserve(uint64_t age, int32_t request, const Numbers& positions) {
   if (request < 0 || positions.empty() || std::ranges::min(positions) < kv::kSkipped) {
     throw std::invalid_argument("that is no request");
   }
-  Status status = kOk;
-  uint64_t age = 0;
   Numbers slots;
   WithLock([&](const Directory& directory, Ledger& ledger) {
-    auto room = [&] { return size_t(kv::FreeRoom<KvBlock>(directory).device); };
-    size_t evictable = 0;
-    directory.ForEachUsed<KvBlock>([&](int32_t, const Slot& slot) {
-      if (slot.request == request) status = kDuplicate;
-      evictable += evicts && slot.state() == State::kReady;
-    });
-    if (status == kOk && room() + evictable < positions.size()) status = kFull;
-    if (status != kOk) return;
-    while (room() < positions.size()) {
-      kv::Evict<KvBlock>(directory, kv::Oldest<KvBlock>(directory).request);
-    }
-    directory.evicted().Visit<KvBlock>(ledger.evictions, [&](int32_t id) { return id == request; });
-    age = ++ledger.ages;
+    if (size_t(kv::FreeRoom<KvBlock>(directory).device) < positions.size()) return;
+    ledger.ages = Max(ledger.ages, age);
     ledger.requests++;
     int32_t tally = 0;
     directory.Take<KvBlock>(kv::kDevice, positions.size(), tally, [&](int32_t i, int32_t index) {
@@ -104,11 +95,43 @@ std::tuple<int32_t, uint64_t, HostParty::Numbers> HostParty::Reserve(int32_t req
       return Slot{request, positions[i], Slot::Stamp(age, State::kWriting)};
     });
   });
-  return {status, age, slots};
+  return slots;
 }
 
-void HostParty::Publish(uint64_t age) {
-  WithLock([&](const Directory& directory, Ledger&) { directory.Publish<KvBlock>(age, 1); });
+void HostParty::Publish(uint64_t age, const Numbers& record) {
+  if (!record.empty() && record.size() != size_t(party_.directory.arrivals.fields())) {
+    throw std::invalid_argument("that is no record of this link");
+  }
+  WithLock([&](const Directory& directory, Ledger& ledger) {
+    const uint64_t pages_sent = ledger.pages_sent;
+    directory.Publish<KvBlock>(age, 1, [&](int32_t index, const Slot&) { ready_[age] = index; });
+    if (record.empty()) ledger.pages_sent = pages_sent;
+    for (size_t field = 0; field < record.size() && ready_.contains(age); field++) {
+      directory.arrivals.Write<KvBlock>(ready_[age], age, field, record[field]);
+    }
+  });
+}
+
+void HostParty::Unlist(uint64_t age) {
+  WithLock([&](const Directory& directory, Ledger&) {
+    if (!ready_.contains(age) || !IsReadyAt(directory, age, ready_[age])) return;
+    directory.arrivals.Erase<KvBlock>(ready_[age]);
+  });
+}
+
+void HostParty::Free(uint64_t age) {
+  // In the source's job, a slot that is being written is a kernel's.
+  const State own = party_.index == party_.sources ? State::kReady : State::kWriting;
+  ready_.erase(age);
+  WithLock([&](const Directory& directory, Ledger& ledger) {
+    bool found = false;
+    directory.Sweep<KvBlock>([&](int32_t, const Slot& slot) {
+      const bool goes = slot.age() == age && (slot.state() == State::kReady || slot.state() == own);
+      found |= goes;
+      return goes ? State::kFree : slot.state();
+    });
+    ledger.requests -= found;
+  });
 }
 
 void HostParty::SetEvicted(int32_t request, bool is_evicted) {
@@ -120,30 +143,12 @@ void HostParty::SetEvicted(int32_t request, bool is_evicted) {
   });
 }
 
-void HostParty::Free(uint64_t age) {
-  const State held = party_.index == party_.sources ? State::kReading : State::kWriting;
-  WithLock([&](const Directory& directory, Ledger& ledger) {
-    bool was_counted = false;
-    directory.Sweep<KvBlock>([&](int32_t, const Slot& slot) {
-      const bool is_held = slot.stamp == Slot::Stamp(age, held);
-      was_counted |= is_held;
-      const bool is_dropped = slot.stamp == Slot::Stamp(age, State::kDropped);
-      return is_held || is_dropped ? State::kFree : slot.state();
-    });
-    ledger.requests -= was_counted;
-  });
-}
-
-bool HostParty::Drop(int32_t request, bool even_unfinished) {
-  bool found = false;
+bool HostParty::Forget(int32_t request, bool cancels) {
+  bool dropped = false;
   WithLock([&](const Directory& directory, Ledger&) {
-    found = directory.Drop<KvBlock>(request, even_unfinished);
+    dropped = directory.Forget<KvBlock>(request, cancels);
   });
-  return found;
-}
-
-void HostParty::Cancel(int32_t request) {
-  WithLock([&](const Directory& directory, Ledger&) { directory.Cancel<KvBlock>(request); });
+  return dropped;
 }
 
 }  // namespace jx::cpu

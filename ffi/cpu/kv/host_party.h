@@ -1,51 +1,55 @@
 // A host thread as a user of one lane. In a link between hosts each job has directories of its own,
-// in host memory, and such a thread stands in for the other side (jax_ext/_kv/relay.py).
+// in host memory, and such a thread stands in for the other side (jax_ext/_kv/network).
 //
-// A request is known by its age. All of it throws std::runtime_error if the lock cannot be had.
+// A request is known by its age, which is the same in both jobs. Every method throws
+// std::runtime_error if the lock cannot be had.
 #pragma once
 
+#include <map>
+#include <optional>
 #include <tuple>
 
-#include "core/device.h"
-#include "core/kv/lock.h"
+#include "cpu/kv/host_lane.h"
 
 namespace jx::cpu {
 
 class HostParty {
  public:
   using Numbers = std::vector<int32_t>;
+  // A request's age, its record in the table of arrivals, its slots, and their pages' positions.
+  using Request = std::tuple<uint64_t, Numbers, Numbers, Numbers>;
 
-  // It is the target of `sources` replicas, or with none the only source.
-  HostParty(std::shared_ptr<Segment> directory, std::shared_ptr<Segment> board, int lane,
-            int capacity, int sources, double timeout);
+  // `side` is the one that it stands in for.
+  HostParty(HostLane lane, int side);
   HostParty(const HostParty&) = delete;
 
-  // As the target. Slots and their positions are listed in the order of the slots.
-  uint64_t sends() const;
-  // The age and id of each request that is ready, oldest first, and the newly evicted ids.
-  std::pair<std::vector<std::pair<uint64_t, int32_t>>, Numbers> Survey();
-  Numbers Positions(uint64_t age);  // Empty if the request has gone,
-  Numbers Claim(uint64_t age);      // as are its slots.
+  // It changes whenever a send or a receive ends.
+  uint64_t changes() const;
 
-  // As the source. It gives kDuplicate, kFull, or kOk with the age and the slots. With `evicts`,
-  // the oldest requests that are ready make room, if that is enough.
-  std::tuple<int32_t, uint64_t, Numbers> Reserve(int32_t request, const Numbers& positions,
-                                                 bool evicts);
-  void Publish(uint64_t age);
+  // What has changed, other than through this object, since the last survey: the requests that
+  // have become ready, oldest first, the ages of those that no longer are, and the evicted ids.
+  std::tuple<std::vector<Request>, std::vector<uint64_t>, Numbers> Survey();
+  // Whether a request that this object knows is still ready, so that nothing has overwritten it.
+  bool IsReady(uint64_t age);
+
+  // Takes a slot for each position, or none if there is no room.
+  Numbers Reserve(uint64_t age, int32_t request, const Numbers& positions);
+  // Makes a reserved request ready. It is listed as an arrival if `record` is not empty.
+  void Publish(uint64_t age, const Numbers& record);
+  void Unlist(uint64_t age);
+  void Free(uint64_t age);  // Unless a receive is reading it.
+
   void SetEvicted(int32_t request, bool is_evicted);
-
-  // As either.
-  void Free(uint64_t age);  // What it has claimed or reserved.
-  bool Drop(int32_t request, bool even_unfinished);
-  void Cancel(int32_t request);
+  bool Forget(int32_t request, bool cancels);  // `Directory::Forget`.
 
  private:
   template <class Body>
   void WithLock(Body body);
 
-  const std::shared_ptr<Segment> directory_, board_;
+  const HostLane lane_;
   uint64_t waited_at_ = 0, evictions_seen_ = 0;
   const kv::Party party_;
+  std::map<uint64_t, int32_t> ready_;  // By age, the slot that has the request's record.
 };
 
 }  // namespace jx::cpu

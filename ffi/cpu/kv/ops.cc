@@ -48,6 +48,8 @@ struct Kernels {
     });
   }
 
+  static bool RunFused(const Context&, const kv::Transfer&, const kv::Move&) { return false; }
+
   static void Break(const Context&, const kv::Entries& entries) { kv::BreakAll<KvBlock>(entries); }
 };
 

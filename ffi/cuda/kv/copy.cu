@@ -1,5 +1,5 @@
 // The kernel that moves KV bytes. It never waits, and its time follows the pieces that are listed.
-#include "cuda/block.cuh"
+#include "cuda/kv/block.cuh"
 #include "cuda/kv/copy.h"
 
 namespace jx::cuda {
@@ -14,19 +14,6 @@ constexpr uint32_t kLongStint = 4;
 // On each SM. Transposing takes more registers.
 template <class Word, class Element>
 constexpr unsigned kResidentBlocks = sizeof(Word) == sizeof(Element) ? 4 : 3;
-
-struct Memory {
-  template <class Word>
-  static JX_DEVICE Word Read(const std::byte* from) {
-    __builtin_assume(__isGlobal(from));
-    return *reinterpret_cast<const Word*>(from);
-  }
-  template <class Word>
-  static JX_DEVICE void Write(std::byte* to, const Word& word) {
-    __builtin_assume(__isGlobal(to));
-    *reinterpret_cast<Word*>(to) = word;
-  }
-};
 
 }  // namespace
 
@@ -50,7 +37,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Word, Element>)
       const uint64_t round = uint64_t(stint) * each + i;
       const auto [piece, index] = steps.Divide(round * Block::kLanes + Block::Lane());
       if (piece >= pieces) break;
-      move.Copy<Word, Element, Memory>(move.Find(move.work->pieces()[piece], index));
+      move.Copy<Word, Element, GlobalMemory>(move.Find(move.work->pieces()[piece], index));
     }
     stint = warps + __shfl_sync(~0u, claim, 0);
   }

@@ -1,36 +1,17 @@
 #include "core/kv/ops.h"
-#include "cuda/block.cuh"
+#include "cuda/kv/block.cuh"
 #include "cuda/kv/copy.h"
+#include "cuda/kv/fused.h"
 
 namespace jx::cuda {
 
-struct KvBlock : Block {
-  template <class T>
-  static JX_DEVICE T& Shared() {
-    __shared__ T object;
-    return object;
-  }
-  static JX_DEVICE int32_t AtomicIncrement(int32_t* counter) { return atomicAdd(counter, 1); }
-  static JX_DEVICE int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
-    return atomicCAS(at, expected, desired);
-  }
-};
-
-static_assert(kv::KvBlockLike<KvBlock>);
-
-namespace {
-
-constexpr unsigned kThreads = 512;
-
-}  // namespace
-
 template <class Phase>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kKvThreads, 1)
     KvCall(const __grid_constant__ kv::Transfer transfer) {
   Phase::template Run<KvBlock>(transfer);
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kKvThreads, 1)
     KvPairPages(const __grid_constant__ kv::Pairing pairing) {
   kv::PairPages<KvBlock>(pairing);
 }
@@ -45,17 +26,18 @@ struct Kernels {
 
   template <class Phase>
   static void Run(const Context& context, const kv::Transfer& transfer) {
-    Launch<KvCall<Phase>>(context, {1, kThreads}, transfer);
+    Launch<KvCall<Phase>>(context, {1, kKvThreads}, transfer);
   }
 
   static void Pair(const Context& context, const kv::Pairing& pairing) {
-    Launch<KvPairPages>(context, {1, kThreads}, pairing);
+    Launch<KvPairPages>(context, {1, kKvThreads}, pairing);
   }
 
   static constexpr auto Copy = LaunchCopy;
+  static constexpr auto RunFused = LaunchFused;
 
   static void Break(const Context& context, const kv::Entries& entries) {
-    Launch<KvBreak>(context, {1, kThreads}, entries);
+    Launch<KvBreak>(context, {1, kKvThreads}, entries);
   }
 };
 

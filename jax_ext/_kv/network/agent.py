@@ -7,26 +7,48 @@ progress thread spins on a core even while nothing moves.
 import base64
 import contextlib
 import importlib
+import os
 import secrets
-from collections.abc import Sequence
-from typing import Any
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_ext._kv.wiring import Buffer
-from jax_ext._runtime import JaxDevice, machine_of, ordinal_of
-from jax_ext._setup.processes import is_local
+from jax_ext._runtime import JaxDevice, Segment, machine_of, ordinal_of
+from jax_ext._setup.processes import Deadline
 
 INSTALL = "pip install --no-deps nixl nixl-cu13"
+POLL_SECONDS = 0.001
 
 _PROGRESS_MICROSECONDS = 100_000  # The longest sleep of NIXL's thread. Traffic wakes it.
-# UCX's variables in the environment overrule these. Its own segments are too small for GPU memory.
-_TUNING = "TCP_TX_SEG_SIZE=4M,TCP_RX_SEG_SIZE=4M"
+# Otherwise UCX takes over SIGHUP, and the signals of a crash, when it is loaded.
+_NO_SIGNALS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": ""}
+_loading = threading.RLock()
+
+
+class Region(NamedTuple):
+    segment: Segment
+    ordinal: int  # Of the device that has the memory, in this process.
+
+
+@contextlib.contextmanager
+def _sparing_signals() -> Iterator[None]:
+    with _loading:
+        added = {name: value for name, value in _NO_SIGNALS.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            yield
+        finally:
+            for name in added:
+                del os.environ[name]
 
 
 def import_nixl() -> Any:
     try:
-        return importlib.import_module("nixl")
+        with _sparing_signals():
+            return importlib.import_module("nixl")
     except ImportError as error:
         raise ImportError(
             f"a KV link to another host needs NIXL ({error}). Install it, without torch, by: "
@@ -35,24 +57,20 @@ def import_nixl() -> Any:
 
 
 class Agent:
-    """Registers a link's buffers, and keeps them alive. One thread makes it and moves slots."""
+    """Registers regions of memory, and keeps them alive. One thread makes it and moves bytes."""
 
-    def __init__(self, buffers: Sequence[Buffer], device: JaxDevice, *, on_loopback: bool) -> None:
+    def __init__(self, regions: Sequence[Region], device: JaxDevice, ucx: dict[str, str]) -> None:
         self._nixl = nixl = import_nixl()
-        self.buffers, self._device = buffers, device
-        self._use_device()
+        self.regions, self._device = regions, device
+        self._use_devices()
         self._kind = nixl.VRAM_SEG if machine_of(device) else nixl.DRAM_SEG
-        self._regions = [
-            (segment.address, segment.nbytes, ordinal_of(owner if is_local(owner) else device))
-            for segment, owner in buffers
-        ]
+        self._own = [(segment.address, segment.nbytes, ordinal) for segment, ordinal in regions]
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _PROGRESS_MICROSECONDS
-        self._agent = nixl.nixlAgent(f"jax_ext-{secrets.token_hex(8)}", config)
-        # Jobs that have met on loopback open no port on another interface.
-        settings = _TUNING + ",NET_DEVICES=lo" * on_loopback
-        self._agent.createBackend("UCX", {"engine_config": settings})
-        self._registered = nixl.nixlRegDList(self._kind, [(*r, "") for r in self._regions])
+        with _sparing_signals():
+            self._agent = nixl.nixlAgent(f"jax_ext-{secrets.token_hex(8)}", config)
+            self._agent.createBackend("UCX", ucx)
+        self._registered = nixl.nixlRegDList(self._kind, [(*each, "") for each in self._own])
         self._agent.registerMem(self._registered)
         self._transfers: set[int] = set()
         self._peer = b""
@@ -60,59 +78,80 @@ class Agent:
     def introduction(self) -> Any:
         """What another agent needs to write here, as JSON."""
         metadata = base64.b64encode(self._agent.getLocalMD()).decode()
-        return {"metadata": metadata, "regions": self._regions}
+        return {"metadata": metadata, "regions": self._own}
 
     def meet(self, introduction: Any) -> None:
         self._peer = self._agent.loadRemoteMD(base64.b64decode(introduction["metadata"]))
-        self._their_regions = introduction["regions"]
+        self._theirs = introduction["regions"]
 
-    def write(self, buffers: range, spans: np.ndarray) -> int:
-        """Starts a transfer from each of these buffers to its twin.
+    def write(self, regions: range, spans: np.ndarray) -> int:
+        """Starts a transfer from each of these regions to the other job's region of that number.
 
         A row of `spans` has an offset here, an offset there, and a length, in bytes.
         """
+        return self._post(self._nixl.NIXL_WRITE, regions, spans)
 
-        def listed(regions: Sequence[Any], offsets: np.ndarray) -> Any:
-            rows = np.empty((len(buffers), len(spans), 3), np.uint64)
-            for own, index in zip(rows, buffers, strict=True):
-                address, _, device = regions[index]
-                own[:, 0], own[:, 1], own[:, 2] = address + offsets, spans[:, 2], device
-            return self._nixl.nixlXferDList(self._kind, rows.reshape(-1, 3))
+    def read(self, regions: range, spans: np.ndarray) -> int:
+        """The same in the other direction."""
+        return self._post(self._nixl.NIXL_READ, regions, spans)
 
-        lists = listed(self._regions, spans[:, 0]), listed(self._their_regions, spans[:, 1])
-        transfer: int = self._agent.createXferReq(self._nixl.NIXL_WRITE, *lists, self._peer)
-        self._transfers.add(transfer)
-        self._agent.postXferReq(transfer)
-        return transfer
-
-    def has_landed(self, transfer: int) -> bool:
-        """Whether all its bytes are in the other job's memory. It raises if the transfer failed."""
+    def has_ended(self, transfer: int) -> bool:
+        """Whether all its bytes have arrived. It raises if the transfer failed."""
         if self._agent.getXferStatus(transfer) != self._nixl.NIXL_SUCCESS:
             return False
         self._transfers.remove(transfer)
         self._agent.releaseXferReq(transfer)
         return True
 
+    def drain(self, deadline: Deadline) -> None:
+        """Waits until each transfer has ended or failed."""
+        for transfer in list(self._transfers):
+            with contextlib.suppress(Exception):  # NIXL's errors have no narrower base.
+                while not self.has_ended(transfer) and not deadline.passed:
+                    time.sleep(POLL_SECONDS)
+
     def close(self) -> None:
-        """After this nothing touches the buffers, even if a transfer was under way.
+        """After this nothing touches the regions, even if a transfer was stuck.
 
         UCX frees pinned memory as it ends, which may wait for every kernel, with the GIL held.
         """
-        self._use_device()
+        self._use_devices()
+        is_stuck = bool(self._transfers)
         while self._transfers:
-            with contextlib.suppress(Exception):  # NIXL's errors have no narrower base.
+            with contextlib.suppress(Exception):
                 self._agent.releaseXferReq(self._transfers.pop())
         if self._peer:
             with contextlib.suppress(Exception):  # NIXL drops a peer that has gone by itself.
                 self._agent.invalidateRemoteMD(self._peer)
-        with contextlib.suppress(Exception):  # The destructor does it too, but keeps the GIL.
-            self._agent.deregisterMem(self._registered)
+        # The destructor deregisters too, but keeps the GIL. It is left to do so after a stuck
+        # transfer, once the connection has been dropped.
+        if not is_stuck:
+            with contextlib.suppress(Exception):
+                self._agent.deregisterMem(self._registered)
         del self._agent
-        self.buffers = ()
+        self.regions = ()
 
-    def _use_device(self) -> None:
+    def _post(self, operation: Any, regions: range, spans: np.ndarray) -> int:
+        def listed(described: Sequence[Any], offsets: np.ndarray) -> Any:
+            rows = np.empty((len(regions), len(spans), 3), np.uint64)
+            for own, index in zip(rows, regions, strict=True):
+                address, _, device = described[index]
+                own[:, 0], own[:, 1], own[:, 2] = address + offsets, spans[:, 2], device
+            return self._nixl.nixlXferDList(self._kind, rows.reshape(-1, 3))
+
+        lists = listed(self._own, spans[:, 0]), listed(self._theirs, spans[:, 1])
+        transfer: int = self._agent.createXferReq(operation, *lists, self._peer)
+        self._transfers.add(transfer)
+        self._agent.postXferReq(transfer)
+        return transfer
+
+    def _use_devices(self) -> None:
+        """UCX needs an active primary context on each GPU whose memory it touches, which with a
+        process for each GPU is not so by itself. This process's own device ends up current."""
         if machine := machine_of(self._device):
-            machine.make_current(ordinal_of(self._device))
+            own = ordinal_of(self._device)
+            for ordinal in *sorted({region.ordinal for region in self.regions} - {own}), own:
+                machine.make_current(ordinal)
 
 
 def spans_of(own: Sequence[int], theirs: Sequence[int], slot_bytes: int) -> np.ndarray:

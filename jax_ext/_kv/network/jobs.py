@@ -1,18 +1,62 @@
 """Links between independent jobs, on one host or two."""
 
-import numbers
 import weakref
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET
 from jax_ext._kv.layout import KVLayout
-from jax_ext._kv.link import KVLink, cannot_share
-from jax_ext._kv.network.agent import import_nixl
-from jax_ext._kv.terms import Terms
+from jax_ext._kv.link import KVLink
+from jax_ext._kv.network.peer import Peer
+from jax_ext._kv.state import LinkState
+from jax_ext._kv.terms import Terms, checked_wait_seconds
 from jax_ext._setup import processes
 from jax_ext._setup.group import checked_timeout, require_outside_trace
-from jax_ext._setup.memory import Unreachable
-from jax_ext._setup.processes import Address, OtherJob, is_local, meet
+from jax_ext._setup.processes import Address, OtherJob, is_local
+
+Rendezvous = Callable[[Any, float, Callable[[], bool]], OtherJob]
+"""Takes this job's offer, the seconds to wait for the other job, and when to give up sooner."""
+
+
+_open_ports: "weakref.WeakValueDictionary[Address, _Port]" = weakref.WeakValueDictionary()
+
+
+class _Port:
+    """An address at which this job listens, until `close` or collection."""
+
+    def __init__(self, address: Address, layout: KVLayout, timeout: float) -> None:
+        self.listener, self.address = processes.listen(address, layout._devices, timeout)
+        self._stop = weakref.finalize(self, self.listener.close if self.listener else bool)
+        self._stop.atexit = False
+        _open_ports[self.address] = self
+
+    def close(self) -> None:
+        if self._stop.alive:
+            _open_ports.pop(self.address, None)
+        self._stop()
+
+
+class _Answering:
+    """A link's `Rendezvous` in the job that listens. If its `KVListener` has closed, a reset
+    listens at the same address until it has a peer."""
+
+    def __init__(self, address: Address, layout: KVLayout, timeout: float) -> None:
+        self._address, self._layout, self._timeout = address, layout, timeout
+        self._own: _Port | None = None
+
+    def __call__(self, offer: Any, wait: float, gives_up: Callable[[], bool]) -> OtherJob:
+        if not (port := _open_ports.get(self._address)):
+            port = self._own = _Port(self._address, self._layout, self._timeout)
+        devices = self._layout._devices
+        other = processes.answer(port.listener, devices, offer, wait, self._timeout, gives_up)
+        if other is None:
+            raise TimeoutError(f"no job connected to {self._address.place!r} within {wait:g} s")
+        return other
+
+    def close(self) -> None:
+        own, self._own = self._own, None
+        if own:
+            own.close()
 
 
 class KVListener:
@@ -26,7 +70,7 @@ class KVListener:
       authkey: with `(host, port)`, secret bytes that a caller must hold too. The pages themselves
         are neither authenticated nor encrypted.
       source, target: this job's layout, as one of the two. The caller brings the other.
-      capacity, mode, host_capacity, timeout: as for `KVLink`, for each link.
+      capacity, mode, host_capacity, timeout, metadata_size: as for `KVLink`, for each link.
 
     Example:
       with jx.KVListener("decode-0", target=decode_layout, capacity=4096) as listener:
@@ -46,21 +90,19 @@ class KVListener:
         mode: Literal["put", "get"] = "put",
         host_capacity: int = 0,
         timeout: float = 300.0,
+        metadata_size: int = 0,
     ) -> None:
         self._side, self._layout = _own_side("KVListener()", source, target)
         own = self._layout._description
-        self._terms = Terms(own, own, capacity, host_capacity, mode, timeout).checked()
-        wanted, self._closed = Address.checked(address, authkey, listens=True), False
-        self._listener, self._address = processes.listen(
-            wanted, self._layout._devices, self._terms.timeout
-        )
-        self._stop = weakref.finalize(self, self._listener.close if self._listener else bool)
-        self._stop.atexit = False
+        terms = Terms(own, own, capacity, host_capacity, mode, timeout, metadata_size)
+        self._terms, self._closed = terms.checked(), False
+        wanted = Address.checked(address, authkey, listens=True)
+        self._port = _Port(wanted, self._layout, self._terms.timeout)
 
     @property
     def address(self) -> str | tuple[str, int]:
         """What to give `connect_kv`, with the port that was picked."""
-        return self._address.place
+        return self._port.address.place
 
     def accept(self, timeout: float | None = None) -> KVLink:
         """The link to the next job that connects. After any error, it can be called again.
@@ -72,20 +114,16 @@ class KVListener:
         require_outside_trace("KVListener.accept()")
         if self._closed:
             raise ValueError("the listener is closed")
-        terms, wait = self._terms, self._terms.timeout if timeout is None else timeout
-        if isinstance(wait, bool) or not isinstance(wait, numbers.Real) or wait != 0:
-            wait = checked_timeout(wait)
-        buffer = terms.capacity, terms.host_capacity, terms.mode
-        offer = _offer(self._side, self._layout) | {"buffer": buffer}
-        other = processes.answer(self._listener, self._layout._devices, offer, wait, terms.timeout)
-        if other is None:
-            raise TimeoutError(f"no job connected to {self.address!r} within {wait:g} s")
-        return _link(self._side, self._layout, other, buffer, terms.timeout, self._address)
+        terms, address = self._terms, self._port.address
+        wait = checked_wait_seconds(timeout, terms.timeout)
+        peer = Peer(self._side, self._layout, terms.buffer, terms.timeout, is_tcp=address.is_tcp)
+        answering = _Answering(address, self._layout, terms.timeout)
+        return _link(peer, answering, wait, answering.close)
 
     def close(self) -> None:
         """Frees the address. The links stay open."""
         self._closed = True
-        self._stop()
+        self._port.close()
 
     def __enter__(self) -> Self:
         return self
@@ -106,7 +144,7 @@ def connect_kv(
     target: KVLayout | None = None,
     timeout: float = 300.0,
 ) -> KVLink:
-    """The link to the job whose `KVListener` is at `address`, which decides capacity and mode.
+    """The link to the job whose `KVListener` is at `address`, which decides the link's options.
 
     Every process with a device in the layout calls it. The jobs may start in either order.
 
@@ -122,11 +160,15 @@ def connect_kv(
     side, layout = _own_side("connect_kv()", source, target)
     timeout = checked_timeout(timeout)
     place = Address.checked(address, authkey, listens=False)
-    other = processes.call(place, layout._devices, _offer(side, layout), timeout)
-    if other is None:
-        where = "" if place.is_tcp else " on this host"
-        raise TimeoutError(f"no job{where} accepted at {address!r} within {timeout:g} s")
-    return _link(side, layout, other, other.offer["buffer"], timeout, place)
+
+    def calling(offer: Any, wait: float, gives_up: Callable[[], bool]) -> OtherJob:
+        other = processes.call(place, layout._devices, offer, wait, timeout, gives_up)
+        if other is None:
+            where = "" if place.is_tcp else " on this host"
+            raise TimeoutError(f"no job{where} accepted at {address!r} within {wait:g} s")
+        return other
+
+    return _link(Peer(side, layout, None, timeout, is_tcp=place.is_tcp), calling, timeout)
 
 
 def _own_side(what: str, source: KVLayout | None, target: KVLayout | None) -> tuple[int, KVLayout]:
@@ -141,53 +183,20 @@ def _own_side(what: str, source: KVLayout | None, target: KVLayout | None) -> tu
     return side, layout
 
 
-def _offer(side: int, layout: KVLayout) -> dict[str, Any]:
-    return {"side": side, "description": layout._description}
-
-
 def _link(
-    side: int, layout: KVLayout, other: OtherJob, buffer: Any, timeout: float, address: Address
+    peer: Peer, rendezvous: Rendezvous, wait: float, stop_listening: Callable[[], object] = bool
 ) -> KVLink:
-    link, team, line = object.__new__(KVLink), other.team, other.line
-    try:
-        with team.all_or_none():
-            terms = _terms(side, layout, other, buffer, timeout)
-        if other.is_near:
-            try:
-                with team.all_or_none():
-                    devices = {side: layout._devices, 1 - side: other.devices}
-                    link._open(terms, {side: layout}, devices, team)
-            except Unreachable as reason:
-                if not address.is_tcp:
-                    raise cannot_share(reason) from None
-                team = meet(layout._devices, timeout, "a link to another host")
-            else:
-                if line:
-                    line.close()
-                return link
-        with team.all_or_none():
-            if terms.host_capacity:
-                raise ValueError(
-                    f"host_capacity is {terms.host_capacity}, but the jobs cannot share memory. "
-                    "Leave it out."
-                )
-            if line:
-                import_nixl()
-            link._open_relayed(terms, side, layout, team, line)
-        return link
-    except BaseException as error:
-        if line:
-            line.close(str(error) or type(error).__name__)
-        raise
+    def rejoin(state: LinkState, wait: float) -> None:
+        try:
+            peer.join(rendezvous(peer.offer(state), wait, lambda: state.is_closed), state)
+        except TimeoutError:
+            state.open_directory()
+            raise
+        stop_listening()
 
-
-def _terms(side: int, layout: KVLayout, other: OtherJob, buffer: Any, timeout: float) -> Terms:
-    if other.offer["side"] == side:
-        raise ValueError(
-            f"both jobs gave their layout as the {SIDE_NAMES[side]}. "
-            f"One must pass {SIDE_NAMES[1 - side]}."
-        )
-    described = {side: layout._description, 1 - side: other.offer["description"]}
-    capacity, host_capacity, mode = buffer
-    terms = Terms(described[SOURCE], described[TARGET], capacity, host_capacity, mode, timeout)
-    return terms.checked()
+    link = object.__new__(KVLink)
+    link._state = state = peer.join(rendezvous(peer.offer(), wait, bool))
+    state.rejoin = rejoin
+    for side in state.sides.values():
+        side.group.members.after_close.append(stop_listening)
+    return link

@@ -13,51 +13,59 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from jax_ext._kv.directory import SIDE_NAMES, SOURCE, Directory, Presence
-from jax_ext._kv.network.agent import Agent
+from jax_ext._kv.directory import SIDE_NAMES, Directory, Presence
+from jax_ext._kv.network.agent import POLL_SECONDS, Agent, Region
+from jax_ext._kv.network.interfaces import interfaces_at
 from jax_ext._kv.terms import Terms
-from jax_ext._kv.wiring import Buffer
-from jax_ext._runtime import HostParty
+from jax_ext._runtime import HostParty, Sharing, native, ordinal_of
 from jax_ext._setup.members import between_waits
 from jax_ext._setup.processes import ChannelClosed, Deadline, Message, TcpChannel
 from jax_ext._spec.errors import CollectiveError
 
 PATIENCE_SECONDS = 1.0
 """How long a caller waits for an answer that it can do without."""
-POLL_SECONDS = 0.001
-PROBE = b"jax_ext is here."
-"""Set-up moves this from the start of each buffer to its twin."""
+TIMED_BYTES = 4 << 20
+"""Set-up times a write of so many bytes between two regions that serve nothing else."""
+
+Key = tuple[int, int]
+"""A request's lane, and its age."""
 
 _IDLE_SECONDS = 0.02
 _MOST_NUMBERS = 2**16  # In one message.
 
 
 class Relay(abc.ABC):
-    """Its methods for messages are named `_on_` and their kind, and run under its lock.
+    """Its methods for messages are named `_on_` and their kind, and run under `lock`.
 
     Attributes:
       failure: why the other side was marked lost, if this marked it.
+      rate: the bytes a second that set-up measured.
+      is_loopback: whether the jobs met on a loopback address.
+      let_go: it is set once NIXL can no longer touch the buffers.
     """
 
     side: int
+    rate: float
+    is_loopback: bool
 
     def __init__(
-        self, terms: Terms, slot_bytes: int, directory: Directory, channel: TcpChannel
+        self,
+        terms: Terms,
+        slot_bytes: int,
+        directory: Directory,
+        channel: TcpChannel,
+        lock: threading.RLock,
     ) -> None:
-        self._terms, self._slot_bytes = terms, slot_bytes
-        self._directory, self._channel = directory, channel
-        sources = directory.sources if self.side == SOURCE else 0
-        self._lanes = [
-            HostParty(segment, directory.board, lane, terms.capacity, sources, terms.timeout)
-            for lane, segment in enumerate(directory.segments)
-        ]
+        self._terms, self._slot_bytes, self._tail = terms, slot_bytes, terms.capacity * slot_bytes
+        self._directory, self._channel, self._lock = directory, channel, lock
+        self._lanes = [HostParty(lane, 1 - self.side) for lane in directory.lanes]
+        self._changes = [0] * terms.lanes
         self.failure: str | None = None
-        self._lock, self._stopping = threading.RLock(), threading.Event()
+        self._stopping, self.let_go = threading.Event(), threading.Event()
         self._numbers: list[int] = []  # That have come ahead of their message.
         self._questions: deque[Callable[[Any], object]] = deque()  # They are answered in order.
-        self._told = 0
 
-    def start(self, buffers: Sequence[Buffer]) -> None:
+    def start(self, buffers: Sequence[Region]) -> None:
         """Returns once a write has crossed to each buffer, or raises in both jobs."""
         started: Future[None] = Future()
         self._thread = threading.Thread(
@@ -66,57 +74,59 @@ class Relay(abc.ABC):
         self._thread.start()
         started.result()
 
-    def forget(self, lane: int, request: int, cancel: bool) -> None:
-        """`release` or `cancel`, in both jobs. A job that is stalled does its part later."""
-        answered, patience = threading.Event(), self._patience()
-        with self._lock:
-            found = self._drop(lane, request, cancel)
-
-            def finish(found_there: bool) -> None:
-                self._forgot(lane, request, cancel and not (found or found_there))
-                answered.set()
-
-            self._ask(finish, "forget", lane, request, cancel and not found)
-        while not (patience.passed or self._stopping.is_set()):
-            if answered.wait(POLL_SECONDS):
-                if not self._is_moving(lane, request):
-                    return
-                self._stopping.wait(POLL_SECONDS)
+    def is_answered(self) -> bool:
+        """Whether the other job answers a question now."""
+        return self._answer_to("sync") is not None
 
     def abort(self) -> None:
         self._stopping.set()
 
-    def close(self) -> None:
-        """After this process's last call.
-
-        The thread ends by itself when every replica has closed, and what can travel has.
-        """
-        if self.side == SOURCE or len(self._lanes) > 1:
-            self._thread.join(self._terms.timeout + PATIENCE_SECONDS)
+    def stop(self, seconds: float = 0) -> None:
+        """Gives the thread so long to end by itself, which it does once its side has closed."""
+        self._thread.join(min(seconds, threading.TIMEOUT_MAX))
         self.abort()
         self._thread.join()
         self._questions.clear()  # They refer to this, and would keep its memory until a collection.
 
-    def _run(self, buffers: Sequence[Buffer], started: Future[None]) -> None:
+    @abc.abstractmethod
+    def forget(self, lane: int, request: int, cancel: bool) -> bool:
+        """`release` or `cancel`, in both jobs. A job that is stalled does its part later."""
+
+    def _run(self, buffers: Sequence[Region], started: Future[None]) -> None:
         error, agent = None, None
         try:
             self._channel.give_up_after(self._terms.timeout)
-            on_loopback = self._channel.is_on_loopback
-            agent = self._agent = Agent(buffers, self._directory.device, on_loopback=on_loopback)
-            self._connect()
+            interfaces = interfaces_at(self._channel.own_host)
+            self._tell(bool(interfaces.rdma))
+            (theirs,) = self._hear()
+            with_rdma, self.is_loopback = theirs and bool(interfaces.rdma), interfaces.is_loopback
+            device = self._directory.device
+            timed = Region(native(device).allocate(TIMED_BYTES, Sharing.NONE), ordinal_of(device))
+            agent = self._agent = Agent([*buffers, timed], device, interfaces.options(with_rdma))
+            del timed
+            self._connect(with_rdma)
+            self._directory.reopen()
             started.set_result(None)
             error = self._serve()
-            self._mark_other(Presence.CLOSED)
+            self._directory.mark_if_here(1 - self.side, Presence.CLOSED)
         except Exception as cause:
             has_left = isinstance(cause, ChannelClosed) and str(cause) == "has closed"
             self.failure = error = _explained(cause)
-            self._mark_other(Presence.CLOSED if has_left else Presence.LOST)
+            presence = Presence.CLOSED if has_left else Presence.LOST
+            self._directory.mark_if_here(1 - self.side, presence)
         self._stopping.set()
+        if agent:
+            agent.drain(self._patience())
         self._channel.close(error)
         if not started.done():
             started.set_exception(CollectiveError(f"could not link the hosts: {error}"))
-        if agent:
-            between_waits(agent.close)
+
+        def let_go() -> None:
+            if agent:
+                agent.close()
+            self.let_go.set()
+
+        between_waits(let_go)
 
     def _serve(self) -> str | None:
         """Until this side ends. Returns what went wrong with it."""
@@ -142,9 +152,11 @@ class Relay(abc.ABC):
         with self._lock:
             getattr(self, f"_on_{kind}")(*arguments)
 
-    def _mark_other(self, presence: Presence) -> None:
-        if self._directory.presence(1 - self.side) == Presence.HERE:
-            self._directory.mark(1 - self.side, presence)
+    def _survey_changes(self) -> None:
+        for lane, party in enumerate(self._lanes):
+            if (changes := party.changes) != self._changes[lane]:
+                self._changes[lane] = changes
+                self._survey(lane)
 
     def _patience(self) -> Deadline:
         return Deadline(min(self._terms.timeout, PATIENCE_SECONDS))
@@ -154,11 +166,12 @@ class Relay(abc.ABC):
 
         The other end gets `numbers`, which may be many, from `_take_numbers`.
         """
+        if not self._is_well():
+            return
         starts = range(0, len(numbers), _MOST_NUMBERS)
         ahead = (("numbers", numbers[at : at + _MOST_NUMBERS]) for at in starts)
         for body in itertools.chain(ahead, [message]):
             self._channel.post(Message(body), self._terms.timeout)
-        self._told += 1
 
     def _hear(self) -> Any:
         """For set-up."""
@@ -178,35 +191,48 @@ class Relay(abc.ABC):
         return numbers
 
     def _ask(self, on_answer: Callable[[Any], object], *message: Any) -> None:
-        self._questions.append(on_answer)
-        self._tell(*message)
+        if self._is_well():
+            self._questions.append(on_answer)
+            self._tell(*message)
+
+    def _answer_to(self, *message: Any) -> bool | None:
+        """For a user's thread. None if the other job is stalled or gone."""
+        answer: Future[bool] = Future()
+        with self._lock:
+            self._ask(answer.set_result, *message)
+        return self._await(answer)
+
+    def _await(self, answer: Future[bool]) -> bool | None:
+        patience = self._patience()
+        while self._is_well() and not patience.passed:
+            with contextlib.suppress(TimeoutError):
+                return answer.result(_IDLE_SECONDS)
+        return answer.result() if answer.done() else None
 
     def _on_answer(self, answer: Any) -> None:
         self._questions.popleft()(answer)
 
+    def _on_sync(self) -> None:
+        """The answer follows all of this job's news."""
+        for lane in range(len(self._lanes)):
+            self._survey(lane)
+        self._tell("answer", True)
+
     @abc.abstractmethod
-    def _connect(self) -> None:
-        """Introduces the agents, and proves that a write crosses."""
+    def _connect(self, with_rdma: bool) -> None:
+        """Introduces the agents, tests the path, and makes the two directories agree."""
 
     @abc.abstractmethod
     def _advance(self) -> bool:
         """Acts on what has changed in this job. True if that may soon happen again."""
 
     @abc.abstractmethod
-    def _drop(self, lane: int, request: int, cancel: bool) -> bool:
-        """True if this job had the request."""
+    def _survey(self, lane: int) -> None:
+        """Tells the other job what has changed in a lane's directory."""
 
     @abc.abstractmethod
-    def _forgot(self, lane: int, request: int, is_yet_to_come: bool) -> None:
-        """The other job has done its part of `forget`."""
-
-    def _is_moving(self, lane: int, request: int) -> bool:
-        """Whether NIXL still keeps its id from being sent again."""
-        return False
-
     def _finish(self) -> None:
         """This side has closed."""
-        return
 
 
 def _explained(cause: Exception) -> str:

@@ -8,19 +8,19 @@
 """
 
 import contextlib
+import json
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax_ext._runtime import JaxDevice, platform_of
+from jax_ext._runtime import BUILD, JaxDevice, platform_of
 from jax_ext._setup.processes.address import Address
 from jax_ext._setup.processes.meeting import meet
-from jax_ext._setup.processes.message import ChannelClosed, Deadline, Message
+from jax_ext._setup.processes.message import MAX_BYTES, ChannelClosed, Deadline, Message
 from jax_ext._setup.processes.sockets import Listener, SocketChannel, dial
 from jax_ext._setup.processes.tcp import TcpChannel, TcpListener
 from jax_ext._setup.processes.team import (
-    VERSION,
     ForeignDevice,
     Process,
     ProcessTeam,
@@ -31,6 +31,7 @@ from jax_ext._spec.errors import CollectiveError
 
 _REDIAL_SECONDS = 0.02
 _REPLY_SECONDS = 1.0
+_ENVELOPE_BYTES = 64  # What a message adds to its body.
 
 Swap = Callable[[dict[str, Any]], tuple[SocketChannel, dict[str, Any]] | None]
 """Gives an introduction and gets one, or None if nobody came."""
@@ -68,25 +69,29 @@ def answer(
     offer: Any,
     wait: float,
     timeout: float,
+    gives_up: Callable[[], bool],
 ) -> OtherJob | None:
     """The next job to call within `wait` seconds. Each tells the other its `offer`, as JSON."""
 
     def swap(introduction: dict[str, Any]) -> tuple[SocketChannel, dict[str, Any]] | None:
         assert listener
         deadline = Deadline(wait)
-        with contextlib.suppress(TimeoutError):
-            while True:
-                channel, theirs = listener.accept(deadline)
-                # The reply weeds out a caller that gave up, or was stopped, while it stood in the
-                # queue. One that was only slow gets no confirmation, and dials again.
-                with contextlib.suppress(ChannelClosed, TimeoutError):
-                    if isinstance(theirs, dict) and "version" in theirs:
-                        channel.send(Message(introduction), patience := Deadline(_REPLY_SECONDS))
-                        channel.receive(patience)
-                        channel.send(Message(None), Deadline(timeout))
-                        return channel, theirs
-                channel.close()
-        return None
+        while True:
+            try:
+                channel, theirs = listener.accept(Deadline(min(deadline.remaining, _REPLY_SECONDS)))
+            except TimeoutError:
+                if deadline.passed or gives_up():
+                    return None
+                continue
+            # The reply weeds out a caller that gave up, or was stopped, while it stood in the
+            # queue. One that was only slow gets no confirmation, and dials again.
+            with contextlib.suppress(ChannelClosed, TimeoutError):
+                if isinstance(theirs, dict) and "version" in theirs:
+                    channel.send(Message(introduction), patience := Deadline(_REPLY_SECONDS))
+                    channel.receive(patience)
+                    channel.send(Message(None), Deadline(timeout))
+                    return channel, theirs
+            channel.close()
 
     name = secrets.token_hex(16)
     with contextlib.closing(Listener(name)) as own:
@@ -94,25 +99,40 @@ def answer(
 
 
 def call(
-    address: Address, devices: Sequence[JaxDevice], offer: Any, timeout: float
+    address: Address,
+    devices: Sequence[JaxDevice],
+    offer: Any,
+    wait: float,
+    timeout: float,
+    gives_up: Callable[[], bool],
 ) -> OtherJob | None:
-    """The job that listens at `address`, if it answers in time. It may start after this one."""
+    """The job that listens at `address`, if it answers within `wait` seconds. It may start after
+    this one. With a `wait` of 0, it has to be listening already."""
 
     def swap(introduction: dict[str, Any]) -> tuple[SocketChannel, dict[str, Any]] | None:
-        deadline = Deadline(timeout)
-        while not deadline.passed:
+        deadline = Deadline(wait or _REPLY_SECONDS)
+        while not (deadline.passed or gives_up()):
             if channel := address.dial(introduction, deadline):
                 with contextlib.suppress(ChannelClosed, TimeoutError):
-                    theirs = channel.receive(deadline).body
+                    theirs = _await_reply(channel, deadline, gives_up)
                     channel.send(Message(None), deadline)
-                    if theirs["version"] == VERSION:
+                    if theirs["version"] == BUILD:
                         channel.receive(Deadline(timeout))
                     return channel, theirs
                 channel.close()
+            if not wait:
+                break
             time.sleep(_REDIAL_SECONDS)
         return None
 
-    return _join(devices, offer, swap, timeout, timeout, None)
+    return _join(devices, offer, swap, wait, timeout, None)
+
+
+def _await_reply(channel: SocketChannel, deadline: Deadline, gives_up: Callable[[], bool]) -> Any:
+    while not (deadline.passed or gives_up()):
+        with contextlib.suppress(TimeoutError):
+            return channel.receive(Deadline(min(deadline.remaining, _REPLY_SECONDS))).body
+    raise TimeoutError
 
 
 def _join(
@@ -130,22 +150,26 @@ def _join(
         team.agree(**{"the layout and terms": offer})
         listeners = team.gather(listener and listener.name)
         ours = {
-            "version": VERSION,
+            "version": BUILD,
             "platform": platform_of(devices[0]),
             "devices": [(device.process_index, str(device)) for device in devices],
             "listeners": [(process.number, name) for process, name in listeners.items()],
             "offer": offer,
         }
+        if (nbytes := len(json.dumps(ours))) > MAX_BYTES - _ENVELOPE_BYTES:
+            ours = {"version": BUILD, "platform": ours["platform"], "too_large": nbytes}
         channel, theirs = (team.me == first and swap(ours)) or (None, None)
         line = channel if isinstance(channel, TcpChannel) else None
         with contextlib.ExitStack() as stack:
             if channel:
                 stack.push(lambda kind, error, trace: channel.close(str(error) if line else None))
-            theirs = team.gather(theirs, wait + timeout)[first]
+            theirs = team.gather(theirs, wait + timeout + _REPLY_SECONDS)[first]
             if theirs is None:
+                _require_small(ours)
                 team.close()
                 return None
             _require_alike(ours, theirs)
+            _require_small(ours, theirs)
             others = [ForeignDevice(*device) for device in theirs["devices"]]
             names = dict(theirs["listeners"])
             is_near, near = _try_host(line, team, others, names) if line else (True, channel)
@@ -174,10 +198,20 @@ def _try_host(
 
 
 def _require_alike(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
-    for key, what in ("version", "the protocol version of jax_ext"), ("platform", "the platform"):
+    for key, what in ("version", "the build of jax_ext"), ("platform", "the platform"):
         if ours[key] != theirs[key]:
             raise CollectiveError(
                 f"the jobs disagree on {what}: this one has {ours[key]}, the other {theirs[key]}"
+            )
+
+
+def _require_small(*introductions: dict[str, Any]) -> None:
+    """A job whose layout is past the limit still meets the other, so that both are told."""
+    for whose, introduction in zip(("this", "the other"), introductions, strict=False):
+        if nbytes := introduction.get("too_large"):
+            raise ValueError(
+                f"the layout of {whose} job takes {nbytes} bytes to describe, and the limit is "
+                f"{MAX_BYTES}. Stack its leaves, or make a link for each group of them."
             )
 
 

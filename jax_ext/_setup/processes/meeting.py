@@ -11,11 +11,11 @@ import hashlib
 import secrets
 from collections.abc import Iterable
 
-from jax_ext._runtime import JaxDevice
+from jax_ext._runtime import BUILD, JaxDevice
 from jax_ext._setup.processes import store
 from jax_ext._setup.processes.message import Channel, Deadline, encode
 from jax_ext._setup.processes.sockets import Listener, dial
-from jax_ext._setup.processes.team import VERSION, Process, ProcessTeam, is_local, late, process_of
+from jax_ext._setup.processes.team import Process, ProcessTeam, is_local, late, process_of
 
 
 def meet(devices: Iterable[JaxDevice], timeout: float, purpose: str) -> ProcessTeam:
@@ -27,7 +27,7 @@ def meet(devices: Iterable[JaxDevice], timeout: float, purpose: str) -> ProcessT
         return ProcessTeam(me, {}, timeout)
     team = ProcessTeam(me, _connect(me, processes, timeout), timeout)
     with team.all_or_none():
-        team.agree(**{"the protocol version of jax_ext": VERSION, "what to make": purpose})
+        team.agree(**{"the build of jax_ext": BUILD, "what to make": purpose})
     return team
 
 

@@ -16,6 +16,19 @@ class Descriptor:
     def __init__(self, number: int) -> None:
         self.number = number
         self.close = weakref.finalize(self, os.close, number)
+        _descriptors.add(self)
+
+
+_descriptors: weakref.WeakSet[Descriptor] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """A forked child's copy of a descriptor would keep its parent's memory allocated."""
+    for descriptor in list(_descriptors):
+        descriptor.close()
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 class Message(NamedTuple):

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import queue
+import select
 import socket
 import struct
 import threading
@@ -62,6 +63,7 @@ class SocketChannel:
         self._socket.settimeout(None)
         self._inbox: queue.SimpleQueue[Message | str] = queue.SimpleQueue()
         self._closing = threading.Event()
+        self._last_word: Future[bool] = Future()  # Whether it was a goodbye.
         self._died: Future[None] = Future()
         self._reader = threading.Thread(target=self._read_all, name="jax_ext peer", daemon=True)
         self._reader.start()
@@ -88,6 +90,20 @@ class SocketChannel:
                 callback()
 
         self._died.add_done_callback(notify)
+
+    def has_died(self) -> bool:
+        """Whether the other end has gone without a goodbye, even a moment ago."""
+        if not self._last_word.done():
+            poll = select.poll()
+            poll.register(self._socket, select.POLLRDHUP)
+            if not poll.poll(0):
+                return False
+        return not self._last_word.result()
+
+    def await_end(self, deadline: Deadline) -> bool:
+        """Until the other end has gone, and `on_death` has called back. False at the deadline."""
+        self._reader.join(deadline.remaining)
+        return not self._reader.is_alive()
 
     def close(self, error: str | None = None) -> None:
         if self._closing.is_set():
@@ -118,8 +134,10 @@ class SocketChannel:
                 self._inbox.put(self._read())
         except ChannelClosed as goodbye:
             self._inbox.put(str(goodbye))
+            self._last_word.set_result(True)
         except (EOFError, OSError, ValueError) as error:
             self._inbox.put(f"is unusable: {error}" if isinstance(error, ValueError) else "died")
+            self._last_word.set_result(False)
             self._died.set_result(None)
 
     def _read(self) -> Message:

@@ -10,7 +10,6 @@ encrypted or signed.
 
 import contextlib
 import hmac
-import ipaddress
 import queue
 import secrets
 import socket
@@ -27,13 +26,14 @@ _BANNER = b"jax_ext link\r\n"
 _BYTES = 32  # Of a challenge, and of a proof.
 _PROBE_SECONDS, _LEAST_SILENCE_SECONDS = 2, 10  # A few lost packets must not end a link.
 _FLUSH_SECONDS = 1.0
+_QUEUE_SECONDS = 0.1
 _MOST_UNPROVED = 64  # Callers at once. One more takes the place of the oldest.
 
 
 class TcpChannel(SocketChannel):
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.is_on_loopback = ipaddress.ip_address(connection.getsockname()[0]).is_loopback
+        self.own_host: str = connection.getsockname()[0]
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._writer: threading.Thread | None = None
         super().__init__(connection)
@@ -89,24 +89,29 @@ class TcpListener:
     """Each caller is tested on a thread of its own, so that none can hold up another."""
 
     def __init__(self, address: TcpAddress, key: bytes) -> None:
-        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        self._socket = own(socket.create_server(address, family=family))
+        found = socket.getaddrinfo(
+            address[0] or "0.0.0.0", address[1], type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        # A name with both kinds of address means its IPv4 one, which more callers can reach.
+        family, *_, place = min(found, key=lambda each: each[0] != socket.AF_INET)
+        self._socket = own(socket.create_server(place, family=family))
         self.port: int = self._socket.getsockname()[1]
-        self._key, self._closed, self._lock = key, threading.Event(), threading.Lock()
+        self._key, self._closed, self._lock = key, threading.Event(), threading.Condition()
         self._unproved: dict[socket.socket, None] = {}  # Oldest first.
-        self._proved: queue.SimpleQueue[tuple[TcpChannel, Any] | None] = queue.SimpleQueue()
+        self._proved: dict[TcpChannel, Any] = {}  # Likewise, with their greetings.
         threading.Thread(target=self._serve, name="jax_ext listener", daemon=True).start()
 
     def accept(self, deadline: Deadline) -> tuple[SocketChannel, Any]:
         """The next caller that has the key, and its greeting."""
-        try:
-            caller = self._proved.get(timeout=deadline.remaining)
-        except queue.Empty:
-            raise TimeoutError from None
-        if caller is None:
-            self._proved.put(None)
-            raise ValueError("the listener is closed")
-        return caller
+        with self._lock:
+            if not self._lock.wait_for(
+                lambda: self._proved or self._closed.is_set(), deadline.remaining
+            ):
+                raise TimeoutError
+            if self._closed.is_set():
+                raise ValueError("the listener is closed")
+            channel = next(iter(self._proved))
+            return channel, self._proved.pop(channel)
 
     def close(self) -> None:
         with self._lock:
@@ -114,10 +119,11 @@ class TcpListener:
             for connection in self._socket, *self._unproved:
                 _hang_up(connection)
         self._socket.close()
-        with contextlib.suppress(queue.Empty):
-            while caller := self._proved.get_nowait():
-                caller[0].close()
-        self._proved.put(None)
+        with self._lock:
+            waiting, self._proved = self._proved, {}
+            self._lock.notify_all()
+        for channel in waiting:
+            channel.close()
 
     def _serve(self) -> None:
         while not self._closed.is_set():
@@ -144,12 +150,26 @@ class TcpListener:
         if not has_key:
             return connection.close()
         channel = TcpChannel(connection)
-        with contextlib.suppress(ChannelClosed, TimeoutError):
+        try:
             greeting = channel.receive(deadline).body
-            with self._lock:
-                if not self._closed.is_set():
-                    return self._proved.put((channel, greeting))
-        return channel.close()
+        except (ChannelClosed, TimeoutError):
+            return channel.close()
+        return self._queue(channel, greeting)
+
+    def _queue(self, channel: TcpChannel, greeting: Any) -> None:
+        """Keeps a caller until it is accepted, and closes its channel if it gives up first."""
+        channel.give_up_after(GREETING_SECONDS)
+        with self._lock:
+            self._proved[channel] = greeting
+            self._lock.notify_all()
+        while channel in self._proved and not self._closed.is_set():
+            if channel.await_end(Deadline(_QUEUE_SECONDS)):
+                break
+        with self._lock:
+            if channel not in self._proved:
+                return
+            del self._proved[channel]
+        channel.close()
 
 
 def dial_tcp(

@@ -12,10 +12,6 @@ from jax_ext._setup.processes.message import Channel, ChannelClosed, Deadline, M
 from jax_ext._setup.processes.sockets import SocketChannel
 from jax_ext._spec.errors import CollectiveError
 
-VERSION = 3
-"""Of all that passes between processes: these messages, memory layouts and kernel protocols.
-Raise it whenever one of them changes."""
-
 # A process that exits right after its last call has done its part. Its peers get this long to
 # finish theirs.
 _GRACE_SECONDS = 0.5
@@ -106,6 +102,23 @@ class ProcessTeam:
             if isinstance(channel, SocketChannel):
                 delay = min(_GRACE_SECONDS, self.timeout / 2)
                 channel.on_death(functools.partial(callback, process), delay)
+
+    def has_lost_other_job(self) -> bool:
+        """Whether one of its processes has died. `on_death` may not have called back yet."""
+        return any(channel.has_died() for channel in self._to_other_job().values())
+
+    def await_other_job_to_leave(self, deadline: Deadline) -> Process | None:
+        """Returns one of its processes that has neither closed nor died by the deadline."""
+        return next((p for p, c in self._to_other_job().items() if not c.await_end(deadline)), None)
+
+    def replace_with(self, other: "ProcessTeam") -> None:
+        """Closes this team's channels, and takes over the other's."""
+        self.close()
+        self._channels, other._channels = other._channels, {}
+
+    def _to_other_job(self) -> dict[Process, SocketChannel]:
+        channels = self._channels.items()
+        return {p: c for p, c in channels if p.foreign and isinstance(c, SocketChannel)}
 
     def close(self, error: str | None = None) -> None:
         """Waits for nobody. No callback runs after it."""

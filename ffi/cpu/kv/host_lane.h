@@ -1,0 +1,42 @@
+// What a host does with a lane in any kind of link: it lists the arrivals, and repairs the
+// directory after a failure. The memory may be a device's.
+#pragma once
+
+#include "core/device.h"
+#include "core/kv/lock.h"
+
+namespace jx::cpu {
+
+// A copy of the complete records of a table of arrivals, oldest first.
+struct Records {
+  std::vector<uint64_t> ages;
+  std::vector<int32_t> slots;
+  std::vector<int32_t> words;  // A row of `kv::Arrivals::fields()` for each.
+};
+
+struct HostLane {
+  Device& device;
+  std::shared_ptr<Segment> directory, board;
+  int32_t lane;
+  std::array<int32_t, 2> capacity;
+  int32_t metadata_size;
+  int32_t sources;  // The parties to the lock on the source's side.
+  double timeout;
+
+  kv::Directory View() const;
+
+  // It takes no lock, and waits for no kernel if the board is in host memory.
+  Records Pending() const;
+
+  // Rebuilds the directory, whose last holder may have died in the middle of a change. It keeps
+  // nothing but the requests that are whole, and those only with `keeps`. No source may be in a
+  // call. With `target_is_live` the target may be, and its receives are left alone.
+  void Repair(bool keeps, bool target_is_live) const;
+
+ private:
+  void Copy(const Segment& segment, void* to, const void* from, size_t nbytes) const;
+  void TakeLock(bool target_is_live) const;
+  void SetFlag(int party, uint32_t value) const;
+};
+
+}  // namespace jx::cpu

@@ -1,0 +1,190 @@
+// What Python shares with the KV kernels, and a host's access to a link's memory.
+#include <ifaddrs.h>
+#include <netdb.h>
+
+#include <algorithm>
+#include <atomic>
+#include <system_error>
+
+#include "core/kv/arguments.h"
+#include "core/kv/move.h"
+#include "core/kv/plan.h"
+#include "cpu/kv/host_party.h"
+#include "python/bindings.h"
+
+namespace jx {
+namespace {
+
+using namespace nb::literals;
+
+struct Kv {};
+
+void BindBoard(nb::module_& m, nb::class_<Kv>& c) {
+  using kv::Board, kv::Counts, kv::Presence;
+  nb::enum_<Presence>(m, "Presence")
+      .value("HERE", kv::kHere)
+      .value("CLOSED", kv::kClosed)
+      .value("LOST", kv::kLost);
+
+  nb::class_<Counts>(m, "Counts")
+      .def_ro("requests", &Counts::requests)
+      .def_prop_ro("device_pages", [](Counts& counts) { return counts.used[kv::kDevice]; })
+      .def_prop_ro("host_pages", [](Counts& counts) { return counts.used[kv::kHost]; })
+      .def_ro("pages_sent", &Counts::pages_sent)
+      .def_ro("parts_received", &Counts::parts_received)
+      .def_ro("overflows", &Counts::overflows)
+      .def_ro("evictions", &Counts::evictions)
+      .def_ro("refusals", &Counts::refusals);
+
+  c.def_static("board_bytes", kv::Arrivals::OffsetOf);
+  auto mark = [](Device& device, Segment& board, int side, Presence presence) {
+    Write(device, board, Board::OffsetOfPresence(side), &presence, sizeof presence);
+  };
+  auto presence = [](Device& device, Segment& board, int side) {
+    Presence presence;
+    Read(device, board, Board::OffsetOfPresence(side), &presence, sizeof presence);
+    return presence;
+  };
+  auto counts = [](Device& device, Segment& board, size_t replicas) {
+    std::vector<Counts> lanes(replicas);
+    Read(device, board, offsetof(Board, counts), lanes.data(), replicas * sizeof(Counts));
+    return lanes;
+  };
+  // How many of the side's replicas have finished. Of two callers at once, one counts the other.
+  auto finish = [](Device& device, Segment& board, int side, int replica) {
+    uint8_t finished[kv::kMaxReplicas] = {1};
+    const size_t offset = offsetof(Board, finished) + side * sizeof finished;
+    Write(device, board, offset + replica, finished, 1);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    Read(device, board, offset, finished, sizeof finished);
+    return std::ranges::count(finished, 1);
+  };
+  auto reopen = [](Device& device, Segment& board) {
+    const std::byte zeros[sizeof Board::finished]{};
+    Write(device, board, offsetof(Board, finished), zeros, sizeof Board::finished);
+    Write(device, board, offsetof(Board, presence), zeros, sizeof Board::presence);
+  };
+  // For a board in host memory. Each counts by source replica.
+  using RoundTrips = std::array<uint32_t, kv::kMaxReplicas>;
+  auto round_trips_wanted = [](Segment& segment) {
+    Board& board = *reinterpret_cast<Board*>(segment.address());
+    RoundTrips asked;
+    for (size_t i = 0; i < asked.size(); i++)
+      asked[i] = std::atomic_ref(board.round_trips_asked[i]);
+    return std::ranges::equal(asked, board.round_trips_made) ? std::nullopt : std::optional(asked);
+  };
+  auto end_round_trips = [](Segment& segment, const RoundTrips& asked) {
+    Board& board = *reinterpret_cast<Board*>(segment.address());
+    for (size_t i = 0; i < asked.size(); i++) std::atomic_ref(board.round_trips_made[i]) = asked[i];
+  };
+  c.def_static("round_trips_wanted", round_trips_wanted);
+  c.def_static("end_round_trips", end_round_trips);
+  c.def_static("reopen", reopen, Unlocked());
+  c.def_static("finish", finish, Unlocked());
+  c.def_static("mark", mark, Unlocked());
+  c.def_static("presence", presence, Unlocked());
+  c.def_static("counts", counts, Unlocked());
+}
+
+void BindHostParty(nb::module_& m) {
+  using cpu::HostLane, cpu::HostParty;
+  using Shared = std::shared_ptr<Segment>;
+  auto pending = [](const HostLane& lane) {
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (!lane.board->on_host()) unlocked.emplace();
+    const std::vector<int32_t> words = lane.Pending().words;
+    unlocked.reset();
+    return nb::bytearray(words.data(), words.size() * sizeof(int32_t));
+  };
+  nb::class_<HostLane>(m, "HostLane")
+      .def(nb::init<Device&, Shared, Shared, int, std::array<int32_t, 2>, int, int, double>(),
+           "device"_a, "directory"_a, "board"_a, "lane"_a, "capacity"_a, "metadata_size"_a,
+           "sources"_a, "timeout"_a)
+      .def_ro("directory", &HostLane::directory)
+      .def_ro("metadata_size", &HostLane::metadata_size)
+      .def("pending", pending)
+      .def("repair", &HostLane::Repair, "keeps"_a, "target_is_live"_a, Unlocked());
+
+  nb::class_<HostParty>(m, "HostParty")
+      .def(nb::init<HostLane, int>())
+      .def_prop_ro("changes", &HostParty::changes)
+      .def("survey", &HostParty::Survey, Unlocked())
+      .def("is_ready", &HostParty::IsReady, Unlocked())
+      .def("reserve", &HostParty::Reserve, Unlocked())
+      .def("publish", &HostParty::Publish, Unlocked())
+      .def("unlist", &HostParty::Unlist, Unlocked())
+      .def("free", &HostParty::Free, Unlocked())
+      .def("set_evicted", &HostParty::SetEvicted, Unlocked())
+      .def("forget", &HostParty::Forget, Unlocked());
+}
+
+// The name and the numeric address of every address of this host, which Python cannot list.
+std::vector<std::tuple<std::string, std::string>> InterfaceAddresses() {
+  ifaddrs* list;
+  if (getifaddrs(&list)) throw std::system_error(errno, std::generic_category(), "getifaddrs");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  std::vector<std::tuple<std::string, std::string>> found;
+  for (const ifaddrs* each = list; each; each = each->ifa_next) {
+    const int family = each->ifa_addr ? each->ifa_addr->sa_family : AF_UNSPEC;
+    if (family != AF_INET && family != AF_INET6) continue;
+    const socklen_t length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    char host[NI_MAXHOST];
+    if (getnameinfo(each->ifa_addr, length, host, sizeof host, nullptr, 0, NI_NUMERICHOST))
+      continue;
+    found.emplace_back(each->ifa_name, host);
+  }
+  return found;
+}
+
+void BindMoves(nb::class_<Kv>& c) {
+  using kv::Pair;
+  using Axis = std::tuple<int64_t, Pair>;
+  using Route = std::tuple<int64_t, int64_t, Pair>;
+  c.attr("MAX_LOOPS") = kv::kMaxLoops;
+  c.attr("MAX_WIDTH") = sizeof(Vector);
+  c.attr("MAX_BATCH") = kv::kBatch;
+  auto encode = [](int64_t width, int64_t offset, Pair bundle, Pair leaf, Pair page, Pair part,
+                   Pair start, std::vector<Axis> loops, Axis tile, std::vector<int64_t> leaves,
+                   std::vector<Route> routes) {
+    kv::PlannedMove move{width, offset, bundle, leaf, page, part, start};
+    for (const auto& [length, stride] : loops) move.axes.push_back({length, stride});
+    move.tile = {std::get<0>(tile), std::get<1>(tile)};
+    move.leaves = leaves;
+    for (const auto& [rank, holder, bundles] : routes)
+      move.routes.push_back({rank, holder, bundles});
+    return kv::Encode(move);
+  };
+  c.def_static("encode_move", encode, nb::kw_only(), "width"_a, "offset"_a, "bundle"_a, "leaf"_a,
+               "page"_a, "part"_a, "start"_a, "loops"_a, "tile"_a, "leaves"_a, "routes"_a);
+}
+
+}  // namespace
+
+void BindKv(nb::module_& m) {
+  nb::class_<Kv> c(m, "Kv");
+  c.attr("SOURCE") = int(kv::kSource);
+  c.attr("TARGET") = int(kv::kTarget);
+  c.def_static("directory_bytes", kv::Directory::Bytes);
+  c.attr("MAX_CAPACITY") = 1 << kv::kSlotBits;
+  c.attr("MAX_REPLICAS") = kv::kMaxReplicas;
+  c.attr("MAX_HOLDERS") = kv::kMaxHolders;
+  c.attr("MAX_ENTRIES") = kv::kMaxEntries;
+  c.attr("MAX_METADATA") = kv::kMaxMetadata;
+  c.def_static("set_gates", [](int64_t link, const std::vector<int64_t>& workspaces) {
+    kv::Gates::Set(link, workspaces.data(), workspaces.size());
+  });
+  c.attr("WINDOW") = kv::kWindow;
+  c.attr("NOTE_WORDS") = sizeof(kv::Note) / sizeof(int32_t);
+  c.def_static("inbox_bytes", kv::Inbox::Bytes);
+  c.def_static("work_shape", [](size_t pieces) {
+    return nb::make_tuple(kv::Work::Bytes(pieces) / sizeof(kv::Piece),
+                          sizeof(kv::Piece) / sizeof(int32_t));
+  });
+  c.def_static("set_size", kv::PageSet::SizeFor);
+  c.def_static("interface_addresses", InterfaceAddresses);
+  BindBoard(m, c);
+  BindHostParty(m);
+  BindMoves(c);
+}
+
+}  // namespace jx

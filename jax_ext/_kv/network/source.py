@@ -1,0 +1,174 @@
+"""The source's end of a link between hosts.
+
+The source's directory decides every send's status, as the one directory of a link on one host does.
+It keeps a request until the target has *taken* it, so the target always has room. The source
+*offers* each request that is ready, and the target *grants* it slots. NIXL writes it there, and the
+source says that it has *landed*. Only then does the target publish it, and answer that it is
+*whole*. A request that leaves the source's directory in another way is *gone*.
+
+A request is not locked while NIXL reads it. If it is still ready afterwards, no send has
+overwritten it.
+"""
+
+import functools
+import secrets
+import time
+from collections import Counter
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_ext._kv.directory import SOURCE
+from jax_ext._kv.network.agent import POLL_SECONDS, spans_of
+from jax_ext._kv.network.relay import TIMED_BYTES, Key, Relay
+from jax_ext._kv.wiring import TAIL_BYTES
+from jax_ext._runtime import Kv, native
+from jax_ext._setup.processes import Deadline
+
+_TIMINGS = 3
+_SPIN_SECONDS = 0.02  # A sleep would be longer than a timed write on a fast network.
+
+
+class _Write(NamedTuple):
+    request: int
+    transfer: int | None  # NIXL's, until it has ended.
+    read_back: np.ndarray | None  # The span that is still to be read back.
+
+
+class SourceRelay(Relay):
+    side = SOURCE
+
+    def forget(self, lane: int, request: int, cancel: bool) -> bool:
+        """The target drops its copy first, since it may be receiving the request."""
+        outcome: Future[bool] = Future()
+
+        def finish(dropped_there: bool) -> None:
+            if not outcome.done():
+                self._recalled -= Counter([(lane, request)])
+                dropped = self._forget(lane, request, cancel and not dropped_there)
+                outcome.set_result(dropped or dropped_there)
+
+        with self._lock:
+            self._survey(lane)
+            self._recalled[lane, request] += 1
+            self._ask(finish, "recall", lane, request)
+        try:
+            self._await(outcome)
+        finally:
+            with self._lock:
+                finish(False)
+        return outcome.result()
+
+    def _connect(self, with_rdma: bool) -> None:
+        self._offered: dict[Key, tuple[int, list[int]]] = {}  # The id, and the slots.
+        self._writes: dict[Key, _Write] = {}
+        self._recalled: Counter[tuple[int, int]] = Counter()  # Lanes and ids that must not land.
+        self._is_on_round_trip = False
+        introduction, self._reads_back = self._hear()
+        self._agent.meet(introduction)
+        buffers, probe = self._agent.regions[:-1], secrets.token_bytes(TAIL_BYTES)
+        for buffer in buffers:
+            native(self._directory.device).write(buffer.segment, self._tail, probe)
+        self._timed_write(range(len(buffers)), self._tail, TAIL_BYTES)
+        timed = range(len(buffers), len(buffers) + 1)
+        seconds = min(self._timed_write(timed, 0, TIMED_BYTES) for _ in range(_TIMINGS))
+        self.rate = TIMED_BYTES / seconds
+        self._tell(probe.hex(), self.rate)
+        with self._lock:
+            self._directory.repair(keeps=False)
+        while kept := self._hear():  # By a target that has outlived another source.
+            lane, age, request, size = kept
+            with self._lock:
+                self._lanes[lane].reserve(age, request, [0] * size)
+                self._lanes[lane].publish(age, [])
+
+    def _timed_write(self, regions: range, offset: int, nbytes: int) -> float:
+        start, deadline = time.perf_counter(), Deadline(self._terms.timeout)
+        transfer = self._agent.write(regions, np.array([[offset, offset, nbytes]]))
+        while not self._agent.has_ended(transfer):
+            if deadline.passed or not self._is_well():
+                raise RuntimeError("NIXL did not reach the other job. Check UCX_NET_DEVICES.")
+            time.sleep(POLL_SECONDS * (time.perf_counter() > start + _SPIN_SECONDS))
+        return time.perf_counter() - start
+
+    def _advance(self) -> bool:
+        board = self._directory.board
+        asked = None if self._is_on_round_trip else Kv.round_trips_wanted(board)
+        self._survey_changes()
+        if asked:
+            self._is_on_round_trip = True
+            self._ask(functools.partial(self._end_round_trip, asked), "sync")
+        # Writes end in about their order, so the first that goes on ends the search.
+        ended = []
+        for key in self._writes:
+            if not self._has_ended(key):
+                break
+            if (key[0], self._writes[key].request) not in self._recalled:
+                ended.append(key)
+        for lane, age in ended:
+            del self._writes[lane, age]
+            self._tell("landed" if self._lanes[lane].is_ready(age) else "gone", lane, age)
+        return True  # Nothing tells the host of a send.
+
+    def _has_ended(self, key: Key) -> bool:
+        request, transfer, read_back = self._writes[key]
+        if transfer is not None and self._agent.has_ended(transfer):
+            regions = self._regions_of(key[0])
+            transfer = None if read_back is None else self._agent.read(regions, read_back)
+            self._writes[key] = _Write(request, transfer, None)
+        return transfer is None
+
+    def _end_round_trip(self, asked: list[int], _: bool) -> None:
+        Kv.end_round_trips(self._directory.board, asked)
+        self._is_on_round_trip = False
+
+    def _survey(self, lane: int) -> None:
+        arrived, gone, evicted = self._lanes[lane].survey()
+        for age in gone:
+            self._offered.pop((lane, age), None)
+            if (lane, age) not in self._writes:  # The target keeps its slots while NIXL writes.
+                self._tell("gone", lane, age)
+        for request in evicted:
+            self._tell("evicted", lane, request)
+        for age, record, slots, positions in arrived:
+            self._offered[lane, age] = record[0], slots
+            self._tell("offer", lane, age, record, numbers=positions)
+
+    def _on_grant(self, lane: int, age: int) -> None:
+        theirs = self._take_numbers()
+        if (lane, age) not in self._offered:
+            return
+        request, own = self._offered.pop((lane, age))
+        spans = spans_of(own, theirs, self._slot_bytes)
+        last = spans[-1, 1] + spans[-1, 2] - TAIL_BYTES
+        read_back = np.array([[self._tail, last, TAIL_BYTES]]) if self._reads_back else None
+        transfer = self._agent.write(self._regions_of(lane), spans)
+        self._writes[lane, age] = _Write(request, transfer, read_back)
+
+    def _regions_of(self, lane: int) -> range:
+        return range(lane * self._terms.holders, (lane + 1) * self._terms.holders)
+
+    def _on_whole(self, lane: int, age: int) -> None:
+        self._lanes[lane].unlist(age)
+
+    def _on_taken(self, lane: int, ages: list[int]) -> None:
+        for age in ages:
+            self._lanes[lane].free(age)
+
+    def _on_forget(self, lane: int, request: int, cancel: bool) -> None:
+        self._survey(lane)
+        self._tell("answer", self._forget(lane, request, cancel))
+
+    def _forget(self, lane: int, request: int, cancel: bool) -> bool:
+        dropped = self._lanes[lane].forget(request, cancel)
+        self._survey(lane)
+        return dropped
+
+    def _finish(self) -> None:
+        """Goes on until every request is whole at the target."""
+        deadline = Deadline(self._terms.timeout)
+        while self._is_well() and not deadline.passed and self._directory.stats(0, 0).requests:
+            pause = Deadline(10 * POLL_SECONDS)  # Counting takes time with many requests.
+            while not pause.passed:
+                self._turn()
