@@ -1,8 +1,8 @@
 """Kernels for multi-GPU LLM serving in JAX: fused all-reduce, sharded logits and KV transfer."""
 
 from jax_ext import reference
+from jax_ext._all_gather import all_gather
 from jax_ext._all_reduce import (
-    all_gather,
     all_reduce,
     all_reduce_norm,
     all_reduce_norm_quant,

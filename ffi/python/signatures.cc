@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/all_gather/signature.h"
 #include "core/all_reduce/signature.h"
 #include "core/call.h"
 #include "core/kv/signature.h"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_ext._all_reduce.gather import gather_rows
+from jax_ext._all_gather import gather_rows
 from jax_ext._all_reduce.remat import saveable
 from jax_ext._all_reduce.scatter import sum_own_rows
 from jax_ext._primitive.axes import varying_axes

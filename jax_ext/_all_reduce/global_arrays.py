@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jax_ext._primitive.global_arrays import PerRank, run
+from jax_ext._primitive.per_axis import along, require_manual
 from jax_ext._primitive.region import Region, Split, dimensions, spec_of
 from jax_ext._primitive.workspace import region_for, require_open
 from jax_ext._setup.mesh import Axes, size_of
@@ -72,7 +73,7 @@ def by_tokens(
     require_open(op.__name__, ws)
     expert_out, rows, gates, shared, x = check.experts(expert_out, rows, gates, shared, ws._axes)
     region = region_for(op.__name__, ws, gates)
-    _require_manual(op, region, "experts")
+    require_manual(op, region, "experts")
     tokens = _rows(region, gates, options)
     options, specs, results = _epilogue(options | {"shared": shared}, x, ws, region, tokens)
     arrays = {"expert_out": expert_out, "rows": rows, "gates": gates}
@@ -80,34 +81,11 @@ def by_tokens(
     return run(op, region, options | arrays | {"ws": ws}, specs, results)
 
 
-def by_parts(op: PerRank, *, x: Any, ws: Workspace, axis: int) -> Any:
-    """Every dimension stays split over the other axes, but for the one that is joined."""
-    x, axis = check.part_and_axis(x, axis)
-    return _along(op, x, ws, axis)
-
-
 def by_shares(op: PerRank, *, x: Any, ws: Workspace, axis: int) -> Any:
-    """As `by_parts`, for the dimension that is shared out."""
+    """Every dimension stays split over the other axes, but for the one that is scattered."""
     x = floats("x", x)
-    _require_manual(op, region_for(op.__name__, ws, x), "part")
-    return _along(op, term("x", x, ws._axes), ws, check.axis_of(x, axis))
-
-
-def _along(op: PerRank, x: Array, ws: Workspace, axis: int) -> Any:
-    region = region_for(op.__name__, ws, x)
-    _require_manual(op, region, "part")
-    split = region.rows(x, x.ndim)
-    specs = (dimensions(spec, x.ndim) for spec in (split.spec, split.typed))
-    split = Split(*(spec_of([*dims[:axis], (), *dims[axis + 1 :]]) for dims in specs))
-    return run(op, region, {"x": x, "ws": ws, "axis": axis}, {"x": split.spec}, split)
-
-
-def _require_manual(op: PerRank, region: Region, operand: str) -> None:
-    if region.global_axes:
-        raise ValueError(
-            f"{op.__name__} takes each rank's own {operand}, and the axes {region.global_axes} are "
-            "not manual here. Call it inside jax.shard_map."
-        )
+    require_manual(op, region_for(op.__name__, ws, x), "part")
+    return along(op, term("x", x, ws._axes), ws, check.axis_of(x, axis))
 
 
 def _unreduced(op: PerRank, region: Region, x: Array, spec: PartitionSpec) -> PartitionSpec:

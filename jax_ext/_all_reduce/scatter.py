@@ -9,7 +9,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_ext import reference
-from jax_ext._all_reduce.gather import gather_rows
+from jax_ext._all_gather import gather_rows
 from jax_ext._all_reduce.global_arrays import by_shares
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.batching import register_batching

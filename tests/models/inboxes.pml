@@ -1,4 +1,4 @@
-/* Buffer reuse inside one launch of ffi/core/logits/merge.h, where each piece goes through one
+/* Buffer reuse inside one launch of ffi/core/all_gather/gather.h, where each piece goes through one
  * half of an inbox, and a peer's signal for a piece also frees the half before.
  *
  * Planted faults: HALVES=1, RELAXED_SIGNAL, NO_CLEARING. */

@@ -19,7 +19,6 @@ concept LogitsBlockLike = BlockLike<B> && requires(void* address, int n, float x
   B::AwaitDigest();                    // Returns once all that the first launch wrote can be read.
   B::Prefetch(address, n);             // The block will soon read these n bytes.
   B::PrefetchLine(address);            // This thread's warp will, but from farther off.
-  B::Discard(address, n);  // It is done with these, which are whole cache lines. A barrier.
 
   { B::Larger(x, x) } -> std::same_as<float>;       // If either is NaN, it may give either.
   { B::LargerOrNaN(x, x) } -> std::same_as<float>;  // Then this gives a positive NaN.

@@ -31,7 +31,6 @@ inline const Signature kLogProbs{"log_probs", kInGroup};
 inline const Signature kArgmax{"argmax", kInGroup};
 inline const Signature kCutoff{"cutoff", kInGroup};
 inline const Signature kMerge{"merge_logits", kInGroup};
-inline const Signature kGather{"all_gather", kInGroup};  // It has kMerge's kernel.
 inline const Signature kFragments{"merge_fragments", kLocal};
 inline const OpSet kSamplers = kSample | kGreedy;
 inline const OpSet kFiltered = kSamplers | kVerify;
@@ -51,7 +50,6 @@ inline const Operand min_p{"min_p", {kFiltered, kFloat32, From(0)}};
 inline const Operand drafts{"drafts", {kVerify, kInt32, From(1)}};
 inline const Operand draft_logits{"draft_logits", {kVerify, kFloats, From(2)}};
 inline const Operand targets{"targets", {kLogProbs, kInt32, From(0)}};
-inline const Operand x{"x", {kGather, kAnyType, From(1)}};  // A row has an even number of bytes.
 
 inline const Operand history{"history", {kFragments, kAnyType, Exactly(4)}};
 inline const Operand fragments{"fragments", {kFragments, Like(history), From(3, 4), kList}};
@@ -90,7 +88,6 @@ inline const Result log_sum{"log_sum", {kTopK | kLogProbs, kFloat32, From(0)}};
 inline const Result logprobs{"logprobs", {kLogProbs, kFloat32, From(0)}};
 inline const Result shift{"shift", {kLogProbs, kFloat32, From(0)}};
 inline const Result merged{"merged", {kMerge, Like(in::logits), From(1)}};
-inline const Result whole{"whole", {kGather, Like(in::x), From(1)}};
 
 inline const Result history{"history", {kFragments, Like(in::history), Exactly(4), kInPlace}};
 inline const Result status{"status", {kFragments, kInt32, Exactly(0)}};
@@ -123,7 +120,6 @@ inline const Choice<Logprobs> logprobs{
 inline const Setting<int64_t> k{"k", kTopK};
 // Whether the last rank holds the first ids.
 inline const Setting<int64_t> reversed{"reversed", kCutoff};
-inline const Setting<int64_t> ranks{"ranks", kGather};
 }  // namespace setting
 
 }  // namespace jx::logits

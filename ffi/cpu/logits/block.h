@@ -13,7 +13,6 @@ struct LogitsBlock : Block {
   static void AwaitDigest() {}
   static void Prefetch(const void*, int) {}
   static void PrefetchLine(const void*) {}
-  static void Discard(void*, int) {}
 
   // These have no calls or branches, so that loops over a tile become vector code.
   static float Larger(float a, float b) { return Max(a, b); }

@@ -21,14 +21,6 @@ struct LogitsBlockOf : Base {
     }
   }
   static JX_DEVICE void PrefetchLine(const void* address) { ptx::PrefetchToL2(address); }
-  static JX_DEVICE void Discard(void* address, int bytes) {
-    constexpr int kLine = 128;
-    Sync();
-    JX_NO_UNROLL
-    for (int at = Thread() * kLine; at < bytes; at += Threads() * kLine) {
-      ptx::DiscardLine(static_cast<std::byte*>(address) + at);
-    }
-  }
 
   static JX_DEVICE float Larger(float a, float b) { return fmaxf(a, b); }
   static JX_DEVICE float LargerOrNaN(float a, float b) { return ptx::MaxOrNaN(a, b); }

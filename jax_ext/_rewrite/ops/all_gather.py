@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._all_reduce import all_gather
+from jax_ext._all_gather import all_gather
 from jax_ext._rewrite.ir.op import PerRank
 from jax_ext._setup.workspace import Workspace
 

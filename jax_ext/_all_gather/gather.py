@@ -1,4 +1,4 @@
-"""The all-gather: function, primitive and rules. Its kernel is that of `merge_logits`."""
+"""The all-gather: function, primitive and rules."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_ext import reference
-from jax_ext._all_reduce.global_arrays import by_parts
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.call import CallParams, Named
-from jax_ext._primitive.global_arrays import on_global_arrays
+from jax_ext._primitive.global_arrays import PerRank, on_global_arrays
 from jax_ext._primitive.op import Op
+from jax_ext._primitive.per_axis import along
 from jax_ext._primitive.sum import add_up
 from jax_ext._primitive.workspace import resolve
 from jax_ext._setup.group import Group
@@ -26,8 +26,13 @@ from jax_ext._spec.modes import default_modes
 _LONGEST_ROW_BYTES = 2**32 - 1  # The kernel counts a row's units in 32 bits.
 
 
+def _partly_manual(op: PerRank, *, x: Any, ws: Workspace, axis: int) -> Any:
+    x, axis = part_and_axis(x, axis)
+    return along(op, x, ws, axis)
+
+
 @default_modes()
-@on_global_arrays(by_parts)
+@on_global_arrays(_partly_manual)
 def all_gather(x: ArrayLike, ws: Workspace, *, axis: int = 0) -> Array:
     """Joins the ranks' `x` along `axis`, in rank order, like a tiled `lax.all_gather`.
 

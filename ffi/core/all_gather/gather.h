@@ -1,5 +1,4 @@
-// `merge_logits` and `all_gather`: a gather along the last axis that keeps every bit, through the
-// bulk region.
+// An all-gather along the last axis that keeps every bit, through the bulk region.
 //
 // The shard is cut into pieces, which the blocks take in turn. For each piece a block
 //  1. writes it into every peer's inbox for that block, and into its own result;
@@ -10,56 +9,53 @@
 // and the discard saves writing them back to memory.
 #pragma once
 
+#include "core/all_gather/unit.h"
 #include "core/call.h"
 #include "core/exchange.h"
-#include "core/logits/block.h"
-#include "core/logits/signature.h"
-#include "core/logits/unit.h"
 
-namespace jx::logits {
+namespace jx::all_gather {
 
-struct Merge {
+struct Gather {
   const std::byte* shard;
-  std::byte* merged;
-  size_t units;                  // In the shard.
-  uint32_t width, merged_width;  // Of a row, in units.
-  int piece_shift;               // A piece has 2 to this power of units.
+  std::byte* whole;
+  size_t units;                 // In the shard.
+  uint32_t width, whole_width;  // Of a row, in units.
+  int piece_shift;              // A piece has 2 to this power of units.
   int blocks;
   int unit_bytes;
 
   // Pieces have from `least` to `most` bytes, and at most `resident` blocks work on them.
-  static Merge Plan(const Call& call, const Peers& peers, int resident, size_t least, size_t most) {
-    const bool any_type = call.Has(in::x);
-    const Buffer shard = call[any_type ? in::x : in::logits];
-    const Buffer merged = call[any_type ? out::whole : out::merged];
+  static Gather Plan(const Buffer& shard, const Buffer& whole, const Peers& peers, int resident,
+                     size_t least, size_t most) {
     const size_t row = shard.dims.back() * shard.itemsize,
-                 merged_row = merged.dims.back() * shard.itemsize;
+                 whole_row = whole.dims.back() * shard.itemsize;
     // Every rank must cut alike, so the addresses have no say. XLA aligns them.
-    if (!IsAligned(shard.data) || !IsAligned(merged.data)) {
+    if (!IsAligned(shard.data) || !IsAligned(whole.data)) {
       throw std::invalid_argument("the operand is not aligned to 16 bytes");
     }
-    const size_t unit = WithUnit(row | merged_row, [](auto unit) { return sizeof unit; });
+    const size_t unit = WithUnit(row | whole_row, [](auto unit) { return sizeof unit; });
     const size_t room = peers.layout.bulk_bytes / (2 * Max(1, peers.size - 1));
     size_t piece = least;
     while (2 * piece <= most && 2 * piece * resident <= Min(room, shard.nbytes())) piece *= 2;
     const size_t blocks = Min(CeilDiv(shard.nbytes(), piece), Min<size_t>(resident, room / piece));
     return {shard.data,
-            merged.data,
+            whole.data,
             shard.nbytes() / unit,
             uint32_t(row / unit),
-            uint32_t(merged_row / unit),
+            uint32_t(whole_row / unit),
             __builtin_ctzll(piece / unit),
             Max(1, int(blocks)),
             int(unit)};
   }
 };
 
-template <LogitsBlockLike Block, class Unit>
-JX_DEVICE void MergeLogits(const Merge& merge, const Peers& peers) {
+// `Block::Discard(address, bytes)` is a barrier, after which those whole cache lines are dead.
+template <BlockLike Block, class Unit>
+JX_DEVICE void GatherPieces(const Gather& gather, const Peers& peers) {
   constexpr int kBatch = 4;
   Exchange<Block> exchange(peers);
   const int others = peers.size - 1, threads = Block::Threads();
-  const uint32_t piece = 1u << merge.piece_shift;
+  const uint32_t piece = 1u << gather.piece_shift;
   // Peer i is i + 1 ranks on, and knows this rank as its peer `others - 1 - i`.
   auto rank_of = [&](int i) {
     return peers.rank + 1 + i - (peers.rank + i < others ? 0 : others + 1);
@@ -69,21 +65,21 @@ JX_DEVICE void MergeLogits(const Merge& merge, const Peers& peers) {
   size_t start = size_t(Block::Index()) * piece;
   JX_NO_UNROLL
   do {
-    const uint32_t length = Min<size_t>(piece, merge.units - start);
-    const size_t row = start / merge.width, inbox = (2 * Block::Index() + half) * others;
-    const uint32_t column = start - row * merge.width;
+    const uint32_t length = Min<size_t>(piece, gather.units - start);
+    const size_t row = start / gather.width, inbox = (2 * Block::Index() + half) * others;
+    const uint32_t column = start - row * gather.width;
     auto write = [&](int rank, uint32_t i, const Unit& unit) {
       const uint32_t down =
-          merge.width >= piece ? column + i >= merge.width : (column + i) / merge.width;
-      const uint32_t at = rank * merge.width + (column + i - down * merge.width);
-      Unit* merged = reinterpret_cast<Unit*>(merge.merged) + (row + down) * merge.merged_width;
-      if (at < merge.merged_width) Block::StoreOnce(merged + at, unit);
+          gather.width >= piece ? column + i >= gather.width : (column + i) / gather.width;
+      const uint32_t at = rank * gather.width + (column + i - down * gather.width);
+      Unit* whole = reinterpret_cast<Unit*>(gather.whole) + (row + down) * gather.whole_width;
+      if (at < gather.whole_width) Block::StoreOnce(whole + at, unit);
     };
     auto bulk = [&](int rank) {
       return reinterpret_cast<Unit*>(exchange.Bulk(rank)) + inbox * piece;
     };
 
-    const Unit* shard = reinterpret_cast<const Unit*>(merge.shard) + start;
+    const Unit* shard = reinterpret_cast<const Unit*>(gather.shard) + start;
     JX_NO_UNROLL
     for (uint32_t at = Block::Thread(); at < length && exchange.ok(); at += kBatch * threads) {
       Unit units[kBatch] = {};
@@ -130,7 +126,7 @@ JX_DEVICE void MergeLogits(const Merge& merge, const Peers& peers) {
         JX_UNROLL
         for (int j = 0; j < kBatch; j++) {
           const uint32_t i = at + j * threads;
-          if (wanted(i)) write(rank_of(i >> merge.piece_shift), i & (piece - 1), units[j]);
+          if (wanted(i)) write(rank_of(i >> gather.piece_shift), i & (piece - 1), units[j]);
         }
       }
       Block::Discard(bulk(peers.rank), others * piece * sizeof(Unit));
@@ -144,7 +140,7 @@ JX_DEVICE void MergeLogits(const Merge& merge, const Peers& peers) {
     }
     half ^= 1;
     start += size_t(Block::Count()) * piece;
-  } while (start < merge.units);
+  } while (start < gather.units);
 }
 
-}  // namespace jx::logits
+}  // namespace jx::all_gather

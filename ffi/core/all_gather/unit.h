@@ -3,7 +3,7 @@
 
 #include "core/portable.h"
 
-namespace jx::logits {
+namespace jx::all_gather {
 
 // Returns `body(Unit{})`. Pass the lengths in bytes and the addresses, all or-ed together.
 template <class Body>
@@ -13,4 +13,4 @@ auto WithUnit(uintptr_t alignment, Body body) {
   return body(uint16_t{});
 }
 
-}  // namespace jx::logits
+}  // namespace jx::all_gather
