@@ -139,7 +139,7 @@ class Logits:
     FINDING_WORDS: int
     WIDEST_NUCLEUS_PASS: int
     @staticmethod
-    def digest_shapes(width: int, /) -> dict[str, tuple[int, ...]]: ...
+    def stats_shapes(width: int, /) -> dict[str, tuple[int, ...]]: ...
 
 class Presence(enum.Enum):
     HERE = 0

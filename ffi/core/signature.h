@@ -140,7 +140,7 @@ using SettingValue = std::variant<std::monostate, int64_t, double, std::vector<i
 struct SettingName : Declared<SettingName> {
   using Words = std::vector<std::pair<std::string, int64_t>>;
 
-  SettingName(const char* name, OpSet ops, int traits, const SettingValue& type, Words words = {})
+  SettingName(const char* name, OpSet ops, int traits, SettingValue type, Words words = {})
       : Declared(name), ops(ops), traits(traits), type(type), words(words) {}
 
   SettingValue Checked(const GivenValue& given) const;

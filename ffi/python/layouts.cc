@@ -20,12 +20,12 @@ void BindLogits(nb::class_<Logits> c) {
   c.attr("MOST_PARTS") = logits::kMostParts;
   c.attr("FINDING_WORDS") = sizeof(logits::Finding) / sizeof(uint32_t);
   c.attr("WIDEST_NUCLEUS_PASS") = logits::kWidestNucleusPass;
-  c.def_static("digest_shapes", [](int width) {
-    const auto shape = logits::DigestShape::Of(width);
+  c.def_static("stats_shapes", [](int width) {
+    const auto shape = logits::StatsShape::Of(width);
     nb::dict shapes;
     shapes[logits::out::summaries.name.c_str()] = nb::make_tuple(shape.tiles, shape.kSummaryWords);
     shapes[logits::out::maxima.name.c_str()] = nb::make_tuple(shape.maxima());
-    shapes[logits::out::ceilings.name.c_str()] = nb::make_tuple(shape.ceilings());
+    shapes[logits::out::noise_bounds.name.c_str()] = nb::make_tuple(shape.noise_bounds());
     return shapes;
   });
 }

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._logits.digest import per_row, scratch
+from jax_ext._logits.shapes import per_row, scratch
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.op import Op
 from jax_ext._primitive.workspace import resolve

@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import reference
-from jax_ext._logits.digest import per_row, scratch
 from jax_ext._logits.global_arrays import with_targets
+from jax_ext._logits.shapes import per_row, scratch
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.op import Op
@@ -31,7 +31,7 @@ def log_probs(
 ) -> Array:
     """`log_softmax(logits)` at each row's target, in float32. It is differentiable.
 
-    `logits` is this rank's slice `[..., V/W]` or the global `[..., V]`, and `targets` `[...]` holds
+    `logits` is this rank's shard `[..., V/W]` or the global `[..., V]`, and `targets` `[...]` holds
     global ids. A negative target gives 0 and no gradient, and one past the vocabulary gives NaN.
 
     >>> loss = -jx.log_probs(y @ w_head, labels, ws).mean()

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ext import reference
-from jax_ext._logits.digest import per_row
 from jax_ext._logits.global_arrays import by_rows
+from jax_ext._logits.shapes import per_row
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.op import Op
@@ -20,7 +20,7 @@ from jax_ext._spec.modes import default_modes
 def merge_logits(logits: Array, ws: Workspace, *, vocab_size: int | None = None) -> Array:
     """Gives every rank the whole vocabulary, bit for bit.
 
-    `logits` is this rank's slice `[..., V/W]` or the global `[..., V]`, in float32, bfloat16 or
+    `logits` is this rank's shard `[..., V/W]` or the global `[..., V]`, in float32, bfloat16 or
     float16. The result is `[..., vocab_size]`: the columns from there on are dropped as padding.
 
     >>> whole = jx.merge_logits(y @ w_head, ws, vocab_size=50257)

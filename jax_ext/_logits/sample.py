@@ -10,9 +10,9 @@ from jax.interpreters import partial_eval
 from jax.typing import ArrayLike
 
 from jax_ext import reference
-from jax_ext._logits.digest import per_row, scratch
 from jax_ext._logits.global_arrays import with_keys
 from jax_ext._logits.settings import SettingsOp
+from jax_ext._logits.shapes import per_row, scratch
 from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.global_arrays import on_global_arrays
 from jax_ext._primitive.workspace import resolve
@@ -57,7 +57,7 @@ def sample(
     number of ranks and in any batch.
 
     Args:
-      logits: this rank's slice `[..., V/W]` or the global `[..., V]`, in float32, bfloat16 or
+      logits: this rank's shard `[..., V/W]` or the global `[..., V]`, in float32, bfloat16 or
         float16.
       keys: one JAX key a row, or a single key to split.
       vocab_size: the columns from here on are padding.
@@ -128,8 +128,8 @@ def _sampler(filters: str, logprobs: str) -> str:
 def _results(operands: Named, *, listed: int, sampler: str, logprobs: str, **_: Any) -> Named:
     logits, weighed = operands["logits"], logprobs != "unused"
     two_launches = sampler in ("from_support", "from_stats")
-    digest = scratch(logits, "summaries", "maxima", "ceilings") if two_launches else {}
-    return digest | {
+    stats = scratch(logits, "summaries", "maxima", "noise_bounds") if two_launches else {}
+    return stats | {
         "token": per_row(logits),
         "logprob": per_row(logits) if weighed else None,
         "top_ids": per_row(logits, listed) if listed else None,

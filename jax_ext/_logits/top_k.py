@@ -5,8 +5,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import reference
-from jax_ext._logits.digest import per_row, scratch
 from jax_ext._logits.global_arrays import by_requests, by_rows
+from jax_ext._logits.shapes import per_row, scratch
 from jax_ext._primitive.axes import require_same_on_all
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.global_arrays import on_global_arrays
@@ -24,7 +24,7 @@ from jax_ext._spec.softmax import beam_totals, best_continuations, comparable, t
 def top_k(logits: Array, k: int, ws: Workspace, *, vocab_size: int | None = None) -> TopK:
     """The `k` best logits of the whole vocabulary, for `k` up to 1,024.
 
-    `logits` is this rank's slice `[..., V/W]` or the global `[..., V]`. Returns float32 `values`
+    `logits` is this rank's shard `[..., V/W]` or the global `[..., V]`. Returns float32 `values`
     and global int32 `ids`, both `[..., k]` and best first, and the `logsumexp` `[...]` of each
     row. Of equal logits the lowest id comes first. A row with a NaN gives NaN and -1.
 

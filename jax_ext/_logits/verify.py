@@ -6,10 +6,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import reference
-from jax_ext._logits.digest import per_row, scratch
 from jax_ext._logits.global_arrays import with_drafts
 from jax_ext._logits.sample import sample
 from jax_ext._logits.settings import SettingsOp
+from jax_ext._logits.shapes import per_row, scratch
 from jax_ext._primitive.axes import require_same_on_all
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.global_arrays import on_global_arrays
@@ -52,7 +52,7 @@ def verify(
     `sample`, as scalars or one a request.
 
     Args:
-      logits: this rank's slice `[..., K + 1, V/W]`, or the global `[..., K + 1, V]`. Position i
+      logits: this rank's shard `[..., K + 1, V/W]`, or the global `[..., K + 1, V]`. Position i
         follows the first i drafts.
       drafts: global ids `[..., K]`. A negative one ends a shorter draft, and the rest is ignored.
       keys: one JAX key a position, or a single key to split.
@@ -95,7 +95,7 @@ def verify(
 def _results(operands: Named, **_: Any) -> Named:
     logits, drafts = operands["logits"], operands["drafts"]
     drafted = scratch(operands["draft_logits"], "summaries", "maxima")
-    return scratch(logits, "summaries", "maxima", "ceilings") | {
+    return scratch(logits, "summaries", "maxima", "noise_bounds") | {
         **{f"draft_{part}": shape for part, shape in drafted.items()},
         "findings": per_row(drafts, 2 * drafts.shape[-1] + 1, Logits.FINDING_WORDS),
         "tokens": per_row(logits),

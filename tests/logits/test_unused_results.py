@@ -45,8 +45,8 @@ def keys_for(rows):
         ({"num_logprobs": 2}, "token", "token"),
         ({"temperature": 0, "top_p": 0.5}, "token", "token"),
         ({"logprobs": "sampled", "top_p": 0.5}, "token", "token"),
-        ({"logprobs": "sampled", "min_p": 0.5}, "token", "ceilings,maxima,summaries,token"),
-        ({"num_logprobs": 2}, "logprob", "ceilings,logprob,maxima,summaries,token"),
+        ({"logprobs": "sampled", "min_p": 0.5}, "token", "maxima,noise_bounds,summaries,token"),
+        ({"num_logprobs": 2}, "logprob", "logprob,maxima,noise_bounds,summaries,token"),
     ],
 )
 def test_what_is_unused_is_not_asked_for(ranks, options, used, results):

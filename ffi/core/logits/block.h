@@ -16,7 +16,7 @@ template <class B>
 concept LogitsBlockLike = BlockLike<B> && requires(void* address, int n, float x, uint32_t word,
                                                    Key key, const float (&quads)[4]) {
   { B::Lane() } -> std::same_as<int>;  // This thread's index in its warp.
-  B::AwaitDigest();                    // Returns once all that the first launch wrote can be read.
+  B::AwaitStats();                     // Returns once all that the first launch wrote can be read.
   B::Prefetch(address, n);             // The block will soon read these n bytes.
   B::PrefetchLine(address);            // This thread's warp will, but from farther off.
 

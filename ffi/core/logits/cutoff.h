@@ -2,7 +2,7 @@
 // with it, in place of the program's sort.
 #pragma once
 
-#include "core/logits/digest.h"
+#include "core/logits/stats.h"
 #include "core/logits/support.h"
 #include "core/logits/top.h"
 
@@ -10,7 +10,7 @@ namespace jx::logits {
 
 struct Cutoff {
   static constexpr bool kSearches = true;
-  Digest digest;
+  TileStats stats;
   PerRow<int> top_k;  // Exactly one of these two is present.
   PerRow<float> top_p;
   int vocab;
@@ -45,12 +45,12 @@ struct Cutoff {
       const int listed = !k ? ListedForSupport(row, from, vocab) : k <= kLongestList ? k : 0;
       if (listed) ListTop(block, listed, from.whole.key());
       if (!k) {
-        last = FindSupport(block, row, from, vocab).floor;
+        last = FindSupport(block, row, from, vocab).threshold;
       } else {
         last = listed ? block.scratch.items[k - 1].key : Kth(block, k, from.whole.key());
       }
     }
-    if (Block::Thread() != 0 || block.team.twin() != 0) return;
+    if (Block::Thread() != 0 || block.team.block_in_row() != 0) return;
     values[index] = valid && block.team.ok() ? ValueOf(last) : NaN();
     ids[index] = valid && block.team.ok() ? IdOf(last) : -1;
   }
@@ -59,7 +59,7 @@ struct Cutoff {
   // The key of the k-th token of the whole row, which may be at -inf.
   template <LogitsBlockLike Block>
   static JX_DEVICE Key Kth(const RowBlock<Block>& block, int k, Key top) {
-    return Select(block, k, kExactKey, FloorAt(-INFINITY), top, true, [&](Key low, auto count) {
+    return Select(block, k, kExactKey, ThresholdAt(-INFINITY), top, true, [&](Key low, auto count) {
       ForEachTile<Block>(block.row, low, 0, 1, [&](const Tile<Block>& tile) {
         JX_UNROLL
         for (int i = 0; i < tile.kSize; i++) {

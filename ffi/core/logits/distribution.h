@@ -14,10 +14,10 @@ struct Distribution {
   float inverse_temperature, exponent_scale;
   float top_p;
   bool joint;
-  Key floor;  // From min-p, and from a top-k too long to list.
-  Key base;   // The same from those of the two that come before top-p.
+  Key threshold;  // From min-p, and from a top-k too long to list.
+  Key base;       // The same from those of the two that come before top-p.
 
-  // It lacks `whole` and the floors.
+  // It lacks `whole` and the thresholds.
   static JX_HOST_DEVICE Distribution Of(const RowFilters& filters, const Noise& noise) {
     return {noise,
             {},
@@ -28,12 +28,13 @@ struct Distribution {
   }
 
   template <LogitsBlockLike Block>
-  JX_DEVICE void FindFloors(const RowBlock<Block>& block, const RowFilters& filters) {
-    const Key lowest = FloorAt(-INFINITY);
-    floor = filters.min_p > 0 ? FloorOfRatio(fminf(filters.min_p, 1), filters.temperature) : lowest;
-    base = filters.order == Order::kMinPLast ? lowest : floor;
-    if (filters.k > kLongestList) base = FloorOfBest(block, filters.k, base, whole.key());
-    floor = Max(floor, base);
+  JX_DEVICE void FindThresholds(const RowBlock<Block>& block, const RowFilters& filters) {
+    const Key lowest = ThresholdAt(-INFINITY);
+    threshold =
+        filters.min_p > 0 ? ThresholdOfRatio(fminf(filters.min_p, 1), filters.temperature) : lowest;
+    base = filters.order == Order::kMinPLast ? lowest : threshold;
+    if (filters.k > kLongestList) base = ThresholdOfBest(block, filters.k, base, whole.key());
+    threshold = Max(threshold, base);
     if (joint) base = lowest;
   }
 
@@ -48,10 +49,10 @@ struct Distribution {
     return Block::Exp2(Exponent(logit));
   }
   // Min-p. Beside a large shift the sum can round down to a logit that is well under the ratio.
-  JX_HOST_DEVICE Key FloorOfRatio(float ratio, float temperature) const {
+  JX_HOST_DEVICE Key ThresholdOfRatio(float ratio, float temperature) const {
     const float log_ratio = logf(ratio);
     const float least = whole.shift() + UsableTemperature(temperature) * log_ratio;
-    return FloorAt(least) + (Key(Scaled(least) < log_ratio - 0x1p-12f) << 32);
+    return ThresholdAt(least) + (Key(Scaled(least) < log_ratio - 0x1p-12f) << 32);
   }
   // A token stays if the mass ahead of it is under this.
   JX_HOST_DEVICE float Limit(float mass) const { return top_p < 1 ? top_p * mass : INFINITY; }
@@ -62,7 +63,7 @@ struct Distribution {
 
 // Exactly the tokens that can be drawn.
 struct Support {
-  Key floor;
+  Key threshold;
   float mass;
 };
 
@@ -88,13 +89,13 @@ JX_DEVICE void ForEachKept(const RowBlock<Block>& block, const Distribution& fro
   JX_NO_UNROLL
   for (int i = mine.begin; i < mine.end; i++) {
     const Item item = items[i];
-    if (i > 0 && !(item.key >= from.floor && ahead < limit(total))) break;
+    if (i > 0 && !(item.key >= from.threshold && ahead < limit(total))) break;
     body(i, item, ahead);
     ahead += from.Weight<Block>(item.logit);
   }
 }
 
-// For a row with no listed top-k: the mass at or above its floor, and top-p's limit.
+// For a row with no listed top-k: the mass at or above its threshold, and top-p's limit.
 struct Allowance {
   float mass, limit;
 };
@@ -102,10 +103,11 @@ struct Allowance {
 template <LogitsBlockLike Block>
 JX_DEVICE Allowance AllowanceOfRow(const RowBlock<Block>& block, const Distribution& from) {
   const float all = from.whole.tempered_mass;
-  if (from.floor <= FloorAt(-INFINITY)) return {all, from.Limit(all)};
-  const bool based = from.base > FloorAt(-INFINITY);
-  const Masses masses = block.MassFrom({based ? from.base : from.floor, from.floor, from.floor},
-                                       from.whole.shift(), from.exponent_scale);
+  if (from.threshold <= ThresholdAt(-INFINITY)) return {all, from.Limit(all)};
+  const bool based = from.base > ThresholdAt(-INFINITY);
+  const Masses masses =
+      block.MassFrom({based ? from.base : from.threshold, from.threshold, from.threshold},
+                     from.whole.shift(), from.exponent_scale);
   return {masses.of[1], from.Limit(based ? masses.of[0] : all)};
 }
 

@@ -16,12 +16,12 @@ JX_DEVICE Key DrawFromList(const RowBlock<Block>& block, const Distribution& fro
   return block.scratch.items[IdOf(Block::Best(best))].key;
 }
 
-// Lists the chunks in which a token at or above `floor` may score `least`, in powers of 2.
+// Lists the chunks in which a token at or above `threshold` may score `least`, in powers of 2.
 template <LogitsBlockLike Block>
-JX_DEVICE int ListContenders(const RowBlock<Block>& block, const Distribution& from, Key floor,
+JX_DEVICE int ListContenders(const RowBlock<Block>& block, const Distribution& from, Key threshold,
                              float least) {
-  return ListChunks<Block, true>(block, floor, [&](const Strip& strip, int c) {
-    return Noise::MayReach(strip.ceilings, c, strip.maxima.of[c] - from.whole.shift(),
+  return ListChunks<Block, true>(block, threshold, [&](const Strip& strip, int c) {
+    return Noise::MayReach(strip.noise_bounds, c, strip.maxima.of[c] - from.whole.shift(),
                            from.exponent_scale, least);
   });
 }
@@ -37,7 +37,7 @@ JX_DEVICE Key DrawFromSupport(const RowBlock<Block>& block, const Distribution& 
   JX_NO_UNROLL
   for (int tries = 1; block.team.ok(); tries++) {
     Item own{};
-    const int listed = ListContenders(block, from, support.floor, least * kLog2E);
+    const int listed = ListContenders(block, from, support.threshold, least * kLog2E);
     ForEachListedQuad(block, listed, [&](int id, const float (&logits)[4]) {
       float scores[4];
       from.noise.OfQuad<Block>(id, scores);
@@ -47,7 +47,7 @@ JX_DEVICE Key DrawFromSupport(const RowBlock<Block>& block, const Distribution& 
       JX_UNROLL
       for (int i = 0; i < 4; i++) {
         const Key key = KeyOf(scores[i], id + i);
-        const bool runs = scores[i] > -INFINITY && KeyOf(logits[i], id + i) >= support.floor;
+        const bool runs = scores[i] > -INFINITY && KeyOf(logits[i], id + i) >= support.threshold;
         if (runs && key > own.key) own = {key, logits[i], 0};
       }
     });
@@ -72,31 +72,33 @@ JX_DEVICE Key DrawFromSupport(const RowBlock<Block>& block, const Distribution& 
   return 0;
 }
 
-inline constexpr int kRunners = 8;
+inline constexpr int kCandidates = 8;
 
 // At most 2^field tokens are expected to score log2(mass) - field, and none with chance e^-2^field.
 inline constexpr float kField = 3;
 
-// Lists the best scores of at least `least`, in powers of 2, among the tokens at or above `floor`.
+// Lists the best scores of at least `least`, in powers of 2, among the tokens at or above
+// `threshold`.
 template <LogitsBlockLike Block>
-JX_DEVICE int ListRunners(const RowBlock<Block>& block, const Distribution& from, Key floor,
-                          float least) {
-  const int listed = ListContenders(block, from, floor, least);
+JX_DEVICE int ListCandidates(const RowBlock<Block>& block, const Distribution& from, Key threshold,
+                             float least) {
+  const int listed = ListContenders(block, from, threshold, least);
   auto scores = [&](int id, const float (&logits)[4], Key(&keys)[4]) {
     float noise[4];
     from.noise.OfQuad<Block>(id, noise);
     JX_UNROLL
     for (int i = 0; i < 4; i++) {
-      const bool kept = KeyOf(logits[i], id + i) >= floor;
+      const bool kept = KeyOf(logits[i], id + i) >= threshold;
       keys[i] = kept ? KeyOf(from.Scaled(logits[i]) + noise[i], id + i) : 0;
     }
   };
-  return ListBest(block, from.top_p < 1 ? kRunners : 1, FloorAt(least * kLn2), listed, scores);
+  return ListBest(block, from.top_p < 1 ? kCandidates : 1, ThresholdAt(least * kLn2), listed,
+                  scores);
 }
 
-// The first few runners that are ahead of every runner before them. The last may be repeated.
-JX_DEVICE Floors Leaders(const Item* runners, int count) {
-  Floors leaders;
+// The first few candidates that are ahead of every candidate before them. The last may be repeated.
+JX_DEVICE Thresholds Leaders(const Item* candidates, int count) {
+  Thresholds leaders;
   Key leader = 0;
   int at = 0;
   JX_UNROLL
@@ -104,25 +106,26 @@ JX_DEVICE Floors Leaders(const Item* runners, int count) {
     const Key last = leader;
     JX_NO_UNROLL
     for (; at < count && leader == last; at++) {
-      leader = Max(leader, KeyOf(runners[at].logit, runners[at].id()));
+      leader = Max(leader, KeyOf(candidates[at].logit, candidates[at].id()));
     }
     next = leader;
   }
   return leaders;
 }
 
-// Draws from the whole row, without finding where the nucleus ends.
+// Top-p by rejection sampling. It draws from the whole row, without finding where the nucleus ends.
 //
 // The nucleus is a prefix of the sorted order, so its best score beats that of every token ahead
 // of it: it is the first leader to have little enough mass ahead. If none of these has, the
-// nucleus lies wholly ahead of the last, and the race is run again there.
+// nucleus lies wholly ahead of the last, and the Gumbel-max round is run again there.
 //
-// `find_leaders(floor, least)` is as `ListRunners` and `Leaders`, and gives 0 if nothing ran.
+// `find_leaders(threshold, least)` is as `ListCandidates` and `Leaders`, and gives 0 if nothing
+// ran.
 template <LogitsBlockLike Block, class FindLeaders, class MassFrom>
-JX_DEVICE Key Race(const Team<Block>& team, const Distribution& from, Allowance allowance,
-                   FindLeaders find_leaders, MassFrom mass_from) {
+JX_DEVICE Key RejectionSample(const Team<Block>& team, const Distribution& from,
+                              Allowance allowance, FindLeaders find_leaders, MassFrom mass_from) {
   const Key top = from.whole.key();
-  Key floor = from.floor;
+  Key threshold = from.threshold;
   const float limit = allowance.limit;
   float mass = allowance.mass;
   if (limit <= 1) return top;
@@ -130,33 +133,34 @@ JX_DEVICE Key Race(const Team<Block>& team, const Distribution& from, Allowance 
   float field = kField;
   JX_NO_UNROLL
   while (team.ok()) {
-    const Floors leaders = find_leaders(floor, Block::Log2(mass) - field);
+    const Thresholds leaders = find_leaders(threshold, Block::Log2(mass) - field);
     const Key first = leaders.of[0];
     if (!first) {
       field += kField;
       continue;
     }
     if (first == top || mass - from.Weight<Block>(ValueOf(first)) < limit) return first;
-    const Masses ahead = mass_from(Floors{first + 1, leaders.of[1] + 1, leaders.of[2] + 1});
+    const Masses ahead = mass_from(Thresholds{first + 1, leaders.of[1] + 1, leaders.of[2] + 1});
     Key winner = 0;
     JX_UNROLL
-    for (int i = kFloors - 1; i >= 0; i--) winner = ahead.of[i] < limit ? leaders.of[i] : winner;
+    for (int i = kThresholds - 1; i >= 0; i--)
+      winner = ahead.of[i] < limit ? leaders.of[i] : winner;
     if (winner) return winner;
-    floor = leaders.of[kFloors - 1] + 1;
-    mass = ahead.of[kFloors - 1];
+    threshold = leaders.of[kThresholds - 1] + 1;
+    mass = ahead.of[kThresholds - 1];
   }
   return top;
 }
 
 template <LogitsBlockLike Block>
-JX_DEVICE Key DrawByRace(const RowBlock<Block>& block, const Distribution& from) {
-  return Race(
+JX_DEVICE Key DrawByRejection(const RowBlock<Block>& block, const Distribution& from) {
+  return RejectionSample(
       block.team, from, AllowanceOfRow(block, from),
-      [&](Key floor, float least) {
-        return Leaders(block.scratch.items, ListRunners(block, from, floor, least));
+      [&](Key threshold, float least) {
+        return Leaders(block.scratch.items, ListCandidates(block, from, threshold, least));
       },
-      [&](const Floors& floors) {
-        return block.MassFrom(floors, from.whole.shift(), from.exponent_scale);
+      [&](const Thresholds& thresholds) {
+        return block.MassFrom(thresholds, from.whole.shift(), from.exponent_scale);
       });
 }
 

@@ -1,7 +1,7 @@
 // The best few tokens of a row, by logit or by noisy score, as a sorted list in `scratch.items`.
 //
 // Each rank rules out most chunks from their maxima, reads the rest, and sorts what it finds. The
-// ranks then trade their lists.
+// ranks then all-gather their lists.
 #pragma once
 
 #include "core/logits/select.h"
@@ -27,15 +27,15 @@ JX_DEVICE int MergeLists(const RowBlock<Block>& block, int count, int k) {
   Team<Block>& team = block.team;
   Item* items = block.scratch.items;
   if (team.ranks() == 1) return count;
-  // If every rank has its share of k tokens above a floor, those under it need no sorting.
-  Key floor = 1;
+  // If every rank has its share of k tokens above a threshold, those under it need no sorting.
+  Key threshold = 1;
   if (team.ranks() * k > kMostPlaced) {
     const int share = CeilDiv(k, team.ranks());
-    team.Gather(share <= count ? items[share - 1] : Item{floor}, block.scratch.marks);
-    floor = ~Key(0);
+    team.Gather(share <= count ? items[share - 1] : Item{threshold}, block.scratch.marks);
+    threshold = ~Key(0);
     JX_NO_UNROLL
     for (int rank = 0; rank < team.ranks(); rank++) {
-      floor = Min(floor, block.scratch.marks[rank].key);
+      threshold = Min(threshold, block.scratch.marks[rank].key);
     }
   }
   team.Send(k, [&](int i) { return i < count ? BitCast<Vector>(items[i]) : Vector{}; });
@@ -48,7 +48,7 @@ JX_DEVICE int MergeLists(const RowBlock<Block>& block, int count, int k) {
            at += Block::Threads()) {
         if (from + at / k == team.me()) continue;
         const Item item = BitCast<Item>(team.Receive(from + at / k, at % k));
-        if (item.key >= floor) items[next()] = item;
+        if (item.key >= threshold) items[next()] = item;
       }
     });
     if (!team.AwaitHandshake()) return 0;
@@ -58,11 +58,11 @@ JX_DEVICE int MergeLists(const RowBlock<Block>& block, int count, int k) {
   return count;
 }
 
-// Lists the chunks with a token at or above `floor` for which `wanted(strip, c)`, as far as there
-// is room. Returns their number.
+// Lists the chunks with a token at or above `threshold` for which `wanted(strip, c)`, as far as
+// there is room. Returns their number.
 template <LogitsBlockLike Block, bool kNoisy, class Wanted>
-JX_DEVICE int ListChunks(const RowBlock<Block>& block, Key floor, Wanted wanted) {
-  const Threshold bar = Threshold::Of(floor);
+JX_DEVICE int ListChunks(const RowBlock<Block>& block, Key threshold, Wanted wanted) {
+  const ThresholdTest bar = ThresholdTest::Of(threshold);
   return Append<Block>(block.scratch, 0, [&](auto next) {
     auto choose = [&](const Strip& strip) {
       uint32_t chosen = 0;
@@ -95,11 +95,11 @@ JX_DEVICE void ForEachListedQuad(const RowBlock<Block>& block, int listed, Body 
   }
 }
 
-// Lists the best k tokens of the row whose keys are at or above `floor`, and returns their number.
-// They lie in the `listed` chunks. `keys(id, logits, keys)` makes the keys of the four tokens from
-// `id`, or 0 for one that is out.
+// Lists the best k tokens of the row whose keys are at or above `threshold`, and returns their
+// number. They lie in the `listed` chunks. `keys(id, logits, keys)` makes the keys of the four
+// tokens from `id`, or 0 for one that is out.
 template <LogitsBlockLike Block, class Keys>
-JX_DEVICE int ListBest(const RowBlock<Block>& block, int k, Key floor, int listed, Keys keys) {
+JX_DEVICE int ListBest(const RowBlock<Block>& block, int k, Key threshold, int listed, Keys keys) {
   const Row& row = block.row;
   Scratch& scratch = block.scratch;
   auto for_each_item = [&](auto body) {
@@ -108,7 +108,7 @@ JX_DEVICE int ListBest(const RowBlock<Block>& block, int k, Key floor, int liste
       keys(id, logits, found);
       uint32_t chosen = 0;
       JX_UNROLL
-      for (int i = 0; i < 4; i++) chosen |= (found[i] >= floor && row.Holds(id + i)) << i;
+      for (int i = 0; i < 4; i++) chosen |= (found[i] >= threshold && row.Holds(id + i)) << i;
       JX_NO_UNROLL
       while (chosen) {
         const int i = Block::BitWidth(chosen) - 1;
@@ -129,8 +129,9 @@ JX_DEVICE int ListBest(const RowBlock<Block>& block, int k, Key floor, int liste
       });
     });
     if (count <= plenty) break;
-    floor = Select(block, k, plenty - k, floor, KeyOf(INFINITY, 0), false,
-                   [&](Key, auto add) { for_each_item([&](const Item& item) { add(item.key); }); });
+    threshold =
+        Select(block, k, plenty - k, threshold, KeyOf(INFINITY, 0), false,
+               [&](Key, auto add) { for_each_item([&](const Item& item) { add(item.key); }); });
   }
   Sort<Block>(scratch.items, count);
   return MergeLists(block, Min(count, k), k);

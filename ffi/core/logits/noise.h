@@ -1,4 +1,4 @@
-// The Gumbel noise of `sample`: a function of a row's key and a token's global id alone.
+// The noise of Gumbel-max sampling: a function of a row's key and a token's global id alone.
 // jax_ext/reference/_noise.py is the specification. One random word gives the least exponential
 // of a chunk of 16 ids, and so a bound on the noise of all 16.
 #pragma once
@@ -22,28 +22,28 @@ struct Noise {
 
   // A byte for each of the four chunks from `id`, a multiple of kStrip, which bounds its noise. It
   // is the exponent and three more bits of the chunk's uniform, which is under its exponential.
-  JX_HOST_DEVICE uint32_t Ceilings(int id) const {
+  JX_HOST_DEVICE uint32_t NoiseBounds(int id) const {
     const Vector chunks = ChunkWords(id);
-    uint32_t ceilings = 0;
+    uint32_t noise_bounds = 0;
     JX_UNROLL
     for (int c = 0; c < 4; c++) {
-      ceilings |= (127 * 8 - (BitCast<uint32_t>(Uniform(chunks.words[c])) >> 20)) << 8 * c;
+      noise_bounds |= (127 * 8 - (BitCast<uint32_t>(Uniform(chunks.words[c])) >> 20)) << 8 * c;
     }
-    return ceilings;
+    return noise_bounds;
   }
 
   // Whether a token of chunk c may score `least`, if none starts from more than `gap * scale`. Both
   // are in powers of 2. A chunk has 2^4 tokens, and the rest of the margin is for rough arithmetic.
-  static JX_HOST_DEVICE bool MayReach(uint32_t ceilings, int c, float gap, float scale,
+  static JX_HOST_DEVICE bool MayReach(uint32_t noise_bounds, int c, float gap, float scale,
                                       float least) {
     // The byte, as eighths added to 4,096, takes no conversion.
-    const float ceiling = BitCast<float>(0x45800000 | (ceilings >> 8 * c & 0xff) << 8);
-    return fmaf(gap, scale, ceiling) >= least + (4096 - 4.01f);
+    const float noise_bound = BitCast<float>(0x45800000 | (noise_bounds >> 8 * c & 0xff) << 8);
+    return fmaf(gap, scale, noise_bound) >= least + (4096 - 4.01f);
   }
 
   // The same as a number: no token of chunk c scores more.
-  static JX_HOST_DEVICE float Reach(uint32_t ceilings, int c, float gap, float scale) {
-    return gap * scale + (float(ceilings >> 8 * c & 0xff) / 8 + 4.01f);
+  static JX_HOST_DEVICE float Reach(uint32_t noise_bounds, int c, float gap, float scale) {
+    return gap * scale + (float(noise_bounds >> 8 * c & 0xff) / 8 + 4.01f);
   }
 
   // A uniform that is independent of the noise, for `verify` to accept a draft by.

@@ -1,5 +1,5 @@
-// The workers of core/logits/nucleus_pass.h. They keep the digest of their part of a row in shared
-// memory, and do one errand at a time for the clerk.
+// The workers of core/logits/nucleus_pass.h. They keep the tile statistics of their part of a row
+// in shared memory, and do one command at a time for the control warp.
 #pragma once
 
 #include "core/logits/distribution.h"
@@ -7,15 +7,15 @@
 
 namespace jx::logits {
 
-inline constexpr int kPartRunners = 3;
+inline constexpr int kPartCandidates = 3;
 
 // Far more than the share by which rounding can change a weight or a sum of weights.
 inline constexpr float kMassMargin = 0x1p-10f;
 
-struct Errand {
-  enum Kind { kRace, kWeigh, kDone } kind;
-  float least;    // In powers of 2. A race finds every token that scores this much,
-  Floors floors;  // and is at or above the first of these.
+struct Command {
+  enum Kind { kScore, kWeigh, kDone } kind;
+  float least;  // In powers of 2. A Gumbel-max round finds every token that scores this much,
+  Thresholds thresholds;  // and is at or above the first of these.
 };
 
 // Of a warp's tiles or of a part. The masses are tempered, and count `top` as 1. That is NaN if a
@@ -31,7 +31,7 @@ struct PartSummary {
 
 struct alignas(16) PartReport {
   PartSummary summary;
-  Entrant runners[kPartRunners];
+  Candidate candidates[kPartCandidates];
   uint32_t checksum, padding;
 };
 
@@ -39,16 +39,16 @@ struct alignas(16) PartReport {
 template <int kTiles>
 struct PartMemory {
   ChunkMaxima maxima[kTiles * kStripsPerTile];
-  uint32_t ceilings[kTiles * kStripsPerTile];
+  uint32_t noise_bounds[kTiles * kStripsPerTile];
   uint16_t chunks[kTiles * kChunksPerTile];
   uint32_t count;
-  // From the clerk.
-  Errand errand;
+  // From the control warp.
+  Command command;
   Distribution from;
   PartReport report;
   // From each warp.
   PartSummary summaries[kMostWorkers];
-  Entrant runners[kMostWorkers][kPartRunners];
+  Candidate candidates[kMostWorkers][kPartCandidates];
   Masses masses[kMostWorkers];
 };
 
@@ -93,43 +93,44 @@ struct NucleusPart {
       shift = higher, first = false;
     };
     Key best = BestOfTiles<Block>(row, begin, end, memory.maxima->of, weigh);
-    best = Max(WarpBest<Block>(best), FloorAt(-INFINITY));
+    best = Max(WarpBest<Block>(best), ThresholdAt(-INFINITY));
     const float share = Block::Exp2((shift - ShiftFor(ValueOf(best))) * scale);
     const PartSummary summary{ValueOf(best), IdOf(best), Block::WarpSum(mass * share), bar,
                               Block::WarpSum(light_mass * share)};
     if (Block::Lane() == 0) memory.summaries[WarpIndex<Block>()] = summary;
   }
 
-  // The workers make a short part's while the clerk adds up their summaries. The clerk makes a long
-  // part's while they read it.
+  // The workers make a short part's while the control warp adds up their summaries. The control
+  // warp makes a long part's while they read it.
   JX_DEVICE bool is_short() const { return strips() <= Block::Threads(); }
 
   template <LogitsBlockLike Maker>
-  JX_DEVICE void MakeCeilings(const Noise& noise) const {
+  JX_DEVICE void MakeNoiseBounds(const Noise& noise) const {
     JX_NO_UNROLL
     for (int s = Maker::Thread(); s < strips(); s += Maker::Threads()) {
-      memory.ceilings[s] = noise.Ceilings(origin() + s * kStrip);
+      memory.noise_bounds[s] = noise.NoiseBounds(origin() + s * kStrip);
     }
   }
 
-  JX_DEVICE void Do(const Errand& errand) const {
-    errand.kind == Errand::kRace ? Race(errand.floors.of[0], errand.least) : Weigh(errand.floors);
+  JX_DEVICE void Do(const Command& command) const {
+    command.kind == Command::kScore ? Score(command.thresholds.of[0], command.least)
+                                    : Weigh(command.thresholds);
   }
 
  private:
-  JX_DEVICE void Race(Key floor, float least) const {
+  JX_DEVICE void Score(Key threshold, float least) const {
     const Distribution& from = memory.from;
     const int chunks = Append<Block>(memory, 0, [&](auto next) {
       const float shift = from.whole.shift(), scale = from.exponent_scale;
       JX_NO_UNROLL
       for (int s = Block::Thread(); s < strips(); s += Block::Threads()) {
         const ChunkMaxima tops = memory.maxima[s];
-        const uint32_t ceilings = memory.ceilings[s];
+        const uint32_t noise_bounds = memory.noise_bounds[s];
         uint32_t chosen = 0;
         JX_UNROLL
         for (int c = 0; c < 4; c++) {
-          const bool reaches = Noise::MayReach(ceilings, c, tops.of[c] - shift, scale, least);
-          chosen |= (reaches & (tops.of[c] >= ValueOf(floor))) << c;
+          const bool reaches = Noise::MayReach(noise_bounds, c, tops.of[c] - shift, scale, least);
+          chosen |= (reaches & (tops.of[c] >= ValueOf(threshold))) << c;
         }
         JX_NO_UNROLL
         while (chosen) {
@@ -139,26 +140,26 @@ struct NucleusPart {
         }
       }
     });
-    Podium podium;
+    TopCandidates candidates;
     JX_NO_UNROLL
     for (int quad = Block::Thread(); quad < 4 * chunks; quad += Block::Threads()) {
       const int id = IdOfQuad(origin(), memory.chunks, quad);
       float logits[4], noises[4];
       row.Load<Block>(id, 0, logits);
       from.noise.OfQuad<Block>(id, noises);
-      podium.Offer(id, logits, noises, from.whole.top, from.inverse_temperature, floor);
+      candidates.Offer(id, logits, noises, from.whole.top, from.inverse_temperature, threshold);
     }
-    podium.ForBest<Block, kPartRunners>([&](int place, const Entrant& entrant) {
-      memory.runners[WarpIndex<Block>()][place] = entrant;
+    candidates.ForBest<Block, kPartCandidates>([&](int place, const Candidate& candidate) {
+      memory.candidates[WarpIndex<Block>()][place] = candidate;
     });
   }
 
-  // A thread reads those of its own chunks that reach the lowest floor, so the order of the sums is
-  // fixed. It goes backwards, since what was read last is the likeliest to be in the cache.
-  JX_DEVICE void Weigh(const Floors& floors) const {
+  // A thread reads those of its own chunks that reach the lowest threshold, so the order of the
+  // sums is fixed. It goes backwards, since what was read last is the likeliest to be in the cache.
+  JX_DEVICE void Weigh(const Thresholds& thresholds) const {
     constexpr int kMostCached = 64;  // Tiles. A longer part is one of a large batch.
     constexpr int kAhead = 4;
-    MassSums sums(floors, memory.from.whole.shift(), memory.from.exponent_scale);
+    MassSums sums(thresholds, memory.from.whole.shift(), memory.from.exponent_scale);
     const float* maxima = memory.maxima->of;
     const int chunks = 4 * strips(), threads = Block::Threads();
     JX_NO_UNROLL
@@ -166,7 +167,7 @@ struct NucleusPart {
       uint32_t wanted = 0;
       JX_NO_UNROLL
       for (int at = first, bit = 0; at < chunks && bit < 32; at += threads, bit++) {
-        wanted |= uint32_t(maxima[at] >= ValueOf(floors.of[0])) << bit;
+        wanted |= uint32_t(maxima[at] >= ValueOf(thresholds.of[0])) << bit;
       }
       auto take_last = [&](uint32_t& bits) {
         const int bit = Block::BitWidth(bits) - 1;

@@ -1,6 +1,6 @@
 // `sample` in one launch, where no row has a filter and only the tokens are used.
-//  1. Each block scans a part of a row, and posts what it found to every rank, its own too.
-//  2. The block of the row's last part takes all of that, and picks the token.
+//  1. Each block scans a part of a row, and sends what it found to every rank, its own too.
+//  2. The block of the row's last part receives all of that, and picks the token.
 // A slot is used once, and a block waits only for blocks whose index is at most its own.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 namespace jx::logits {
 
-// A clerk takes the parts of a row, over all ranks, in a few sweeps of its lanes.
+// The control warp receives the parts of a row, over all ranks, in a few sweeps of its lanes.
 inline constexpr int kWidestSweep = 32;
 
 // Which tokens get noise. With `kNone`, the temperature is known to be 0. `kArgmax` is the op
@@ -49,7 +49,7 @@ struct OnePass {
   struct NoMemory {};
   struct Memory {
     Entry found[2][kMostWorkers][kLength];  // For this row and the next.
-    Entry taken[kDraws ? kSweeps * kLength : 1][kWidestSweep];
+    Entry received[kDraws ? kSweeps * kLength : 1][kWidestSweep];
     std::conditional_t<kScored == Scored::kFew, StretchMemory, NoMemory> stretch;
   };
 
@@ -73,10 +73,10 @@ struct OnePass {
   }
 
   // This block has one part of every `parts.at_once`-th row, from the `first` of the launch.
-  template <CrewLike Crew>
+  template <WarpRolesLike WarpRoles>
   JX_DEVICE void Run(const Peers& peers, const Parts& parts, int first, int part,
                      Memory& memory) const {
-    using Clerk = typename Crew::Clerk;
+    using ControlWarp = typename WarpRoles::ControlWarp;
     auto for_each_row = [&](auto body) {
       JX_NO_UNROLL
       for (int index = parts.begin + first, turn = 0; index < parts.end;
@@ -86,11 +86,11 @@ struct OnePass {
     };
     auto scan = [&](int index, auto& found) {
       const int begin = part * parts.tiles, end = Min(begin + parts.tiles, shard.tiles);
-      Scan<typename Crew::Workers>({shard, index}, begin, end, memory, found);
-      Crew::Meet();
+      Scan<typename WarpRoles::Workers>({shard, index}, begin, end, memory, found);
+      WarpRoles::SyncRoles();
     };
-    if (!Crew::IsClerk()) return for_each_row(scan);
-    if (shard.rows == 0) return void(Exchange<Clerk>(peers).AwaitHandshake());
+    if (!WarpRoles::IsControlWarp()) return for_each_row(scan);
+    if (shard.rows == 0) return void(Exchange<ControlWarp>(peers).AwaitHandshake());
 
     auto settings_of = [&](int index) {
       if constexpr (kArgmax) return Settings{};
@@ -98,14 +98,14 @@ struct OnePass {
     };
     // The first row's are read alongside the epoch.
     Settings row = settings_of(parts.begin + first);
-    Exchange<Clerk> exchange(peers);
+    Exchange<ControlWarp> exchange(peers);
     const uint32_t own = part * peers.size + peers.rank;
     const int own_slot = own / parts.width * kLength * parts.width + own % parts.width;
     for_each_row([&](int index, auto& found) {
       if (index != parts.begin + first) row = settings_of(index);
       const size_t slots = size_t(index - parts.begin) * parts.row_slots;
-      Crew::kAlone ? scan(index, found) : Crew::Meet();
-      Pool<Crew>(found, row, [&](int place, const Entry& entry) {
+      WarpRoles::kAlone ? scan(index, found) : WarpRoles::SyncRoles();
+      Pool<WarpRoles>(found, row, [&](int place, const Entry& entry) {
         const Vector message = Sanitize(BitCast<Vector>(entry));
         JX_NO_UNROLL
         for (int peer = 0; peer < peers.size; peer++) {
@@ -114,7 +114,7 @@ struct OnePass {
       });
       if (part != parts.each - 1) return;
       const int token = Choose(exchange, slots, parts, row, memory);
-      if (Clerk::Lane() == 0) tokens[index] = token;
+      if (ControlWarp::Lane() == 0) tokens[index] = token;
     });
     exchange.AwaitHandshake();
   }
@@ -132,11 +132,11 @@ struct OnePass {
     }
   };
 
-  static JX_DEVICE Entrant Unscored(Key key) { return {ValueOf(key), 0, IdOf(key)}; }
+  static JX_DEVICE Candidate Unscored(Key key) { return {ValueOf(key), 0, IdOf(key)}; }
 
   // The key of what was found. With draws its id means something only in a greedy row.
   static JX_DEVICE Key TopOf(const Entry& first, const Entry& last) {
-    return KeyOf(kDraws ? BitCast<float>(last.word) : first.entrant.logit, first.entrant.id);
+    return KeyOf(kDraws ? BitCast<float>(last.word) : first.candidate.logit, first.candidate.id);
   }
 
   template <LogitsBlockLike Block>
@@ -147,9 +147,10 @@ struct OnePass {
       const Noise noise = keys[row.index];
       const float temperature = filters.temperature[row.index];
       Key best = 0;
-      Podium podium;
+      TopCandidates candidates;
       if constexpr (kScored == Scored::kAll) {
-        best = Max(RaceAll<Block>(row, begin, end, noise, temperature, podium), FloorAt(-INFINITY));
+        best = Max(ScoreAll<Block>(row, begin, end, noise, temperature, candidates),
+                   ThresholdAt(-INFINITY));
       } else {
         JX_NO_UNROLL
         for (int from = begin; from < end; from += kStretch) {
@@ -157,72 +158,75 @@ struct OnePass {
           best =
               Max(best, Block::Best(BestOfTiles<Block>(row, from, to, memory.stretch.strips->of)));
           if (temperature > 0 && ValueOf(best) > -INFINITY) {
-            RaceStretch<Block>(row, from, to, noise, temperature, ValueOf(best), memory.stretch,
-                               podium);
+            ScoreStretch<Block>(row, from, to, noise, temperature, ValueOf(best), memory.stretch,
+                                candidates);
           }
         }
       }
-      podium.ForBest<Block>([&](int place, const Entrant& entrant) {
-        own[place] = {temperature > 0 ? entrant : Unscored(best), BitCast<uint32_t>(ValueOf(best))};
+      candidates.ForBest<Block>([&](int place, const Candidate& candidate) {
+        own[place] = {temperature > 0 ? candidate : Unscored(best),
+                      BitCast<uint32_t>(ValueOf(best))};
       });
     } else {
       const Key best = WarpBest<Block>(kArgmax ? ArgmaxOfTiles<Block>(row, begin, end)
                                                : BestOfTiles<Block>(row, begin, end, nullptr));
-      if (Block::Lane() == 0) own[0] = {Unscored(Max(best, FloorAt(-INFINITY)))};
+      if (Block::Lane() == 0) own[0] = {Unscored(Max(best, ThresholdAt(-INFINITY)))};
     }
   }
 
   // Makes one finding of those of the workers.
-  template <CrewLike Crew, class Post>
+  template <WarpRolesLike WarpRoles, class Send>
   static JX_DEVICE void Pool(const Entry (&found)[kMostWorkers][kLength], const Settings& row,
-                             Post post) {
-    using Clerk = typename Crew::Clerk;
-    const int workers = WarpCount<typename Crew::Workers>();
-    const Entry* own = found[Min(Clerk::Lane(), workers - 1)];
-    const Key best = WarpBest<Clerk>(TopOf(own[0], own[kLength - 1]));
+                             Send send) {
+    using ControlWarp = typename WarpRoles::ControlWarp;
+    const int workers = WarpCount<typename WarpRoles::Workers>();
+    const Entry* own = found[Min(ControlWarp::Lane(), workers - 1)];
+    const Key best = WarpBest<ControlWarp>(TopOf(own[0], own[kLength - 1]));
     if constexpr (kDraws) {
-      Podium podium;
+      TopCandidates candidates;
       JX_UNROLL
       for (int place = 0; place < kLength; place++) {
-        const Entrant entrant = own[place].entrant;
-        podium.Offer(entrant, Clerk::Lane() < workers ? entrant.Score(ValueOf(best), row.inverse)
-                                                      : -INFINITY);
+        const Candidate candidate = own[place].candidate;
+        candidates.Offer(candidate, ControlWarp::Lane() < workers
+                                        ? candidate.Score(ValueOf(best), row.inverse)
+                                        : -INFINITY);
       }
-      podium.ForBest<Clerk>([&](int place, const Entrant& entrant) {
-        post(place, {row.temperature > 0 ? entrant : Unscored(best),
+      candidates.ForBest<ControlWarp>([&](int place, const Candidate& candidate) {
+        send(place, {row.temperature > 0 ? candidate : Unscored(best),
                      place ? BitCast<uint32_t>(ValueOf(best)) : row.checksum});
       });
-    } else if (Clerk::Lane() == 0) {
-      post(0, {Unscored(best), row.checksum});
+    } else if (ControlWarp::Lane() == 0) {
+      send(0, {Unscored(best), row.checksum});
     }
   }
 
-  template <LogitsBlockLike Clerk>
-  static JX_DEVICE int Choose(Exchange<Clerk>& exchange, size_t slots, const Parts& parts,
+  template <LogitsBlockLike ControlWarp>
+  static JX_DEVICE int Choose(Exchange<ControlWarp>& exchange, size_t slots, const Parts& parts,
                               const Settings& row, Memory& memory) {
     const int count = exchange.size() * parts.each;
     auto for_each_lane = [&](auto body) {
       JX_UNROLL
-      for (int first = 0; first < kWidestSweep; first += Clerk::kLanes) {
-        const int lane = first + Clerk::Lane();
+      for (int first = 0; first < kWidestSweep; first += ControlWarp::kLanes) {
+        const int lane = first + ControlWarp::Lane();
         const int left = lane < parts.width ? count - lane : 0;
         body(lane, [&](int i) { return i / kLength * parts.width < left; });
       }
     };
-    exchange.AwaitHandshake();  // The handshakes are read while the posts are on their way.
+    exchange.AwaitHandshake();  // The handshakes are read while the sends are on their way.
     Key best = 0;
     for_each_lane([&](int lane, auto wanted) {
-      Vector taken[kSweeps * kLength] = {};
-      exchange.ReceiveAll(taken, lane % exchange.size(), slots + lane, parts.width, wanted);
+      Vector received[kSweeps * kLength] = {};
+      exchange.ReceiveAll(received, lane % exchange.size(), slots + lane, parts.width, wanted);
       JX_UNROLL
       for (int i = 0; i < kSweeps * kLength; i += kLength) {
-        const Entry first = BitCast<Entry>(taken[i]), last = BitCast<Entry>(taken[i + kLength - 1]);
-        const Key top = first.word == row.checksum ? TopOf(first, last) : FloorAt(NaN());
+        const Entry first = BitCast<Entry>(received[i]),
+                    last = BitCast<Entry>(received[i + kLength - 1]);
+        const Key top = first.word == row.checksum ? TopOf(first, last) : ThresholdAt(NaN());
         if (wanted(i)) best = Max(best, top);
-        if constexpr (kDraws) memory.taken[i][lane] = first, memory.taken[i + 1][lane] = last;
+        if constexpr (kDraws) memory.received[i][lane] = first, memory.received[i + 1][lane] = last;
       }
     });
-    best = WarpBest<Clerk>(best);
+    best = WarpBest<ControlWarp>(best);
     const float top = ValueOf(best);
     if constexpr (kArgmax) return exchange.AwaitHandshake() ? IdOf(best) : -1;
     if (!(exchange.AwaitHandshake() && row.temperature >= 0 && top > -INFINITY)) return -1;
@@ -232,11 +236,11 @@ struct OnePass {
       for_each_lane([&](int lane, auto wanted) {
         JX_UNROLL
         for (int i = 0; i < kSweeps * kLength; i++) {
-          const Key score = memory.taken[i][lane].entrant.Standing(top, row.inverse);
+          const Key score = memory.received[i][lane].candidate.Standing(top, row.inverse);
           if (wanted(i)) best = Max(best, score);
         }
       });
-      best = WarpBest<Clerk>(best);
+      best = WarpBest<ControlWarp>(best);
     }
     return IdOf(best);
   }

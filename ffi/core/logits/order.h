@@ -23,22 +23,22 @@ JX_HOST_DEVICE float FromOrdered(uint32_t ordered) {
 
 // The greater key comes first. No key is 0, and neither half of one is the sentinel.
 //
-// Every filter keeps the tokens whose key is at least some "floor". One more than a token's key is
-// the floor of those ahead of it.
+// Every filter keeps the tokens whose key is at least some "threshold". One more than a token's key
+// is the threshold of those ahead of it.
 using Key = uint64_t;
 
 JX_HOST_DEVICE Key KeyOf(float value, int id) { return Key(Ordered(value)) << 32 | (kLastId - id); }
 JX_HOST_DEVICE float ValueOf(Key key) { return FromOrdered(key >> 32); }
 JX_HOST_DEVICE int IdOf(Key key) { return int(kLastId - uint32_t(key)); }
-JX_HOST_DEVICE Key FloorAt(float value) { return KeyOf(value, kLastId); }
+JX_HOST_DEVICE Key ThresholdAt(float value) { return KeyOf(value, kLastId); }
 
-// A floor as a test on values: a token is at or above it if its logit is at least `Least(id)`.
-struct Threshold {
+// A threshold as a test on values: a token is at or above it if its logit is at least `Least(id)`.
+struct ThresholdTest {
   float at, above;
   int last_id;
 
-  static JX_HOST_DEVICE Threshold Of(Key floor) {
-    return {ValueOf(floor), FromOrdered((floor >> 32) + 1), IdOf(floor)};
+  static JX_HOST_DEVICE ThresholdTest Of(Key threshold) {
+    return {ValueOf(threshold), FromOrdered((threshold >> 32) + 1), IdOf(threshold)};
   }
   JX_HOST_DEVICE float Least(int id) const { return id <= last_id ? at : above; }
 };

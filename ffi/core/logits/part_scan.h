@@ -2,15 +2,15 @@
 // tokens with the best noisy scores.
 #pragma once
 
-#include "core/logits/crew.h"
 #include "core/logits/filters.h"
 #include "core/logits/list.h"
+#include "core/logits/warp_roles.h"
 
 namespace jx::logits {
 
 // A score is made from a logit's distance to the row's best, which a part does not know. So the
 // terms are kept apart.
-struct Entrant {
+struct Candidate {
   float logit, noise;
   int id;
 
@@ -22,34 +22,34 @@ struct Entrant {
   }
 };
 
-// An entrant as it is posted.
+// A candidate as it is sent.
 struct alignas(16) Entry {
-  Entrant entrant;
+  Candidate candidate;
   uint32_t word;
 };
 
 // A thread's best two. They may tie, or be the other way round once the row's best is known.
-struct Podium {
-  Entrant first{-INFINITY, 0, kLastId}, second = first;
+struct TopCandidates {
+  Candidate first{-INFINITY, 0, kLastId}, second = first;
   float first_score = -INFINITY, second_score = -INFINITY;
 
-  JX_HOST_DEVICE void Offer(const Entrant& entrant, float score) {
+  JX_HOST_DEVICE void Offer(const Candidate& candidate, float score) {
     if (score > first_score) {
       second = first, second_score = first_score;
-      first = entrant, first_score = score;
+      first = candidate, first_score = score;
     } else if (score > second_score) {
-      second = entrant, second_score = score;
+      second = candidate, second_score = score;
     }
   }
 
-  // The four tokens from `id`, if they are at or above `floor`.
+  // The four tokens from `id`, if they are at or above `threshold`.
   JX_HOST_DEVICE void Offer(int id, const float (&logits)[4], const float (&noises)[4], float top,
-                            float inverse_temperature, Key floor = 0) {
+                            float inverse_temperature, Key threshold = 0) {
     JX_UNROLL
     for (int i = 0; i < 4; i++) {
-      const Entrant entrant{logits[i], noises[i], id + i};
-      const bool kept = KeyOf(logits[i], id + i) >= floor;
-      Offer(entrant, kept ? entrant.Score(top, inverse_temperature) : -INFINITY);
+      const Candidate candidate{logits[i], noises[i], id + i};
+      const bool kept = KeyOf(logits[i], id + i) >= threshold;
+      Offer(candidate, kept ? candidate.Score(top, inverse_temperature) : -INFINITY);
     }
   }
 
@@ -58,8 +58,8 @@ struct Podium {
     second_score = second.Score(top, inverse_temperature);
   }
 
-  // Calls `award(place, entrant)` on one lane for each of the warp's best few. Once a lane has had
-  // two places its second takes all the rest, since its third is not known.
+  // Calls `award(place, candidate)` on one lane for each of the warp's best few. Once a lane has
+  // had two places its second takes all the rest, since its third is not known.
   template <LogitsBlockLike Block, int kPlaces = 2, class Award>
   JX_DEVICE void ForBest(Award award) {
     JX_UNROLL
@@ -151,10 +151,10 @@ JX_DEVICE Key ArgmaxOfTiles(const Row& row, int begin, int end) {
 }
 
 // Scores every token of those tiles, which is quickest where a thread has only a quad or two.
-// Returns the warp's best token, from which the podium's scores are reckoned.
+// Returns the warp's best token, from which the top candidates' scores are reckoned.
 template <LogitsBlockLike Block>
-JX_DEVICE Key RaceAll(const Row& row, int begin, int end, const Noise& noise, float temperature,
-                      Podium& podium) {
+JX_DEVICE Key ScoreAll(const Row& row, int begin, int end, const Noise& noise, float temperature,
+                       TopCandidates& candidates) {
   const int origin = row.shard.origin;
   Key best = 0;
   JX_NO_UNROLL
@@ -166,23 +166,24 @@ JX_DEVICE Key RaceAll(const Row& row, int begin, int end, const Noise& noise, fl
     const float top = TopOfQuad<Block>(logits), inverse = 1 / UsableTemperature(temperature);
     const int place = logits[0] == top ? 0 : logits[1] == top ? 1 : logits[2] == top ? 2 : 3;
     best = Max(best, WarpBest<Block>(KeyOf(top, id + place)));
-    if (podium.first_score > -INFINITY) podium.Rescore(ValueOf(best), inverse);
-    podium.Offer(id, logits, noises, ValueOf(best), inverse);
+    if (candidates.first_score > -INFINITY) candidates.Rescore(ValueOf(best), inverse);
+    candidates.Offer(id, logits, noises, ValueOf(best), inverse);
   }
   return best;
 }
 
-// Offers the podium every token of a stretch that could be among its best. `top` is the best logit
-// so far. `memory.strips` has the stretch's maxima, which become bounds on its scores.
+// Offers `candidates` every token of a stretch that could be among its best. `top` is the best
+// logit so far. `memory.strips` has the stretch's maxima, which become bounds on its scores.
 //
 // The chunks that could score nearly the most go first. The best score among them then rules out
 // almost all others.
 template <LogitsBlockLike Block>
-JX_DEVICE void RaceStretch(const Row& row, int begin, int end, const Noise& noise,
-                           float temperature, float top, StretchMemory& memory, Podium& podium) {
+JX_DEVICE void ScoreStretch(const Row& row, int begin, int end, const Noise& noise,
+                            float temperature, float top, StretchMemory& memory,
+                            TopCandidates& candidates) {
   const float inverse = 1 / UsableTemperature(temperature), scale = ExponentScale(temperature);
   const int origin = row.shard.origin + begin * kTile, strips = (end - begin) * kStripsPerTile;
-  podium.Rescore(top, inverse);
+  candidates.Rescore(top, inverse);
   auto for_each_strip = [&](auto body) {
     JX_NO_UNROLL
     for (int s = Block::Thread(); s < strips; s += Block::Threads()) body(s, memory.strips[s].of);
@@ -190,14 +191,14 @@ JX_DEVICE void RaceStretch(const Row& row, int begin, int end, const Noise& nois
 
   float most = -INFINITY;
   for_each_strip([&](int s, float (&four)[4]) {
-    const uint32_t ceilings = noise.Ceilings(origin + s * kStrip);
+    const uint32_t noise_bounds = noise.NoiseBounds(origin + s * kStrip);
     JX_UNROLL
     for (int c = 0; c < 4; c++) {
-      four[c] = Noise::Reach(ceilings, c, fminf(four[c], kLargest) - ShiftFor(top), scale);
+      four[c] = Noise::Reach(noise_bounds, c, fminf(four[c], kLargest) - ShiftFor(top), scale);
       most = Block::Larger(most, four[c]);
     }
   });
-  float least = ValueOf(Block::Best(FloorAt(most))) - 5, seen = INFINITY;  // In powers of 2.
+  float least = ValueOf(Block::Best(ThresholdAt(most))) - 5, seen = INFINITY;  // In powers of 2.
   JX_NO_UNROLL
   while (true) {
     // The best logit scores more than this, whatever its noise.
@@ -216,9 +217,9 @@ JX_DEVICE void RaceStretch(const Row& row, int begin, int end, const Noise& nois
       float logits[4], noises[4];
       row.Load<Block>(id, 0, logits);
       noise.OfQuad<Block>(id, noises);
-      podium.Offer(id, logits, noises, top, inverse);
+      candidates.Offer(id, logits, noises, top, inverse);
     }
-    const Key best = Block::Best(FloorAt(podium.first_score));
+    const Key best = Block::Best(ThresholdAt(candidates.first_score));
     const float reached = fmaxf(ValueOf(best) * kLog2E, -5);
     if (reached >= least) return;
     seen = least, least = reached;

@@ -59,15 +59,15 @@ struct RowBlock {
   Scratch& scratch;
 
   // The report on the whole row, with the same bits on every rank. Its summary has a NaN after a
-  // failure, or if the ranks' checksums differ. Nothing may read the digest before this. `scans`
-  // says that the strips are read next.
+  // failure, or if the ranks' checksums differ. Nothing may read the tile statistics before this.
+  // `scans` says that the strips are read next.
   JX_DEVICE RowReport Summarise(float scale, bool scans, uint32_t checksum = 0,
                                 float logit = 0) const {
     const int tiles = row.shard.tiles, each = Max(32u, CeilDiv(uint32_t(tiles), kParts));
     const int parts = CeilDiv(tiles, each), warps = Block::Threads() / Block::kLanes;
     const LogitsSummary* summaries = Block::Opaque(row.summaries());
     RowReport report{{}, Min(checksum, kSentinel - 1), logit};
-    Block::AwaitDigest();
+    Block::AwaitStats();
     JX_NO_UNROLL
     for (int part = uint32_t(Block::Thread()) / Block::kLanes; part < parts; part += warps) {
       const LogitsSummary sum = Combine([&](int i) { return summaries[part * each + i]; },
@@ -76,7 +76,8 @@ struct RowBlock {
     }
     if (scans) {
       Block::Prefetch(row.maxima(), row.strips() * sizeof(ChunkMaxima));
-      if (row.shard.ceilings) Block::Prefetch(row.ceilings(), row.strips() * sizeof(uint32_t));
+      if (row.shard.noise_bounds)
+        Block::Prefetch(row.noise_bounds(), row.strips() * sizeof(uint32_t));
     }
     Block::Sync();
     if (Block::Thread() < Block::kLanes) {
@@ -105,10 +106,11 @@ struct RowBlock {
     return report;
   }
 
-  // For each floor, the mass of the tokens at or above it in the whole row. The first is lowest.
-  JX_DEVICE Masses MassFrom(const Floors& floors, float shift, float scale) const {
-    MassSums sums(floors, shift, scale);
-    ForEachTile<Block>(row, floors.of[0], team.twin(), team.twins(),
+  // For each threshold, the mass of the tokens at or above it in the whole row. The first is
+  // lowest.
+  JX_DEVICE Masses MassFrom(const Thresholds& thresholds, float shift, float scale) const {
+    MassSums sums(thresholds, shift, scale);
+    ForEachTile<Block>(row, thresholds.of[0], team.block_in_row(), team.blocks_per_row(),
                        [&](const Tile<Block>& tile) { sums.Add<Block>(tile); });
     const AddMasses add;
     Masses total = Block::Reduce(sums.own(), add);
@@ -152,15 +154,16 @@ struct RowBlock {
 };
 
 // The second launch of a logits op: `op(block)` for each row of this block's team.
-// The exchange and the op's settings are read before the digest is awaited. That is sound because
-// the launch just before is always this call's digest, which began after all earlier work ended.
+// The exchange and the op's settings are read before the statistics pass is awaited. That is sound
+// because the launch just before is always this call's statistics pass, which began after all
+// earlier work ended.
 template <LogitsBlockLike Block, class Op>
 JX_DEVICE void ForEachRow(const Op& op, const Peers& peers, const Teams& teams, Scratch& scratch) {
   Team<Block> team(peers, teams);
   JX_NO_UNROLL
-  for (int row = Block::Index() / teams.twins; row < teams.rows;
-       row += teams.blocks / teams.twins) {
-    op(RowBlock<Block>{{op.digest.shard, row}, team, scratch});
+  for (int row = Block::Index() / teams.blocks_per_row; row < teams.rows;
+       row += teams.blocks / teams.blocks_per_row) {
+    op(RowBlock<Block>{{op.stats.shard, row}, team, scratch});
   }
   if (teams.rows == 0) team.AwaitHandshake();
 }

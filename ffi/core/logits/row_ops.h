@@ -1,7 +1,7 @@
-// `top_k` and `log_probs`: what each needs from the digest, and does with one row.
+// `top_k` and `log_probs`: what each needs from the tile statistics, and does with one row.
 #pragma once
 
-#include "core/logits/digest.h"
+#include "core/logits/stats.h"
 #include "core/logits/top.h"
 
 namespace jx::logits {
@@ -15,7 +15,7 @@ struct Lists {
   // Writes the list in `scratch.items`, or -1 and NaN.
   template <LogitsBlockLike Block, class Value>
   JX_DEVICE void Write(const RowBlock<Block>& block, bool valid, Value value) const {
-    if (block.team.twin() != 0) return;
+    if (block.team.block_in_row() != 0) return;
     const size_t start = size_t(block.row.index) * length;
     JX_NO_UNROLL
     for (int i = Block::Thread(); i < length; i += Block::Threads()) {
@@ -27,7 +27,7 @@ struct Lists {
   // Replaces each value that `Write` wrote with `value(value, id)`.
   template <LogitsBlockLike Block, class Value>
   JX_DEVICE void Rewrite(const RowBlock<Block>& block, bool valid, Value value) const {
-    if (block.team.twin() != 0) return;
+    if (block.team.block_in_row() != 0) return;
     const size_t start = size_t(block.row.index) * length;
     JX_NO_UNROLL
     for (size_t at = start + Block::Thread(); at < start + length; at += Block::Threads()) {
@@ -39,7 +39,7 @@ struct Lists {
 
 struct TopK {
   static constexpr bool kSearches = true;
-  Digest digest;
+  TileStats stats;
   Lists lists;
   float *logsumexp, *log_sum;  // The first adds the shift, which can round the second away.
 
@@ -67,7 +67,7 @@ struct TopK {
 
 struct LogProbs {
   static constexpr bool kSearches = false;
-  Digest digest;
+  TileStats stats;
   const int* targets;
   int vocab;
   float *logprobs, *shift, *log_sum;

@@ -1,4 +1,5 @@
-// `sample`, where it takes two launches: what it needs from the digest, and does with one row.
+// `sample`, where it takes two launches: what it needs from the tile statistics, and does with one
+// row.
 #pragma once
 
 #include "core/logits/draw.h"
@@ -8,7 +9,7 @@
 namespace jx::logits {
 
 struct SampleArguments {
-  Digest digest;
+  TileStats stats;
   Filters filters;
   int* tokens;
   float* logprobs;  // Null if they are unused.
@@ -20,7 +21,7 @@ struct SampleArguments {
     const Logprobs logprobs = call[setting::logprobs];
     const bool list_suffices = logprobs == Logprobs::kUnused && filters.order != Order::kJoint;
     const Shard shard = Shard::Of(call, peers, call[in::logits], call[out::summaries],
-                                  call[out::maxima], call[out::ceilings]);
+                                  call[out::maxima], call[out::noise_bounds]);
     return {{shard, filters.temperature, RowKeys::Of(call[in::keys]), bool(ids),
              logprobs != Logprobs::kRaw, list_suffices ? filters.top_k : PerRow<int>{},
              Min(kLongestList, filters.vocab - 1)},
@@ -31,19 +32,19 @@ struct SampleArguments {
                 : Lists{}};
   }
 
-  // The row's distribution, but for its floors. `scans` says that the strips may be read next.
+  // The row's distribution, but for its thresholds. `scans` says that the strips may be read next.
   template <LogitsBlockLike Block>
   JX_DEVICE Distribution Summarise(const RowBlock<Block>& block, const RowFilters& row,
                                    bool scans) const {
-    Distribution from = Distribution::Of(row, digest.keys[block.row.index]);
-    scans &= digest.KeepsMaxima(row.temperature);
+    Distribution from = Distribution::Of(row, stats.keys[block.row.index]);
+    scans &= stats.KeepsMaxima(row.temperature);
     from.whole = block.Summarise(from.exponent_scale, scans, row.Checksum(from.noise)).summary;
     return from;
   }
 
   template <LogitsBlockLike Block, class Logprob>
   JX_DEVICE void Write(const RowBlock<Block>& block, bool valid, Key token, Logprob logprob) const {
-    if (Block::Thread() != 0 || block.team.twin() != 0) return;
+    if (Block::Thread() != 0 || block.team.block_in_row() != 0) return;
     valid &= block.team.ok();
     tokens[block.row.index] = valid ? IdOf(token) : -1;
     if (logprobs) logprobs[block.row.index] = valid ? logprob(ValueOf(token), IdOf(token)) : NaN();
@@ -78,8 +79,8 @@ struct Sample : SampleArguments {
 
     Key token = whole.key();
     if (valid && row.temperature > 0 && block.team.ok()) {
-      from.FindFloors(block, row);
-      token = k ? DrawFromList(block, from, k) : DrawByRace(block, from);
+      from.FindThresholds(block, row);
+      token = k ? DrawFromList(block, from, k) : DrawByRejection(block, from);
     }
     Write(block, valid, token, logprob);
   }
@@ -107,10 +108,10 @@ struct SampleFromSupport : SampleArguments {
     Key token = from.whole.key();
     const Support support =
         valid ? FindSupport(block, row, from, filters.vocab) : Support{token, 1};
-    if (support.floor != token) token = DrawFromSupport(block, from, support, [](auto&&...) {});
+    if (support.threshold != token) token = DrawFromSupport(block, from, support, [](auto&&...) {});
     const float log_mass = logf(support.mass);
     auto logprob = [&](float logit, int id) {
-      return KeyOf(logit, id) >= support.floor ? from.Scaled(logit) - log_mass : -INFINITY;
+      return KeyOf(logit, id) >= support.threshold ? from.Scaled(logit) - log_mass : -INFINITY;
     };
     lists.Rewrite(block, valid && block.team.ok(), logprob);
     Write(block, valid, token, logprob);

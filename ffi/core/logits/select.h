@@ -72,9 +72,10 @@ JX_DEVICE bool FindBin(const RowBlock<Block>& block, uint32_t k, bool shared, Fi
 // As the `slack` of `Select`, it asks for the k-th key itself: k + slack wraps round to k - 1.
 inline constexpr uint32_t kExactKey = ~0u;
 
-// A floor with from k to k + `slack` keys at or above it, or `low` if that has fewer than k.
-// `keys(floor, count)` calls `count(key)` once for each key at or above `floor`, and may for
-// others. Keys are distinct, and none is above `high`. With `all_ranks`, every rank's keys count.
+// A threshold with from k to k + `slack` keys at or above it, or `low` if that has fewer than k.
+// `keys(threshold, count)` calls `count(key)` once for each key at or above `threshold`, and may
+// for others. Keys are distinct, and none is above `high`. With `all_ranks`, every rank's keys
+// count.
 template <LogitsBlockLike Block, class Keys>
 JX_DEVICE Key Select(const RowBlock<Block>& block, uint32_t k, uint32_t slack, Key low, Key high,
                      bool all_ranks, Keys keys) {
@@ -97,14 +98,14 @@ JX_DEVICE Key Select(const RowBlock<Block>& block, uint32_t k, uint32_t slack, K
   return low;
 }
 
-// The floor of exactly the best k tokens of the whole row, unless `floor` is higher.
+// The threshold of exactly the best k tokens of the whole row, unless `threshold` is higher.
 template <LogitsBlockLike Block>
-JX_DEVICE Key FloorOfBest(const RowBlock<Block>& block, int k, Key floor, Key top) {
-  return Select(block, k, 0, floor, top, true, [&](Key low, auto count) {
+JX_DEVICE Key ThresholdOfBest(const RowBlock<Block>& block, int k, Key threshold, Key top) {
+  return Select(block, k, 0, threshold, top, true, [&](Key low, auto count) {
     ForEachTile<Block>(block.row, low, 0, 1, [&](const Tile<Block>& tile) {
       JX_UNROLL
       for (int i = 0; i < tile.kSize; i++) {
-        // What lies outside the slice reads as -inf, and no token at -inf can be drawn.
+        // What lies outside the shard reads as -inf, and no token at -inf can be drawn.
         if (tile.logits[i] != -INFINITY) count(KeyOf(tile.logits[i], tile.id(i)));
       }
     });

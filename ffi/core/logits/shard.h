@@ -1,7 +1,8 @@
-// A rank's slice of the logits, addressed by global id, and the digest that the first launch makes.
+// A rank's shard of the logits, addressed by global id, and the tile statistics that the first
+// launch makes.
 //
 // Ids fall into chunks of 16, strips of 64 and tiles of 512, counted from `origin`. Strips start at
-// multiples of 64 in the whole vocabulary, because the noise does. Ids outside the slice read as
+// multiples of 64 in the whole vocabulary, because the noise does. Ids outside the shard read as
 // -inf.
 #pragma once
 
@@ -15,7 +16,7 @@ namespace jx::logits {
 inline constexpr int kTile = 512;
 inline constexpr int kChunksPerTile = kTile / kChunk, kStripsPerTile = kTile / kStrip;
 
-// Of a tile, a rank's slice or a whole row. The masses are sums of exp(logit - ShiftFor(top)), at
+// Of a tile, a rank's shard or a whole row. The masses are sums of exp(logit - ShiftFor(top)), at
 // temperature 1 and at the row's own. A NaN among the logits makes `mass` NaN.
 struct alignas(16) LogitsSummary {
   float top;
@@ -31,24 +32,24 @@ struct alignas(16) LogitsSummary {
   }
 };
 
-// The 32-bit words that the digest needs for one row.
-struct DigestShape {
+// The 32-bit words that the tile statistics need for one row.
+struct StatsShape {
   static constexpr int kSummaryWords = sizeof(LogitsSummary) / sizeof(uint32_t);
   int tiles;
 
   // It suits every rank, whose `origin` may lie before its first id.
-  static DigestShape Of(int width) {
+  static StatsShape Of(int width) {
     return {CeilDiv(width + (width % kStrip ? kStrip - 1 : 0), kTile)};
   }
   int maxima() const { return tiles * kChunksPerTile; }
-  int ceilings() const { return tiles * kStripsPerTile; }
+  int noise_bounds() const { return tiles * kStripsPerTile; }
 };
 
 struct Shard {
   const std::byte* logits;   // [rows, width]
   LogitsSummary* summaries;  // [rows, tiles]
   float* maxima;             // [rows, tiles * kChunksPerTile]
-  uint32_t* ceilings;        // [rows, tiles * kStripsPerTile], of the noise
+  uint32_t* noise_bounds;    // [rows, tiles * kStripsPerTile], of the noise
   DType dtype;
   int rows, width, tiles;
   int origin, first, end;  // The ids that count are first to end - 1.
@@ -57,21 +58,21 @@ struct Shard {
 
   static Shard Of(const Call& call, const Peers& peers) {
     return Of(call, peers, call[in::logits], call.Find(out::summaries), call.Find(out::maxima),
-              call.Find(out::ceilings));
+              call.Find(out::noise_bounds));
   }
 
   static Shard Of(const Call& call, const Peers& peers, const Buffer& logits,
-                  const Buffer& summaries, const Buffer& maxima, const Buffer& ceilings) {
+                  const Buffer& summaries, const Buffer& maxima, const Buffer& noise_bounds) {
     const int width = logits.dims.back(), first = peers.rank * width;
     const float softcap = call.Has(setting::softcap) ? call[setting::softcap] : 0;
     return {logits.data,
             summaries.as<LogitsSummary>(),
             maxima.as<float>(),
-            ceilings.as<uint32_t>(),
+            noise_bounds.as<uint32_t>(),
             logits.dtype,
             int(logits.count() / width),
             width,
-            DigestShape::Of(width).tiles,
+            StatsShape::Of(width).tiles,
             first / kStrip * kStrip,
             first,
             Max(first, Min<int>(first + width, call[setting::vocab])),
@@ -92,7 +93,9 @@ struct Row {
     return shard.maxima + size_t(index) * shard.tiles * kChunksPerTile;
   }
   JX_HOST_DEVICE int strips() const { return shard.tiles * kStripsPerTile; }
-  JX_HOST_DEVICE uint32_t* ceilings() const { return shard.ceilings + size_t(index) * strips(); }
+  JX_HOST_DEVICE uint32_t* noise_bounds() const {
+    return shard.noise_bounds + size_t(index) * strips();
+  }
   JX_HOST_DEVICE bool Holds(int id) const { return id >= shard.first && id < shard.end; }
 
   // Quad q of `logits` gets the four ids from `id + q * stride`, after softcap. Both are multiples
@@ -158,7 +161,7 @@ struct Row {
       for (int i = 0; i < N; i++) logits[i] = T::Widen(quads[i / 4].bits[i % 4]);
       return;
     }
-    // A tile at the slice's edge, which cuts no quad.
+    // A tile at the shard's edge, which cuts no quad.
     if (N > 4 && shard.aligned && shard.end % 4 == 0) {
       Quad quads[N / 4] = {};
       JX_UNROLL
@@ -214,15 +217,16 @@ struct Chunk {
   JX_DEVICE int id(int i) const { return start + i; }
 };
 
-// Visits tiles `part`, `part + parts` and so on, but not those that lie wholly under `floor`.
+// Visits tiles `part`, `part + parts` and so on, but not those that lie wholly under `threshold`.
 template <LogitsBlockLike Block, class Body>
-JX_DEVICE void ForEachTile(const Row& row, Key floor, int part, int parts, Body body) {
+JX_DEVICE void ForEachTile(const Row& row, Key threshold, int part, int parts, Body body) {
   const int warps = Block::Threads() / Block::kLanes, warp = Block::Thread() / Block::kLanes;
   const int step = warps * parts;
   JX_NO_UNROLL
   for (int first = part + warp * parts; first < row.shard.tiles; first += step * Block::kLanes) {
     const int own = first + Block::Lane() * step;
-    uint32_t wanted = Block::Ballot(own < row.shard.tiles && row.summaries()[own].key() >= floor);
+    uint32_t wanted =
+        Block::Ballot(own < row.shard.tiles && row.summaries()[own].key() >= threshold);
     auto next = [&] { return first + (Block::BitWidth(wanted & -wanted) - 1) * step; };
     JX_NO_UNROLL
     while (wanted) {
@@ -238,27 +242,27 @@ struct alignas(16) ChunkMaxima {
   float of[kStrip / kChunk];
 };
 
-// What the digest says of four chunks.
+// What the tile statistics say of four chunks.
 struct Strip {
   ChunkMaxima maxima;
-  uint32_t ceilings;
+  uint32_t noise_bounds;
   int index, id;
 };
 
 // Calls `choose(strip)` on one thread for each strip, then `visit(id)` for each chunk whose bit it
-// set. `ceilings` is read only with `kNoisy`.
+// set. `noise_bounds` is read only with `kNoisy`.
 template <LogitsBlockLike Block, bool kNoisy, class Choose, class Visit>
 JX_DEVICE void ForChosenChunks(const Row& row, Choose choose, Visit visit) {
   constexpr int kBatch = 4;
   const auto* maxima = Block::Opaque(reinterpret_cast<const ChunkMaxima*>(row.maxima()));
-  const uint32_t* ceilings = kNoisy ? Block::Opaque(row.ceilings()) : nullptr;
+  const uint32_t* noise_bounds = kNoisy ? Block::Opaque(row.noise_bounds()) : nullptr;
   JX_NO_UNROLL
   for (int first = Block::Thread(); first < row.strips(); first += kBatch * Block::Threads()) {
     Strip batch[kBatch];
     JX_UNROLL
     for (int i = 0; i < kBatch; i++) {
       const int index = Min(first + i * Block::Threads(), row.strips() - 1);
-      batch[i] = {maxima[index], kNoisy ? ceilings[index] : 0, index,
+      batch[i] = {maxima[index], kNoisy ? noise_bounds[index] : 0, index,
                   row.shard.origin + index * kStrip};
     }
     uint32_t chosen = 0;

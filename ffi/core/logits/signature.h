@@ -11,7 +11,7 @@ enum class Order { kMinPFirst, kMinPLast, kJoint };
 // The kernel that draws the tokens. jax_ext/_logits/sample.py chooses it.
 enum class Sampler {
   kFromSupport,  // support.h
-  kFromDigest,   // sample.h
+  kFromStats,    // sample.h
   kNucleusPass,  // nucleus_pass.h
   kOnePass,      // one_pass.h
 };
@@ -61,16 +61,16 @@ inline const Operand by_row{"by_row", {kFragments, kInt32, Exactly(1), kOptional
 
 namespace out {
 using namespace op;
-// The digest is typed as words, so that `jax.debug_nans` does not read what is never written.
-// The samplers of one launch have none.
+// The tile statistics are typed as words, so that `jax.debug_nans` does not read what is never
+// written. The samplers of one launch have none.
 inline const Result summaries{"summaries",
                               {kVerify | kTopK | kLogProbs | kCutoff, kUint32, From(2)},
                               {kSamplers, kUint32, From(2), kOptional}};
 inline const Result maxima{"maxima",
                            {kVerify | kTopK | kCutoff, kUint32, From(1)},
                            {kSamplers, kUint32, From(1), kOptional}};
-inline const Result ceilings{
-    "ceilings", {kVerify, kUint32, From(1)}, {kSamplers, kUint32, From(1), kOptional}};
+inline const Result noise_bounds{
+    "noise_bounds", {kVerify, kUint32, From(1)}, {kSamplers, kUint32, From(1), kOptional}};
 inline const Result draft_summaries{"draft_summaries", {kVerify, kUint32, From(2)}};
 inline const Result draft_maxima{"draft_maxima", {kVerify, kUint32, From(1)}};
 inline const Result findings{"findings", {kVerify, kUint32, From(2)}};
@@ -101,7 +101,7 @@ inline const Setting<int64_t> listed{"listed", kSamplers};
 inline const Choice<Sampler> sampler{"sampler",
                                      kSamplers,
                                      {{"from_support", Sampler::kFromSupport},
-                                      {"from_stats", Sampler::kFromDigest},
+                                      {"from_stats", Sampler::kFromStats},
                                       {"nucleus_pass", Sampler::kNucleusPass},
                                       {"one_pass", Sampler::kOnePass}}};
 inline const Choice<Filtering> filters{

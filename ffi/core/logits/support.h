@@ -33,21 +33,21 @@ class NucleusSearch {
         from_(from),
         allowed_(allowed),
         units_(0x1p30f / allowed.mass),
-        extent_{from.floor, from.whole.key()} {}
+        extent_{from.threshold, from.whole.key()} {}
 
   // The limit is over 1, and under the mass.
   JX_DEVICE Support Run(int vocab) {
     // The tokens that are more powers of 2 than this under the best cannot reach the limit.
     const float depth = Block::Log2(vocab / (allowed_.mass - allowed_.limit)) + 1;
     const float density = kBins / depth;
-    const Threshold bar = Threshold::Of(from_.floor);
+    const ThresholdTest bar = ThresholdTest::Of(from_.threshold);
     bool found = Narrow(
         [&](float logit, int id) {
           const float place = -from_.Exponent(logit) * density;
           return logit >= bar.Least(id) && place < kBins ? int(place) : -1;
         },
         [&](int bin) {
-          return FloorAt(from_.whole.shift() - (bin + 2) / density / from_.exponent_scale);
+          return ThresholdAt(from_.whole.shift() - (bin + 2) / density / from_.exponent_scale);
         });
     JX_NO_UNROLL
     while (found && !few_) {
@@ -61,12 +61,12 @@ class NucleusSearch {
           [](int) { return Key(0); });
     }
     // Unless the group has failed, the limit is then within rounding of the mass.
-    if (!found || !Pool()) return {from_.floor, allowed_.mass};
+    if (!found || !Pool()) return {from_.threshold, allowed_.mass};
     Sort<Block>(block_.scratch.items, extent_.count);
     const float before = before_ / units_;
     const Support rest =
         SupportOfList(block_, from_, extent_.count, [&](float) { return allowed_.limit - before; });
-    return {rest.floor, before + rest.mass};
+    return {rest.threshold, before + rest.mass};
   }
 
  private:
@@ -77,22 +77,23 @@ class NucleusSearch {
   }
 
   template <class Body>
-  JX_DEVICE void ForEachToken(Key floor, Body body) const {
+  JX_DEVICE void ForEachToken(Key threshold, Body body) const {
     const Team<Block>& team = block_.team;
-    ForEachTile<Block>(block_.row, Max(floor, extent_.low), team.twin(), team.twins(),
-                       [&](const Tile<Block>& tile) {
+    ForEachTile<Block>(block_.row, Max(threshold, extent_.low), team.block_in_row(),
+                       team.blocks_per_row(), [&](const Tile<Block>& tile) {
                          JX_UNROLL
                          for (int i = 0; i < tile.kSize; i++) body(tile.logits[i], tile.id(i));
                        });
   }
 
-  // `bin_of(logit, id)` is -1 for a token that is out. No token of a bin is under `floor_of(bin)`.
-  template <class BinOf, class FloorOf>
-  JX_DEVICE bool Narrow(BinOf bin_of, FloorOf floor_of) {
+  // `bin_of(logit, id)` is -1 for a token that is out. No token of a bin is under
+  // `threshold_of(bin)`.
+  template <class BinOf, class ThresholdOf>
+  JX_DEVICE bool Narrow(BinOf bin_of, ThresholdOf threshold_of) {
     Scratch& scratch = block_.scratch;
     Team<Block>& team = block_.team;
     auto fill = [&] {
-      ForEachToken(floor_of(kBins), [&](float logit, int id) {
+      ForEachToken(threshold_of(kBins), [&](float logit, int id) {
         const int bin = bin_of(logit, id);
         if (bin >= 0) Block::AtomicAdd(&scratch.bins[bin], Units(logit, id));
       });
@@ -104,7 +105,7 @@ class NucleusSearch {
 
     Key low = KeyOf(INFINITY, 0), high = 0;
     own_ = Append<Block>(scratch, 0, [&](auto next) {
-      ForEachToken(floor_of(chosen), [&](float logit, int id) {
+      ForEachToken(threshold_of(chosen), [&](float logit, int id) {
         if (bin_of(logit, id) != chosen) return;
         const Key key = KeyOf(logit, id);
         low = Min(low, key), high = Max(high, key);
@@ -167,13 +168,13 @@ JX_DEVICE Support FindSupport(const RowBlock<Block>& block, const RowFilters& fi
                               Distribution& from, int vocab) {
   const Support best{from.whole.key(), 1};
   if (filters.temperature == 0 || !block.team.ok()) return best;
-  from.FindFloors(block, filters);
+  from.FindThresholds(block, filters);
   const bool from_list = ListedK(filters);
   Allowance allowed{};
   if (!from_list) {
     allowed = AllowanceOfRow(block, from);
     if (!block.team.ok() || allowed.limit <= 1) return best;
-    if (allowed.limit >= allowed.mass) return {from.floor, allowed.mass};
+    if (allowed.limit >= allowed.mass) return {from.threshold, allowed.mass};
   }
   if (const int listed = ListedForSupport(filters, from, vocab)) {
     const Support support = SupportOfList(block, from, listed, [&](float mass) {

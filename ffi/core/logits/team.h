@@ -1,12 +1,12 @@
 // The blocks that work on one row, and any number of rounds of messages among them.
 //
-// They are the same neighbouring blocks, or "twins", on each rank. After a digest only a lone rank
+// They are the same neighbouring blocks on each rank. After a statistics pass only a lone rank
 // with few rows has more than one, and they repeat each other's work but share long passes.
 //
-// A block's inbox is two halves of the words region, filled in turn. In a round, every member
+// A block's inbox is two halves of the Lamport buffer, filled in turn. In a round, every member
 //  1. fences, if the round does not fit in this half, and moves to the other;
-//  2. posts a message of the same length to every other member;
-//  3. takes, and so clears, every message sent to it, and meets its own threads in
+//  2. sends a message of the same length to every other member;
+//  3. receives, and so clears, every message sent to it, and meets its own threads in
 //  `AwaitHandshake`.
 // A member comes back to a half only after hearing from all in the other one. What it heard was
 // sent after the sender's fence, which follows the sender's clearing of the first half.
@@ -18,26 +18,28 @@
 
 namespace jx::logits {
 
-// The most vectors in a message of an op. One that has no use for twins sends them 0.
+// The most vectors in a message of an op. `to_blocks` is 0 if the op has one block a row.
 struct Longest {
-  int to_ranks, to_twins;
+  int to_ranks, to_blocks;
 };
 
 struct Teams {
   int rows;
   int blocks;
-  int twins;      // A team's blocks on one rank.
-  uint32_t half;  // Slots in half an inbox.
+  int blocks_per_row;  // A team's blocks on one rank.
+  uint32_t half;       // Slots in half an inbox.
 
   // `resident` blocks fit on the device at once, and `idle` have an SM to themselves.
   static Teams Plan(int rows, Longest longest, const Peers& peers, int resident, int idle) {
     const size_t slots = peers.layout.slots();
-    int twins =
-        peers.size > 1 || !longest.to_twins ? 1 : Max(1, Min(kMaxRanks, idle / Max(rows, 1)));
-    while (twins > 1 && size_t(2) * rows * twins * twins * longest.to_twins > slots) twins--;
+    int blocks_per_row =
+        peers.size > 1 || !longest.to_blocks ? 1 : Max(1, Min(kMaxRanks, idle / Max(rows, 1)));
+    while (blocks_per_row > 1 &&
+           size_t(2) * rows * blocks_per_row * blocks_per_row * longest.to_blocks > slots)
+      blocks_per_row--;
     const int inboxes = peers.size > 1 ? slots / (2 * peers.size * longest.to_ranks) : resident;
-    const int blocks = Max(1, Min(rows, Min(resident, inboxes))) * twins;
-    return {rows, blocks, twins, uint32_t(slots / blocks / 2)};
+    const int blocks = Max(1, Min(rows, Min(resident, inboxes))) * blocks_per_row;
+    return {rows, blocks, blocks_per_row, uint32_t(slots / blocks / 2)};
   }
 };
 
@@ -45,13 +47,13 @@ template <LogitsBlockLike Block>
 class Team {
  public:
   JX_DEVICE Team(const Peers& peers, const Teams& teams)
-      : exchange_(peers), teams_(teams), twin_(Block::Index() % teams.twins) {}
+      : exchange_(peers), teams_(teams), block_in_row_(Block::Index() % teams.blocks_per_row) {}
 
   JX_DEVICE int ranks() const { return exchange_.size(); }
-  JX_DEVICE int twins() const { return teams_.twins; }
-  JX_DEVICE int twin() const { return twin_; }
-  JX_DEVICE int members() const { return ranks() * twins(); }
-  JX_DEVICE int me() const { return exchange_.rank() * twins() + twin_; }
+  JX_DEVICE int blocks_per_row() const { return teams_.blocks_per_row; }
+  JX_DEVICE int block_in_row() const { return block_in_row_; }
+  JX_DEVICE int members() const { return ranks() * blocks_per_row(); }
+  JX_DEVICE int me() const { return exchange_.rank() * blocks_per_row() + block_in_row_; }
 
   // The same on all threads of the block between `AwaitHandshake` and the next `Receive`.
   JX_DEVICE bool ok() const { return exchange_.ok(); }
@@ -97,7 +99,7 @@ class Team {
 
   // The same for a block of one warp, in registers. Member `lane + i * kLanes` goes to `all[i]`.
   template <class T, int N>
-  JX_DEVICE void Trade(const T& value, T (&all)[N]) {
+  JX_DEVICE void GatherInWarp(const T& value, T (&all)[N]) {
     constexpr int kLength = sizeof(T) / sizeof(Vector);
     struct Parts {
       Vector of[kLength];
@@ -115,10 +117,10 @@ class Team {
       for (int at = 0; at < kLength; at++) exchange_.Send(ranks[i], slot + at, own.of[at]);
     }
     for (int i = 0, member = Block::Lane(); i < N; i++, member += Block::kLanes) {
-      Parts taken = own;
-      exchange_.ReceiveAll(taken.of, ranks[i], Slot(Block::Index(), member, 0), 1,
+      Parts received = own;
+      exchange_.ReceiveAll(received.of, ranks[i], Slot(Block::Index(), member, 0), 1,
                            [&](int) { return is_other(member); });
-      all[i] = BitCast<T>(taken);
+      all[i] = BitCast<T>(received);
     }
     AwaitHandshake();
   }
@@ -137,10 +139,10 @@ class Team {
   }
 
   JX_DEVICE int BlockOf(int member, int rank) const {
-    return Block::Index() - twin_ + member - rank * twins();
+    return Block::Index() - block_in_row_ + member - rank * blocks_per_row();
   }
   JX_DEVICE int RankOf(int member) const {
-    return ranks() == 1 ? 0 : twins() == 1 ? member : uint32_t(member) / twins();
+    return ranks() == 1 ? 0 : blocks_per_row() == 1 ? member : uint32_t(member) / blocks_per_row();
   }
   JX_DEVICE size_t Slot(int block, int sender, int i) const {
     return size_t(block) * 2 * teams_.half + round_ + sender * length_ + i;
@@ -148,7 +150,7 @@ class Team {
 
   Exchange<Block> exchange_;
   const Teams& teams_;
-  const int twin_;
+  const int block_in_row_;
   uint32_t round_ = 0;  // The first slot of this round.
   int length_ = 0;
   bool upper_ = false;

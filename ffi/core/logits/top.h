@@ -1,14 +1,15 @@
-// The k best logits of a row: first a floor that few more than k tokens reach, from the digest.
+// The k best logits of a row: first a threshold that few more than k tokens reach, from the tile
+// statistics.
 #pragma once
 
 #include "core/logits/list.h"
 
 namespace jx::logits {
 
-// A floor that k tokens reach, or the lowest of all, in one pass. The strips are dealt into about
-// 2k buckets, and each bucket vouches for its best token.
+// A threshold that k tokens reach, or the lowest of all, in one pass. The strips are dealt into
+// about 2k buckets, and each bucket vouches for its best token.
 template <LogitsBlockLike Block>
-JX_DEVICE Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
+JX_DEVICE Key ThresholdOfBuckets(const RowBlock<Block>& block, int k) {
   // A key in one word, rounded down: the value's high bits, then the strip, earliest first.
   constexpr uint32_t kFarStrip = (1 << 13) - 1;
   const int count = Max(32, 1 << Block::BitWidth(2 * k - 1u));
@@ -33,19 +34,19 @@ JX_DEVICE Key FloorOfBuckets(const RowBlock<Block>& block, int k) {
   Block::Sync();
   const uint32_t value = chosen & ~kFarStrip, strip = ~chosen & kFarStrip;
   Block::Sync();
-  // What lies outside the slice reads as -inf, and vouches for nothing.
-  if (value <= Ordered(-INFINITY)) return FloorAt(-INFINITY);
+  // What lies outside the shard reads as -inf, and vouches for nothing.
+  if (value <= Ordered(-INFINITY)) return ThresholdAt(-INFINITY);
   const int last_id =
       strip == kFarStrip ? kLastId : block.row.shard.origin + (strip + 1) * kStrip - 1;
   return KeyOf(FromOrdered(value), last_id);
 }
 
-// A closer floor, in as many passes as it takes. Each chunk vouches for one token at its maximum
-// and its last id.
+// A closer threshold, in as many passes as it takes. Each chunk vouches for one token at its
+// maximum and its last id.
 template <LogitsBlockLike Block>
-JX_DEVICE Key FloorOfChunks(const RowBlock<Block>& block, int k, Key floor, Key top) {
+JX_DEVICE Key ThresholdOfChunks(const RowBlock<Block>& block, int k, Key threshold, Key top) {
   const Shard& shard = block.row.shard;
-  return Select(block, k, 32 + k / 4, floor, top, false, [&](Key low, auto count) {
+  return Select(block, k, 32 + k / 4, threshold, top, false, [&](Key low, auto count) {
     ForEachStrip<Block>(block.row, [&](const Strip& strip) {
       JX_UNROLL
       for (int c = 0; c < 4; c++) {
@@ -62,15 +63,15 @@ JX_DEVICE Key FloorOfChunks(const RowBlock<Block>& block, int k, Key floor, Key 
 template <LogitsBlockLike Block>
 JX_DEVICE int ListTop(const RowBlock<Block>& block, int k, Key top) {
   bool rough = 2 * k <= kMostPlaced;
-  Key floor = rough ? FloorOfBuckets(block, k) : FloorAt(-INFINITY);
+  Key threshold = rough ? ThresholdOfBuckets(block, k) : ThresholdAt(-INFINITY);
   int listed;
   JX_NO_UNROLL
   for (;; rough = false) {
-    if (!rough) floor = FloorOfChunks(block, k, floor, top);
-    listed = ListChunks<Block, false>(block, floor, [](const Strip&, int) { return true; });
+    if (!rough) threshold = ThresholdOfChunks(block, k, threshold, top);
+    listed = ListChunks<Block, false>(block, threshold, [](const Strip&, int) { return true; });
     if (!rough || listed <= kMostPlaced) break;
   }
-  return ListBest(block, k, floor, listed, [](int id, const float (&logits)[4], Key(&keys)[4]) {
+  return ListBest(block, k, threshold, listed, [](int id, const float (&logits)[4], Key(&keys)[4]) {
     JX_UNROLL
     for (int i = 0; i < 4; i++) keys[i] = KeyOf(logits[i], id + i);
   });

@@ -1,11 +1,11 @@
 // `verify` with draft logits, in three launches.
-//  1. The digests of both kinds of logits.
+//  1. The statistics pass over both kinds of logits.
 //  2. `WeighDrafts`, a team a row: its support, and the probability that it gives to its draft.
 //  3. `SettleDrafts`, a team a request: the first draft that fails, and the token in its place.
 #pragma once
 
-#include "core/logits/digest.h"
 #include "core/logits/draw.h"
+#include "core/logits/stats.h"
 #include "core/logits/support.h"
 #include "core/logits/top.h"
 
@@ -28,7 +28,7 @@ struct alignas(16) Finding {
 
 struct VerifyArguments {
   static constexpr bool kSearches = true;
-  Digest digest, draft_digest;
+  TileStats stats, draft_stats;
   Filters filters;
   int length;  // K
   const int* drafts;
@@ -50,24 +50,24 @@ struct VerifyArguments {
             call[out::count].as<int>()};
   }
 
-  JX_HOST_DEVICE int rows() const { return digest.shard.rows + draft_digest.shard.rows; }
-  int requests() const { return digest.shard.rows / (length + 1); }
+  JX_HOST_DEVICE int rows() const { return stats.shard.rows + draft_stats.shard.rows; }
+  int requests() const { return stats.shard.rows / (length + 1); }
 
   // Where one of all the rows lies.
   struct Place {
-    const Digest& digest;
+    const TileStats& stats;
     int row, request, position;
   };
   JX_HOST_DEVICE Place PlaceOf(int index) const {
-    const bool drafted = index >= digest.shard.rows;
-    const int row = drafted ? index - digest.shard.rows : index, each = length + !drafted;
-    return {drafted ? draft_digest : digest, row, row / each, row % each};
+    const bool drafted = index >= stats.shard.rows;
+    const int row = drafted ? index - stats.shard.rows : index, each = length + !drafted;
+    return {drafted ? draft_stats : stats, row, row / each, row % each};
   }
 
   template <LogitsBlockLike Block, bool kOnce = false>
-  JX_DEVICE void DigestTile(int index, int tile) const {
+  JX_DEVICE void ComputeTileStats(int index, int tile) const {
     const Place place = PlaceOf(index);
-    logits::DigestTile<Block, kOnce>(place.digest, place.row, tile, place.request);
+    logits::ComputeTileStats<Block, kOnce>(place.stats, place.row, tile, place.request);
   }
 };
 
@@ -78,14 +78,14 @@ struct WeighDrafts : VerifyArguments {
   JX_DEVICE void operator()(const RowBlock<Block>& of_all) const {
     constexpr int kNone = -1, kPastTheEnd = -2;
     const Place place = PlaceOf(of_all.row.index);
-    const RowBlock<Block> block{{place.digest.shard, place.row}, of_all.team, of_all.scratch};
+    const RowBlock<Block> block{{place.stats.shard, place.row}, of_all.team, of_all.scratch};
     const int* own = drafts + size_t(place.request) * length;
     int draft = place.position < length ? Max(own[place.position], kNone) : kNone;
     JX_NO_UNROLL
     for (int i = 0; i < place.position; i++) draft = own[i] < 0 ? kPastTheEnd : draft;
 
     const RowFilters row = filters[place.request];
-    Distribution from = Distribution::Of(row, place.digest.keys[place.row]);
+    Distribution from = Distribution::Of(row, place.stats.keys[place.row]);
     const RowReport report =
         block.Summarise(from.exponent_scale, row.k > 0 || row.top_p < 1,
                         row.Checksum(from.noise, draft), block.row.template LogitOf<Block>(draft));
@@ -96,12 +96,13 @@ struct WeighDrafts : VerifyArguments {
       const int listed = ListedForSupport(row, from, filters.vocab);
       if (listed) ListTop(block, listed, finding.top);
       const Support support = FindSupport(block, row, from, filters.vocab);
-      if (draft >= 0 && draft < filters.vocab && KeyOf(report.logit, draft) >= support.floor) {
+      if (draft >= 0 && draft < filters.vocab && KeyOf(report.logit, draft) >= support.threshold) {
         finding.chance = from.Weight<Block>(report.logit) / support.mass;
       }
       if (block.team.ok()) finding.support = support;
     }
-    if (Block::Thread() == 0 && block.team.twin() == 0) findings[of_all.row.index] = finding;
+    if (Block::Thread() == 0 && block.team.block_in_row() == 0)
+      findings[of_all.row.index] = finding;
   }
 };
 
@@ -113,12 +114,12 @@ struct SettleDrafts : VerifyArguments {
     Team<Block>& team = of_request.team;
     const int request = of_request.row.index, first = request * (length + 1);
     const int first_drafted = request * length;
-    const Finding *ps = findings + first, *qs = findings + digest.shard.rows + first_drafted;
+    const Finding *ps = findings + first, *qs = findings + stats.shard.rows + first_drafted;
     Key stop = 0;  // The earliest position is the greatest.
     JX_NO_UNROLL
     for (int i = Block::Thread(); i <= length; i += Block::Threads()) {
       const bool accepted = i < length && ps[i].valid() && qs[i].valid() && qs[i].chance > 0 &&
-                            digest.keys[first + i].Coin() * qs[i].chance < ps[i].chance;
+                            stats.keys[first + i].Coin() * qs[i].chance < ps[i].chance;
       if (!accepted) stop = Max(stop, KeyOf(0, i));
     }
     const int at = IdOf(Block::Best(stop));
@@ -126,9 +127,9 @@ struct SettleDrafts : VerifyArguments {
     const bool valid = team.AwaitHandshake() && p.valid() && q.valid();
 
     Key token = p.top;
-    if (valid && p.support.floor != p.top) {
-      const RowBlock<Block> block{{digest.shard, first + at}, team, of_request.scratch};
-      token = Draw(block, filters[request], p, q, {draft_digest.shard, first_drafted + at});
+    if (valid && p.support.threshold != p.top) {
+      const RowBlock<Block> block{{stats.shard, first + at}, team, of_request.scratch};
+      token = Draw(block, filters[request], p, q, {draft_stats.shard, first_drafted + at});
     }
     const int count = valid && team.ok() ? at + 1 : 0;
     JX_NO_UNROLL
@@ -144,7 +145,7 @@ struct SettleDrafts : VerifyArguments {
   template <LogitsBlockLike Block>
   JX_DEVICE Key Draw(const RowBlock<Block>& block, const RowFilters& row, const Finding& p,
                      const Finding& q, const Row& drafted) const {
-    Distribution from = Distribution::Of(row, digest.keys[block.row.index]), draft = from;
+    Distribution from = Distribution::Of(row, stats.keys[block.row.index]), draft = from;
     from.whole.top = ValueOf(p.top), draft.whole.top = ValueOf(q.top);
     const float ratio = p.support.mass / q.support.mass;
     bool rejected = p.draft >= 0 && q.chance > 0;
@@ -154,7 +155,7 @@ struct SettleDrafts : VerifyArguments {
       drafted.Load<Block>(id, 0, others);
       JX_UNROLL
       for (int i = 0; i < 4; i++) {
-        if (KeyOf(others[i], id + i) < q.support.floor) continue;
+        if (KeyOf(others[i], id + i) < q.support.threshold) continue;
         const float share =
             ratio * Block::Exp2(draft.Exponent(others[i]) - from.Exponent(logits[i]));
         scores[i] = share < 1 ? scores[i] + kLn2 * Block::Log2(1 - share) : -INFINITY;

@@ -3,14 +3,14 @@
 
 #include <bit>
 
-#include "core/logits/crew.h"
+#include "core/logits/warp_roles.h"
 #include "cpu/block.h"
 
 namespace jx::cpu {
 
 struct LogitsBlock : Block {
   static int Lane() { return 0; }
-  static void AwaitDigest() {}
+  static void AwaitStats() {}
   static void Prefetch(const void*, int) {}
   static void PrefetchLine(const void*) {}
 
@@ -51,15 +51,15 @@ struct LogitsBlock : Block {
 
 static_assert(logits::LogitsBlockLike<LogitsBlock>);
 
-struct Crew {
+struct WarpRoles {
   using Workers = LogitsBlock;
-  using Clerk = LogitsBlock;
+  using ControlWarp = LogitsBlock;
   static constexpr bool kAlone = true;
 
-  static bool IsClerk() { return true; }
-  static void Meet() {}
+  static bool IsControlWarp() { return true; }
+  static void SyncRoles() {}
 };
 
-static_assert(logits::CrewLike<Crew>);
+static_assert(logits::WarpRolesLike<WarpRoles>);
 
 }  // namespace jx::cpu

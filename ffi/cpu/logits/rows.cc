@@ -21,10 +21,10 @@ void FinishRows(const RowOp& op, int rows, const Context& context) {
 template <class RowOp>
 void Run(const Call& call, const Context& context) {
   const RowOp op = RowOp::Of(call, context.peers);
-  const logits::Shard& shard = op.digest.shard;
+  const logits::Shard& shard = op.stats.shard;
   for (int row = 0; row < shard.rows; row++) {
     for (int tile = 0; tile < shard.tiles; tile++) {
-      logits::DigestTile<LogitsBlock>(op.digest, row, tile, row);
+      logits::ComputeTileStats<LogitsBlock>(op.stats, row, tile, row);
     }
   }
   FinishRows(op, shard.rows, context);
@@ -33,8 +33,8 @@ void Run(const Call& call, const Context& context) {
 void RunNucleusPass(const Call& call, const Context& context) {
   using Memory = logits::PartMemory<logits::kWidestNucleusPass / logits::kTile + 1>;
   const auto op = logits::NucleusPass::Of(call, context.peers);
-  op.Run<Crew>(context.peers, op.PlanFor(context.peers, 1, 1, 1), 0, 0,
-               *std::make_unique_for_overwrite<Memory>());
+  op.Run<WarpRoles>(context.peers, op.PlanFor(context.peers, 1, 1, 1), 0, 0,
+                    *std::make_unique_for_overwrite<Memory>());
 }
 
 template <logits::Scored kScored>
@@ -45,7 +45,7 @@ void RunOnePass(const Call& call, const Context& context) {
   logits::Parts parts{};
   do {
     parts = op.Plan(parts.end, context.peers, 1, 1);
-    op.template Run<Crew>(context.peers, parts, 0, 0, memory);
+    op.template Run<WarpRoles>(context.peers, parts, 0, 0, memory);
   } while (parts.end < op.shard.rows);
 }
 
@@ -54,7 +54,7 @@ void RunSample(const Call& call, const Context& context) {
   switch (call[logits::setting::sampler]) {
     case logits::Sampler::kFromSupport:
       return Run<logits::SampleFromSupport>(call, context);
-    case logits::Sampler::kFromDigest:
+    case logits::Sampler::kFromStats:
       return Run<logits::Sample<kDraws>>(call, context);
     case logits::Sampler::kNucleusPass:
       return RunNucleusPass(call, context);
@@ -66,7 +66,8 @@ void RunSample(const Call& call, const Context& context) {
 void RunVerify(const Call& call, const Context& context) {
   const auto op = logits::VerifyArguments::Of(call, context.peers);
   for (int row = 0; row < op.rows(); row++) {
-    for (int tile = 0; tile < op.digest.shard.tiles; tile++) op.DigestTile<LogitsBlock>(row, tile);
+    for (int tile = 0; tile < op.stats.shard.tiles; tile++)
+      op.ComputeTileStats<LogitsBlock>(row, tile);
   }
   FinishRows(logits::WeighDrafts{op}, op.rows(), context);
   FinishRows(logits::SettleDrafts{op}, op.requests(), context);

@@ -6,13 +6,14 @@
 
 namespace jx::cuda {
 
-// `Base` says which threads make the block: `Block` itself, or a role of cuda/logits/crew.cuh.
+// `Base` says which threads make the block: `Block` itself, or a role of
+// cuda/logits/warp_roles.cuh.
 template <class Base>
 struct LogitsBlockOf : Base {
   using Base::kLanes, Base::Lane, Base::ShuffleXor, Base::Sync, Base::Thread, Base::Threads,
       Base::WarpReduce;
 
-  static JX_DEVICE void AwaitDigest() { ptx::AwaitLastKernel(); }
+  static JX_DEVICE void AwaitStats() { ptx::AwaitLastKernel(); }
   static JX_DEVICE void Prefetch(const void* address, int bytes) {
     constexpr int kSector = 32;
     JX_NO_UNROLL

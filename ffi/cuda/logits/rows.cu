@@ -8,19 +8,19 @@ namespace jx::cuda {
 namespace {
 
 template <bool kOnce>
-__global__ __launch_bounds__(kDigestThreads, kDigestBlocks) void DigestLogits(
-    const __grid_constant__ logits::Digest digest, unsigned blocks_per_row) {
-  ForOwnTile(digest.shard.tiles, blocks_per_row, [&](int row, int tile) {
-    logits::DigestTile<LogitsBlock, kOnce>(digest, row, tile, row);
+__global__ __launch_bounds__(kStatsThreads, kStatsBlocks) void StatsOfLogits(
+    const __grid_constant__ logits::TileStats stats, unsigned blocks_per_row) {
+  ForOwnTile(stats.shard.tiles, blocks_per_row, [&](int row, int tile) {
+    logits::ComputeTileStats<LogitsBlock, kOnce>(stats, row, tile, row);
   });
 }
 
 template <class RowOp>
 void Run(const Call& call, const Context& context) {
   const RowOp op = RowOp::Of(call, context.peers);
-  const logits::Shard& shard = op.digest.shard;
-  LaunchDigest<DigestLogits<false>, DigestLogits<true>>(context, op.digest, shard.rows, shard.tiles,
-                                                        call[logits::in::logits].nbytes());
+  const logits::Shard& shard = op.stats.shard;
+  LaunchStats<StatsOfLogits<false>, StatsOfLogits<true>>(context, op.stats, shard.rows, shard.tiles,
+                                                         call[logits::in::logits].nbytes());
   LaunchRows(context, op, shard.rows, 2, true);
 }
 
@@ -29,7 +29,7 @@ void RunSample(const Call& call, const Context& context) {
   switch (call[logits::setting::sampler]) {
     case logits::Sampler::kFromSupport:
       return Run<logits::SampleFromSupport>(call, context);
-    case logits::Sampler::kFromDigest:
+    case logits::Sampler::kFromStats:
       return Run<logits::Sample<kDraws>>(call, context);
     case logits::Sampler::kNucleusPass:
       return SampleNucleusInOnePass(call, context);

@@ -6,17 +6,17 @@ namespace jx::cuda {
 namespace {
 
 template <bool kOnce>
-__global__ __launch_bounds__(kDigestThreads, kDigestBlocks) void DigestDrafts(
+__global__ __launch_bounds__(kStatsThreads, kStatsBlocks) void StatsOfDrafts(
     const __grid_constant__ logits::VerifyArguments op, unsigned blocks_per_row) {
-  ForOwnTile(op.digest.shard.tiles, blocks_per_row,
-             [&](int row, int tile) { op.DigestTile<LogitsBlock, kOnce>(row, tile); });
+  ForOwnTile(op.stats.shard.tiles, blocks_per_row,
+             [&](int row, int tile) { op.ComputeTileStats<LogitsBlock, kOnce>(row, tile); });
 }
 
 void Run(const Call& call, const Context& context) {
   const auto op = logits::VerifyArguments::Of(call, context.peers);
   const size_t bytes = call[logits::in::logits].nbytes() + call[logits::in::draft_logits].nbytes();
-  LaunchDigest<DigestDrafts<false>, DigestDrafts<true>>(context, op, op.rows(),
-                                                        op.digest.shard.tiles, bytes);
+  LaunchStats<StatsOfDrafts<false>, StatsOfDrafts<true>>(context, op, op.rows(),
+                                                         op.stats.shard.tiles, bytes);
   LaunchRows(context, logits::WeighDrafts{op}, op.rows(), 4, true);
   LaunchRows(context, logits::SettleDrafts{op}, op.requests(), 2, false);
 }

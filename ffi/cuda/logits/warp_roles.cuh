@@ -1,7 +1,7 @@
-// A GPU's crew. core/logits/crew.h explains each member.
+// A GPU's warp roles. core/logits/warp_roles.h explains each member.
 #pragma once
 
-#include "core/logits/crew.h"
+#include "core/logits/warp_roles.h"
 #include "cuda/launch.h"
 #include "cuda/logits/block.cuh"
 
@@ -10,7 +10,7 @@ namespace jx::cuda {
 struct AllButLastWarp : Block {
   static JX_DEVICE int Threads() { return blockDim.x - kLanes; }
   static JX_DEVICE void Sync() { __barrier_sync_count(1, Threads()); }
-  // These would wait for the clerk, so they have no body.
+  // These would wait for the control warp, so they have no body.
   static __device__ bool All(bool vote);
   template <class T, class Combine>
   static __device__ T Reduce(T value, Combine combine);
@@ -31,9 +31,9 @@ struct LastWarp : Block {
   static JX_DEVICE bool AllHere(bool vote) { return __all_sync(__activemask(), vote); }
 };
 
-struct Crew {
+struct WarpRoles {
   using Workers = LogitsBlockOf<AllButLastWarp>;
-  using Clerk = LogitsBlockOf<LastWarp>;
+  using ControlWarp = LogitsBlockOf<LastWarp>;
   static constexpr bool kAlone = false;
   static constexpr int kMostThreads = (logits::kMostWorkers + 1) * Block::kLanes;
   static constexpr int kMostBlocks = 4;  // On an SM.
@@ -44,10 +44,12 @@ struct Crew {
   }
   static unsigned Threads(int workers) { return (workers + 1) * Block::kLanes; }
   // The vote shows the compiler that a warp has one role.
-  static JX_DEVICE bool IsClerk() { return __any_sync(~0u, threadIdx.x >= Workers::Threads()); }
-  static JX_DEVICE void Meet() { __barrier_sync(0); }
+  static JX_DEVICE bool IsControlWarp() {
+    return __any_sync(~0u, threadIdx.x >= Workers::Threads());
+  }
+  static JX_DEVICE void SyncRoles() { __barrier_sync(0); }
 };
 
-static_assert(logits::CrewLike<Crew>);
+static_assert(logits::WarpRolesLike<WarpRoles>);
 
 }  // namespace jx::cuda

@@ -1,4 +1,4 @@
-"""The shapes of the logits ops' results, and of the scratch memory for their digest."""
+"""The shapes of the logits ops' results, and of the scratch memory for their tile statistics."""
 
 from typing import Any
 
@@ -11,5 +11,5 @@ def per_row(logits: Any, *tail: int) -> tuple[int, ...]:
 
 
 def scratch(logits: Any, *parts: str) -> Named:
-    shapes = Logits.digest_shapes(logits.shape[-1])
+    shapes = Logits.stats_shapes(logits.shape[-1])
     return {part: per_row(logits, *shapes[part]) for part in parts}

@@ -1,6 +1,6 @@
-// The first launch of a logits op. It reads each logit once, waits for nobody, and leaves a
-// summary of each tile, and for each chunk its maximum and a ceiling on its noise. The second
-// launch works from those.
+// The statistics pass, which is the first launch of a logits op. It reads each logit once, waits
+// for nobody, and leaves a summary of each tile, and for each chunk its maximum and a bound on its
+// noise. The second launch works from those.
 #pragma once
 
 #include "core/logits/filters.h"
@@ -8,13 +8,13 @@
 
 namespace jx::logits {
 
-struct Digest {
+struct TileStats {
   Shard shard;
   PerRow<float> temperature;  // Absent unless sampling.
   RowKeys keys;               // Likewise.
   bool lists;                 // Whether the op lists the best tokens of every row.
   bool tempered_only;         // Whether a row's tempered mass will do for both.
-  // If present, a row whose top-k is from 1 to `longest_k` needs neither its mass nor ceilings.
+  // If present, a row whose top-k is from 1 to `longest_k` needs neither its mass nor noise bounds.
   PerRow<int> top_k;
   int longest_k;
 
@@ -35,27 +35,28 @@ JX_DEVICE float TileMass(const Tile<Block, kOnce>& tile, float shift, float scal
   return Block::WarpSum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// Run by one warp. `kOnce` is for logits that would push the digest out of the cache.
+// Run by one warp. `kOnce` is for logits that would push the statistics out of the cache.
 // The row has the temperature of `request`.
 template <LogitsBlockLike Block, bool kOnce = false>
-JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index, int request) {
-  const Row row{digest.shard, row_index};
-  const float temperature = digest.temperature.values ? digest.temperature[request] : 0;
+JX_DEVICE void ComputeTileStats(const TileStats& stats, int row_index, int tile_index,
+                                int request) {
+  const Row row{stats.shard, row_index};
+  const float temperature = stats.temperature.values ? stats.temperature[request] : 0;
   const bool weighed =
-      !digest.top_k.values || uint32_t(digest.top_k[request]) - 1 >= uint32_t(digest.longest_k);
-  // A lane makes the ceilings of one strip, so one warp in a few makes them for its neighbours.
+      !stats.top_k.values || uint32_t(stats.top_k[request]) - 1 >= uint32_t(stats.longest_k);
+  // A lane makes the noise bounds of one strip, so one warp in a few makes them for its neighbours.
   constexpr uint32_t kSpan = Max(1, Block::kLanes / kStripsPerTile);
   const uint32_t span = tile_index / kSpan;
-  const bool noisy = digest.keys.length &&
-                     tile_index == Min<int>(span * kSpan + span % kSpan, row.shard.tiles - 1);
-  const Noise noise = noisy ? digest.keys[row_index] : Noise{};
+  const bool noisy =
+      stats.keys.length && tile_index == Min<int>(span * kSpan + span % kSpan, row.shard.tiles - 1);
+  const Noise noise = noisy ? stats.keys[row_index] : Noise{};
   Tile<Block, kOnce> tile(row, tile_index);
   if (noisy && weighed && temperature > 0) {
     JX_UNROLL
     for (int i = 0; i < int(kSpan) * kStripsPerTile; i += Block::kLanes) {
       const int strip = span * kSpan * kStripsPerTile + i + Block::Lane();
-      const uint32_t ceilings = noise.Ceilings(row.shard.origin + strip * kStrip);
-      if (strip < row.strips()) row.ceilings()[strip] = ceilings;
+      const uint32_t noise_bounds = noise.NoiseBounds(row.shard.origin + strip * kStrip);
+      if (strip < row.strips()) row.noise_bounds()[strip] = noise_bounds;
     }
   }
 
@@ -66,13 +67,13 @@ JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index, i
     quads[q] = Block::Larger(Block::Larger(four[0], four[1]), Block::Larger(four[2], four[3]));
     top = Block::Larger(top, quads[q]);
   }
-  if (digest.KeepsMaxima(temperature)) {
+  if (stats.KeepsMaxima(temperature)) {
     Block::StoreChunkMaxima(quads, row.maxima() + tile_index * kChunksPerTile);
   }
   top = FromOrdered(Block::WarpMax(Ordered(top)));
   const int top_id = ~Block::WarpMax(~uint32_t(tile.IdWith(top)));
 
-  if (!weighed || (digest.tempered_only && temperature == 0)) {
+  if (!weighed || (stats.tempered_only && temperature == 0)) {
     float any = tile.logits[0];
     JX_UNROLL
     for (float logit : tile.logits) any = Block::LargerOrNaN(any, logit);
@@ -88,7 +89,7 @@ JX_DEVICE void DigestTile(const Digest& digest, int row_index, int tile_index, i
   const float shift = ShiftFor(top);
   const float tempered_mass = TileMass(tile, shift, tempered ? ExponentScale(temperature) : kLog2E);
   const float mass =
-      tempered && !digest.tempered_only ? TileMass(tile, shift, kLog2E) : tempered_mass;
+      tempered && !stats.tempered_only ? TileMass(tile, shift, kLog2E) : tempered_mass;
   if (Block::Lane() == 0) row.summaries()[tile_index] = {top, top_id, mass, tempered_mass};
 }
 
