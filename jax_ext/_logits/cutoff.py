@@ -13,8 +13,8 @@ from jax_ext._setup.workspace import Workspace
 def argmax(logits: Array, ws: Workspace, *, vocab: int) -> Array:
     """`jnp.argmax` of the whole rows in one launch: the first NaN, or else the first maximum."""
     group, _ = resolve("argmax", ws)
-    token: Array = _argmax(group, {"logits": logits}, vocab=vocab)["token"]
-    return token
+    ids: Array = _argmax(group, {"logits": logits}, vocab=vocab, k=1, argmax=1)["ids"]
+    return ids[..., 0]
 
 
 def cutoff(
@@ -38,7 +38,7 @@ def cutoff(
 
 
 def _argmax_results(operands: Named, **_: int) -> Named:
-    return {"token": per_row(operands["logits"])}
+    return {"ids": per_row(operands["logits"], 1)}
 
 
 def _cutoff_results(operands: Named, **_: int) -> Named:
@@ -49,5 +49,5 @@ def _cutoff_results(operands: Named, **_: int) -> Named:
     }
 
 
-_argmax = Op("argmax", _argmax_results, sharded=["logits"], rows=["logits"])
+_argmax = Op("argmax", _argmax_results, signature="top_k", sharded=["logits"], rows=["logits"])
 _cutoff = Op("cutoff", _cutoff_results, sharded=["logits"], rows=["logits", "top_k", "top_p"])

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
-from jax_ext._logits.cutoff import argmax, cutoff
+from jax_ext._logits.cutoff import cutoff
 
 pytestmark = pytest.mark.cpu_only
 
@@ -62,7 +62,6 @@ def calls(ws, link):
         "all_gather": (lambda x: jx.all_gather(x, ws), X),
         "merge_logits": (lambda x: jx.merge_logits(x, ws), X),
         "top_k": (lambda x: jx.top_k(x, 4, ws), X),
-        "argmax": (lambda x: argmax(x, ws, vocab=x.shape[-1]), X),
         "cutoff": (lambda x, k: cutoff(x, k, ws, vocab=x.shape[-1]), X, IDS),
         "log_probs": (lambda x, targets: jx.log_probs(x, targets, ws), X, IDS),
         "sample": (lambda x, keys, k: jx.sample(x, keys, ws, top_k=k), X, KEYS, IDS),

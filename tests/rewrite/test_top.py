@@ -88,3 +88,10 @@ def test_a_vocabulary_that_does_not_divide():
 def test_integers_and_long_lists_are_left(function, dtype):
     x = np.random.default_rng(0).integers(0, 2**30, (2, 2048)).astype(dtype)
     assert "top_k" not in compare(function, x, mesh_with())
+
+
+def test_an_argmax_reads_the_logits_where_they_are():
+    mesh = mesh_with(shape=(1, 4))
+    x = put(np.zeros((40, 32_000), F32), mesh, P(None, "tp"))
+    compiled = jx.jit(lambda x: x.argmax(-1), workspace(mesh)).lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096

@@ -11,8 +11,8 @@ namespace jx::logits {
 // The control warp receives the parts of a row, over all ranks, in a few sweeps of its lanes.
 inline constexpr int kWidestSweep = 32;
 
-// Which tokens get noise. With `kNone`, the temperature is known to be 0. `kArgmax` is the op
-// of that name, which has no settings, and takes a NaN or -inf for a token like any other.
+// Which tokens get noise. With `kNone`, the temperature is known to be 0. `kArgmax` is for
+// `setting::argmax`. It has no filters, and takes a NaN or -inf for a token like any other.
 enum class Scored { kNone, kAll, kFew, kArgmax };
 
 // One launch's rows.
@@ -59,7 +59,7 @@ struct OnePass {
   int* tokens;
 
   static OnePass Of(const Call& call, const Peers& peers) {
-    if (kArgmax) return {Shard::Of(call, peers), {}, {}, call[out::token].as<int>()};
+    if (kArgmax) return {Shard::Of(call, peers), {}, {}, call[out::ids].as<int>()};
     if (call[setting::logprobs] != Logprobs::kUnused || call[setting::listed] ||
         call[setting::filters] != Filtering::kNone) {
       throw std::invalid_argument("the sampler one_pass has no filters or log-probabilities");

@@ -45,7 +45,9 @@ struct TopK {
 
   static TopK Of(const Call& call, const Peers& peers) {
     const Buffer ids = call[out::ids];
-    return {{Shard::Of(call, peers), {}, {}, true},
+    const Shard shard =
+        Shard::Of(call, peers, call[in::logits], call[out::summaries], call[out::maxima], {});
+    return {{shard, {}, {}, true},
             {ids.as<int>(), call[out::values].as<float>(), int(ids.dims.back())},
             call[out::logsumexp].as<float>(),
             call[out::log_sum].as<float>()};

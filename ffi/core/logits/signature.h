@@ -28,13 +28,12 @@ inline const Signature kGreedy{"sample_greedy", kInGroup};
 inline const Signature kVerify{"verify", kInGroup};
 inline const Signature kTopK{"top_k", kInGroup};
 inline const Signature kLogProbs{"log_probs", kInGroup};
-inline const Signature kArgmax{"argmax", kInGroup};
 inline const Signature kCutoff{"cutoff", kInGroup};
 inline const Signature kMerge{"merge_logits", kInGroup};
 inline const Signature kFragments{"merge_fragments", kLocal};
 inline const OpSet kSamplers = kSample | kGreedy;
 inline const OpSet kFiltered = kSamplers | kVerify;
-inline const OpSet kRowOps = kFiltered | kTopK | kLogProbs | kArgmax | kCutoff;
+inline const OpSet kRowOps = kFiltered | kTopK | kLogProbs | kCutoff;
 }  // namespace op
 
 namespace in {
@@ -62,29 +61,31 @@ inline const Operand by_row{"by_row", {kFragments, kInt32, Exactly(1), kOptional
 namespace out {
 using namespace op;
 // The tile statistics are typed as words, so that `jax.debug_nans` does not read what is never
-// written. The samplers of one launch have none.
+// written. The kernels of one launch have none.
 inline const Result summaries{"summaries",
-                              {kVerify | kTopK | kLogProbs | kCutoff, kUint32, From(2)},
-                              {kSamplers, kUint32, From(2), kOptional}};
+                              {kVerify | kLogProbs | kCutoff, kUint32, From(2)},
+                              {kSamplers | kTopK, kUint32, From(2), kOptional}};
 inline const Result maxima{"maxima",
-                           {kVerify | kTopK | kCutoff, kUint32, From(1)},
-                           {kSamplers, kUint32, From(1), kOptional}};
+                           {kVerify | kCutoff, kUint32, From(1)},
+                           {kSamplers | kTopK, kUint32, From(1), kOptional}};
 inline const Result noise_bounds{
     "noise_bounds", {kVerify, kUint32, From(1)}, {kSamplers, kUint32, From(1), kOptional}};
 inline const Result draft_summaries{"draft_summaries", {kVerify, kUint32, From(2)}};
 inline const Result draft_maxima{"draft_maxima", {kVerify, kUint32, From(1)}};
 inline const Result findings{"findings", {kVerify, kUint32, From(2)}};
 
-inline const Result token{"token", {kSamplers | kArgmax, kInt32, From(0)}};
+inline const Result token{"token", {kSamplers, kInt32, From(0)}};
 inline const Result logprob{"logprob", {kSamplers, kFloat32, From(0), kOptional}};
 inline const Result top_ids{"top_ids", {kSample, kInt32, From(1), kOptional}};
 inline const Result top_logprobs{"top_logprobs", {kSample, kFloat32, From(1), kOptional}};
 inline const Result tokens{"tokens", {kVerify, kInt32, From(1)}};
 inline const Result count{"count", {kVerify, kInt32, From(0)}};
-inline const Result values{"values", {kTopK, kFloat32, From(1)}, {kCutoff, kFloat32, From(0)}};
+inline const Result values{
+    "values", {kTopK, kFloat32, From(1), kOptional}, {kCutoff, kFloat32, From(0)}};
 inline const Result ids{"ids", {kTopK, kInt32, From(1)}, {kCutoff, kInt32, From(0)}};
-inline const Result logsumexp{"logsumexp", {kTopK, kFloat32, From(0)}};
-inline const Result log_sum{"log_sum", {kTopK | kLogProbs, kFloat32, From(0)}};
+inline const Result logsumexp{"logsumexp", {kTopK, kFloat32, From(0), kOptional}};
+inline const Result log_sum{
+    "log_sum", {kLogProbs, kFloat32, From(0)}, {kTopK, kFloat32, From(0), kOptional}};
 inline const Result logprobs{"logprobs", {kLogProbs, kFloat32, From(0)}};
 inline const Result shift{"shift", {kLogProbs, kFloat32, From(0)}};
 inline const Result merged{"merged", {kMerge, Like(in::logits), From(1)}};
@@ -118,6 +119,8 @@ inline const Choice<Logprobs> logprobs{
     kSamplers,
     {{"raw", Logprobs::kRaw}, {"sampled", Logprobs::kSampled}, {"unused", Logprobs::kUnused}}};
 inline const Setting<int64_t> k{"k", kTopK};
+// With this, `top_k` gives only the id that `jnp.argmax` would, in one launch.
+inline const Setting<int64_t> argmax{"argmax", kTopK, kOptional};
 // Whether the last rank holds the first ids.
 inline const Setting<int64_t> reversed{"reversed", kCutoff};
 }  // namespace setting

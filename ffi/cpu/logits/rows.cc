@@ -73,12 +73,16 @@ void RunVerify(const Call& call, const Context& context) {
   FinishRows(logits::SettleDrafts{op}, op.requests(), context);
 }
 
+void RunTopK(const Call& call, const Context& context) {
+  if (call.Has(logits::setting::argmax)) return RunOnePass<logits::Scored::kArgmax>(call, context);
+  Run<logits::TopK>(call, context);
+}
+
 const Op<Context> sample(logits::op::kSample, RunSample<true>);
 const Op<Context> greedy(logits::op::kGreedy, RunSample<false>);
-const Op<Context> argmax(logits::op::kArgmax, RunOnePass<logits::Scored::kArgmax>);
 const Op<Context> cutoff(logits::op::kCutoff, Run<logits::Cutoff>);
 const Op<Context> verify(logits::op::kVerify, RunVerify);
-const Op<Context> top_k(logits::op::kTopK, Run<logits::TopK>);
+const Op<Context> top_k(logits::op::kTopK, RunTopK);
 const Op<Context> log_probs(logits::op::kLogProbs, Run<logits::LogProbs>);
 
 }  // namespace

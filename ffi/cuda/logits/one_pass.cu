@@ -44,13 +44,11 @@ bool LaunchParts(const Call& call, const Context& context, int workers, int leas
   return true;
 }
 
-void RunArgmax(const Call& call, const Context& context) {
+}  // namespace
+
+void ArgmaxInOnePass(const Call& call, const Context& context) {
   LaunchParts<Scored::kArgmax>(call, context, logits::kMostWorkers, logits::kMostWorkers);
 }
-
-const Op<Context> argmax(logits::op::kArgmax, RunArgmax);
-
-}  // namespace
 
 void SampleInOnePass(const Call& call, const Context& context, bool draws) {
   constexpr int kWorkers = logits::kMostWorkers;

@@ -1,7 +1,7 @@
 """`argmax` and `lax.top_k` over a sharded last axis, with JAX's own order.
 
-`lax.top_k` ranks floats by their bits: NaNs lie at both ends, and -0.0 below 0.0. `argmax` takes
-the first NaN, and its zeros tie. Our kernel refuses NaN and its zeros tie, so it is given keys.
+`lax.top_k` ranks floats by their bits: NaNs lie at both ends, and -0.0 below 0.0. Our kernel
+refuses NaN and its zeros tie, so it is given keys. `argmax` has a kernel with JAX's order.
 """
 
 import math
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ext._logits.cutoff import argmax
 from jax_ext._logits.top_k import top_k
 from jax_ext._rewrite.analysis.patterns import is_float
 from jax_ext._rewrite.ir.graph import Graph, Node, add, replace
@@ -85,10 +86,7 @@ class ArgMax(PerRank):
         return "top_k"
 
     def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
-        x = lax.stop_gradient(shards[0])
-        largest = np.iinfo(_bits(x).dtype).max
-        bits = jnp.where(jnp.isnan(x), largest, jnp.where(x == 0, 0, _bits(x)))
-        return [_best_bits(ws, bits, 1, self.vocab)[1][..., 0]]
+        return [argmax(lax.stop_gradient(shards[0]), ws, vocab=self.vocab)]
 
 
 @dataclass(frozen=True)
