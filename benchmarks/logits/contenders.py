@@ -34,9 +34,18 @@ def ours(ws, logits, keys, mode):
     return jx.sample(logits, keys, ws, **mode._asdict()).token
 
 
-def with_logprob(logprobs, ws, logits, keys, mode):
+def sampled_logprob(ws, logits, keys, mode):
     """The barrier keeps the log-probability in use."""
-    drawn = jx.sample(logits, keys, ws, logprobs=logprobs, **mode._asdict())
+    drawn = jx.sample(logits, keys, ws, logprobs="sampled", **mode._asdict())
+    return lax.optimization_barrier((drawn.token, drawn.logprob))[0]
+
+
+def traced(ws, logits, keys, mode):
+    """As a server calls it: every setting is an array with a value a row, and log-probabilities."""
+    settings = {
+        name: np.full(len(logits), x) for name, x in (mode._asdict() | {"min_p": 0.0}).items()
+    }
+    drawn = jx.sample(logits, keys, ws, **settings)
     return lax.optimization_barrier((drawn.token, drawn.logprob))[0]
 
 
@@ -84,8 +93,8 @@ def read_once(ws, logits, keys, mode):
 
 CONTENDERS = {
     "jax_ext": ours,
-    "raw_logprob": functools.partial(with_logprob, "raw"),
-    "sampled_logprob": functools.partial(with_logprob, "sampled"),
+    "traced": traced,
+    "sampled_logprob": sampled_logprob,
     "flashinfer": functools.partial(flashinfer, "joint"),
     "flashinfer_top_k_first": functools.partial(flashinfer, "top_k_first"),
     "plain": by_hand,

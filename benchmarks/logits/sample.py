@@ -2,12 +2,13 @@
 
     python -m benchmarks.logits.sample --ranks 1                           # a whole GPU
     tests/split_gpu/split-gpu 4 python -m benchmarks.logits.sample --rows 32
-    python -m benchmarks.logits.sample --logits recorded.npy               # from logits_record.py
+    python -m benchmarks.logits.sample --logits recorded.npy               # from record.py
 
 On several ranks "plain" is merge_logits and then the plain sampler. "wrong" counts the tokens of
 jax_ext that are not those of jx.reference, and "strays" those of FlashInfer outside the top k.
-jax_ext gives only tokens, as the others do, but for "raw_logprob" and "sampled_logprob".
-"lead" is how many times as fast jax_ext is as the better of FlashInfer's two orders of filters.
+"jax_ext" has Python numbers for settings and gives only tokens, as the others do. "traced" has an
+array for each setting and gives the raw log-probabilities too. "lead" and "traced_lead" are how
+many times as fast those two are as the better of FlashInfer's two orders of filters.
 """
 
 import argparse
@@ -110,8 +111,9 @@ def measure(mesh, programs, host_logits, options):
                 ahead = np.sum(host_logits > drawn[:, None], axis=1)
                 row["strays"] = row.get("strays", 0) + int(np.sum(ahead >= MODES[mode].top_k))
         theirs = [us for name, us in row.items() if name.startswith("flashinfer")]
-        if theirs and "jax_ext" in row:
-            row["lead"] = min(theirs) / row["jax_ext"]
+        for lead, name in ("lead", "jax_ext"), ("traced_lead", "traced"):
+            if theirs and name in row:
+                row[lead] = min(theirs) / row[name]
         yield row
 
 
