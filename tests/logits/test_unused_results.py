@@ -40,16 +40,17 @@ def keys_for(rows):
 
 
 @pytest.mark.parametrize(
-    ("options", "used", "results"),
+    ("options", "used", "sampler"),
     [
-        ({"num_logprobs": 2}, "token", "token"),
-        ({"temperature": 0, "top_p": 0.5}, "token", "token"),
-        ({"logprobs": "sampled", "top_p": 0.5}, "token", "token"),
-        ({"logprobs": "sampled", "min_p": 0.5}, "token", "maxima,noise_bounds,summaries,token"),
-        ({"num_logprobs": 2}, "logprob", "logprob,maxima,noise_bounds,summaries,token"),
+        ({"num_logprobs": 2}, "token", "one_pass"),
+        ({"temperature": 0, "top_p": 0.5}, "token", "one_pass"),
+        ({"logprobs": "sampled", "top_p": 0.5}, "token", "nucleus_pass"),
+        ({"logprobs": "sampled", "min_p": 0.5}, "token", "from_stats"),
+        ({"num_logprobs": 2}, "logprob", "from_stats"),
+        ({"logprobs": "sampled"}, "logprob", "from_support"),
     ],
 )
-def test_what_is_unused_is_not_asked_for(ranks, options, used, results):
+def test_what_is_unused_is_not_asked_for(ranks, options, used, sampler):
     group = ranks(2)
 
     def draw(x):
@@ -60,7 +61,10 @@ def test_what_is_unused_is_not_asked_for(ranks, options, used, results):
 
     for program in group.map(draw), jax.jit(on_global_arrays):
         text = program.lower(np.zeros((3, 8), np.float32)).as_text()
-        assert re.findall(r"outputs=([\w,]+)", text) == [results]
+        [results] = re.findall(r"results = {(.*?)}", text)
+        stats = set() if sampler.endswith("_pass") else {"maxima", "noise_bounds", "summaries"}
+        assert set(re.findall(r"(\w+) =", results)) == {"token", used} | stats
+        assert re.findall(r'sampler = "(\w+)"', text) == [sampler]
 
 
 @pytest.mark.parametrize(
