@@ -151,22 +151,22 @@ class Counts:
     device_pages: int
     host_pages: int
     pages_sent: int
-    parts_received: int
+    subpages_received: int
     overflows: int
     evictions: int
     refusals: int
 
 _Pair = tuple[int, int]
 
-class HostLane:
+class HostQueue:
     directory: Segment
     metadata_size: int
     def __init__(
         self,
         device: Device,
         directory: Segment,
-        board: Segment,
-        lane: int,
+        status_page: Segment,
+        queue: int,
         capacity: _Pair,
         metadata_size: int,
         sources: int,
@@ -177,8 +177,8 @@ class HostLane:
 
 _Request = tuple[int, list[int], list[int], list[int]]
 
-class HostParty:
-    def __init__(self, lane: HostLane, side: int, /) -> None: ...
+class HostClient:
+    def __init__(self, queue: HostQueue, side: int, /) -> None: ...
     @property
     def changes(self) -> int: ...
     def survey(self) -> tuple[list[_Request], list[int], list[int]]: ...
@@ -195,7 +195,7 @@ class Kv:
     TARGET: int
     MAX_CAPACITY: int
     MAX_REPLICAS: int
-    MAX_HOLDERS: int
+    MAX_OWNERS: int
     MAX_ENTRIES: int
     WINDOW: int
     NOTE_WORDS: int
@@ -206,17 +206,17 @@ class Kv:
     @staticmethod
     def directory_bytes(capacity: int, host_capacity: int, /) -> int: ...
     @staticmethod
-    def board_bytes(lanes: int, slots: int, metadata_size: int, /) -> int: ...
+    def status_page_bytes(queues: int, slots: int, metadata_size: int, /) -> int: ...
     @staticmethod
     def set_gates(link: int, workspaces: Sequence[int], /) -> None: ...
     @staticmethod
     def interface_addresses() -> list[tuple[str, str]]: ...
     @staticmethod
-    def reopen(device: Device, board: Segment, /) -> None: ...
+    def reopen(device: Device, status_page: Segment, /) -> None: ...
     @staticmethod
-    def round_trips_wanted(board: Segment, /) -> list[int] | None: ...
+    def round_trips_wanted(status_page: Segment, /) -> list[int] | None: ...
     @staticmethod
-    def end_round_trips(board: Segment, asked: Sequence[int], /) -> None: ...
+    def end_round_trips(status_page: Segment, asked: Sequence[int], /) -> None: ...
     @staticmethod
     def inbox_bytes(pieces: int, /) -> int: ...
     @staticmethod
@@ -224,22 +224,22 @@ class Kv:
     @staticmethod
     def set_size(listed: int, /) -> int: ...
     @staticmethod
-    def mark(device: Device, board: Segment, side: int, presence: Presence, /) -> None: ...
+    def mark(device: Device, status_page: Segment, side: int, presence: Presence, /) -> None: ...
     @staticmethod
-    def presence(device: Device, board: Segment, side: int, /) -> Presence: ...
+    def presence(device: Device, status_page: Segment, side: int, /) -> Presence: ...
     @staticmethod
-    def counts(device: Device, board: Segment, replicas: int, /) -> list[Counts]: ...
+    def counts(device: Device, status_page: Segment, replicas: int, /) -> list[Counts]: ...
     @staticmethod
-    def finish(device: Device, board: Segment, side: int, replica: int, /) -> int: ...
+    def finish(device: Device, status_page: Segment, side: int, replica: int, /) -> int: ...
     @staticmethod
-    def encode_move(
+    def encode_copy(
         *,
         width: int,
         offset: int,
         bundle: _Pair,
         leaf: _Pair,
         page: _Pair,
-        part: _Pair,
+        subpage: _Pair,
         start: _Pair,
         loops: Sequence[tuple[int, _Pair]],
         tile: tuple[int, _Pair],

@@ -42,8 +42,8 @@ def pair(options, source, target, **both):
 def one_way_times(source, target, tokens, mode="put", padding=1):
     """Microseconds for a send and for a receive, each timed alone, and the wrong elements."""
     pages = [side.shuffled_pages(tokens, padding) for side in (source, target)]
-    holders = (target if mode == "put" else source).mesh.size
-    requests = REQUESTS * holders // 4 if tokens > 1024 else 384
+    owners = (target if mode == "put" else source).mesh.size
+    requests = REQUESTS * owners // 4 if tokens > 1024 else 384
     capacity = requests * tokens // source.page_size
     with jx.KVLink(source.layout, target.layout, capacity=capacity, mode=mode, timeout=5) as link:
         send = source, lambda arrays, i: jx.send_kv(arrays, pages[0], link, request=i)

@@ -7,9 +7,9 @@
 #include <system_error>
 
 #include "core/kv/arguments.h"
-#include "core/kv/move.h"
+#include "core/kv/copy_descriptor.h"
 #include "core/kv/plan.h"
-#include "cpu/kv/host_party.h"
+#include "cpu/kv/host_client.h"
 #include "python/bindings.h"
 
 namespace jx {
@@ -19,8 +19,8 @@ using namespace nb::literals;
 
 struct Kv {};
 
-void BindBoard(nb::module_& m, nb::class_<Kv>& c) {
-  using kv::Board, kv::Counts, kv::Presence;
+void BindStatusPage(nb::module_& m, nb::class_<Kv>& c) {
+  using kv::StatusPage, kv::Counts, kv::Presence;
   nb::enum_<Presence>(m, "Presence")
       .value("HERE", kv::kHere)
       .value("CLOSED", kv::kClosed)
@@ -31,51 +31,54 @@ void BindBoard(nb::module_& m, nb::class_<Kv>& c) {
       .def_prop_ro("device_pages", [](Counts& counts) { return counts.used[kv::kDevice]; })
       .def_prop_ro("host_pages", [](Counts& counts) { return counts.used[kv::kHost]; })
       .def_ro("pages_sent", &Counts::pages_sent)
-      .def_ro("parts_received", &Counts::parts_received)
+      .def_ro("subpages_received", &Counts::subpages_received)
       .def_ro("overflows", &Counts::overflows)
       .def_ro("evictions", &Counts::evictions)
       .def_ro("refusals", &Counts::refusals);
 
-  c.def_static("board_bytes", kv::Arrivals::OffsetOf);
-  auto mark = [](Device& device, Segment& board, int side, Presence presence) {
-    Write(device, board, Board::OffsetOfPresence(side), &presence, sizeof presence);
+  c.def_static("status_page_bytes", kv::Arrivals::OffsetOf);
+  auto mark = [](Device& device, Segment& status_page, int side, Presence presence) {
+    Write(device, status_page, StatusPage::OffsetOfPresence(side), &presence, sizeof presence);
   };
-  auto presence = [](Device& device, Segment& board, int side) {
+  auto presence = [](Device& device, Segment& status_page, int side) {
     Presence presence;
-    Read(device, board, Board::OffsetOfPresence(side), &presence, sizeof presence);
+    Read(device, status_page, StatusPage::OffsetOfPresence(side), &presence, sizeof presence);
     return presence;
   };
-  auto counts = [](Device& device, Segment& board, size_t replicas) {
-    std::vector<Counts> lanes(replicas);
-    Read(device, board, offsetof(Board, counts), lanes.data(), replicas * sizeof(Counts));
-    return lanes;
+  auto counts = [](Device& device, Segment& status_page, size_t replicas) {
+    std::vector<Counts> queues(replicas);
+    Read(device, status_page, offsetof(StatusPage, counts), queues.data(),
+         replicas * sizeof(Counts));
+    return queues;
   };
   // How many of the side's replicas have finished. Of two callers at once, one counts the other.
-  auto finish = [](Device& device, Segment& board, int side, int replica) {
+  auto finish = [](Device& device, Segment& status_page, int side, int replica) {
     uint8_t finished[kv::kMaxReplicas] = {1};
-    const size_t offset = offsetof(Board, finished) + side * sizeof finished;
-    Write(device, board, offset + replica, finished, 1);
+    const size_t offset = offsetof(StatusPage, finished) + side * sizeof finished;
+    Write(device, status_page, offset + replica, finished, 1);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    Read(device, board, offset, finished, sizeof finished);
+    Read(device, status_page, offset, finished, sizeof finished);
     return std::ranges::count(finished, 1);
   };
-  auto reopen = [](Device& device, Segment& board) {
-    const std::byte zeros[sizeof Board::finished]{};
-    Write(device, board, offsetof(Board, finished), zeros, sizeof Board::finished);
-    Write(device, board, offsetof(Board, presence), zeros, sizeof Board::presence);
+  auto reopen = [](Device& device, Segment& status_page) {
+    const std::byte zeros[sizeof StatusPage::finished]{};
+    Write(device, status_page, offsetof(StatusPage, finished), zeros, sizeof StatusPage::finished);
+    Write(device, status_page, offsetof(StatusPage, presence), zeros, sizeof StatusPage::presence);
   };
-  // For a board in host memory. Each counts by source replica.
+  // For a status page in host memory. Each counts by source replica.
   using RoundTrips = std::array<uint32_t, kv::kMaxReplicas>;
   auto round_trips_wanted = [](Segment& segment) {
-    Board& board = *reinterpret_cast<Board*>(segment.address());
+    StatusPage& status_page = *reinterpret_cast<StatusPage*>(segment.address());
     RoundTrips asked;
     for (size_t i = 0; i < asked.size(); i++)
-      asked[i] = std::atomic_ref(board.round_trips_asked[i]);
-    return std::ranges::equal(asked, board.round_trips_made) ? std::nullopt : std::optional(asked);
+      asked[i] = std::atomic_ref(status_page.round_trips_asked[i]);
+    return std::ranges::equal(asked, status_page.round_trips_made) ? std::nullopt
+                                                                   : std::optional(asked);
   };
   auto end_round_trips = [](Segment& segment, const RoundTrips& asked) {
-    Board& board = *reinterpret_cast<Board*>(segment.address());
-    for (size_t i = 0; i < asked.size(); i++) std::atomic_ref(board.round_trips_made[i]) = asked[i];
+    StatusPage& status_page = *reinterpret_cast<StatusPage*>(segment.address());
+    for (size_t i = 0; i < asked.size(); i++)
+      std::atomic_ref(status_page.round_trips_made[i]) = asked[i];
   };
   c.def_static("round_trips_wanted", round_trips_wanted);
   c.def_static("end_round_trips", end_round_trips);
@@ -86,36 +89,36 @@ void BindBoard(nb::module_& m, nb::class_<Kv>& c) {
   c.def_static("counts", counts, Unlocked());
 }
 
-void BindHostParty(nb::module_& m) {
-  using cpu::HostLane, cpu::HostParty;
+void BindHostClient(nb::module_& m) {
+  using cpu::HostQueue, cpu::HostClient;
   using Shared = std::shared_ptr<Segment>;
-  auto pending = [](const HostLane& lane) {
+  auto pending = [](const HostQueue& queue) {
     std::optional<nb::gil_scoped_release> unlocked;
-    if (!lane.board->on_host()) unlocked.emplace();
-    const std::vector<int32_t> words = lane.Pending().words;
+    if (!queue.status_page->on_host()) unlocked.emplace();
+    const std::vector<int32_t> words = queue.Pending().words;
     unlocked.reset();
     return nb::bytearray(words.data(), words.size() * sizeof(int32_t));
   };
-  nb::class_<HostLane>(m, "HostLane")
+  nb::class_<HostQueue>(m, "HostQueue")
       .def(nb::init<Device&, Shared, Shared, int, std::array<int32_t, 2>, int, int, double>(),
-           "device"_a, "directory"_a, "board"_a, "lane"_a, "capacity"_a, "metadata_size"_a,
+           "device"_a, "directory"_a, "status_page"_a, "queue"_a, "capacity"_a, "metadata_size"_a,
            "sources"_a, "timeout"_a)
-      .def_ro("directory", &HostLane::directory)
-      .def_ro("metadata_size", &HostLane::metadata_size)
+      .def_ro("directory", &HostQueue::directory)
+      .def_ro("metadata_size", &HostQueue::metadata_size)
       .def("pending", pending)
-      .def("repair", &HostLane::Repair, "keeps"_a, "target_is_live"_a, Unlocked());
+      .def("repair", &HostQueue::Repair, "keeps"_a, "target_is_live"_a, Unlocked());
 
-  nb::class_<HostParty>(m, "HostParty")
-      .def(nb::init<HostLane, int>())
-      .def_prop_ro("changes", &HostParty::changes)
-      .def("survey", &HostParty::Survey, Unlocked())
-      .def("is_ready", &HostParty::IsReady, Unlocked())
-      .def("reserve", &HostParty::Reserve, Unlocked())
-      .def("publish", &HostParty::Publish, Unlocked())
-      .def("unlist", &HostParty::Unlist, Unlocked())
-      .def("free", &HostParty::Free, Unlocked())
-      .def("set_evicted", &HostParty::SetEvicted, Unlocked())
-      .def("forget", &HostParty::Forget, Unlocked());
+  nb::class_<HostClient>(m, "HostClient")
+      .def(nb::init<HostQueue, int>())
+      .def_prop_ro("changes", &HostClient::changes)
+      .def("survey", &HostClient::Survey, Unlocked())
+      .def("is_ready", &HostClient::IsReady, Unlocked())
+      .def("reserve", &HostClient::Reserve, Unlocked())
+      .def("publish", &HostClient::Publish, Unlocked())
+      .def("unlist", &HostClient::Unlist, Unlocked())
+      .def("free", &HostClient::Free, Unlocked())
+      .def("set_evicted", &HostClient::SetEvicted, Unlocked())
+      .def("forget", &HostClient::Forget, Unlocked());
 }
 
 // The name and the numeric address of every address of this host, which Python cannot list.
@@ -136,26 +139,25 @@ std::vector<std::tuple<std::string, std::string>> InterfaceAddresses() {
   return found;
 }
 
-void BindMoves(nb::class_<Kv>& c) {
+void BindCopies(nb::class_<Kv>& c) {
   using kv::Pair;
   using Axis = std::tuple<int64_t, Pair>;
   using Route = std::tuple<int64_t, int64_t, Pair>;
   c.attr("MAX_LOOPS") = kv::kMaxLoops;
   c.attr("MAX_WIDTH") = sizeof(Vector);
   c.attr("MAX_BATCH") = kv::kBatch;
-  auto encode = [](int64_t width, int64_t offset, Pair bundle, Pair leaf, Pair page, Pair part,
+  auto encode = [](int64_t width, int64_t offset, Pair bundle, Pair leaf, Pair page, Pair subpage,
                    Pair start, std::vector<Axis> loops, Axis tile, std::vector<int64_t> leaves,
                    std::vector<Route> routes) {
-    kv::PlannedMove move{width, offset, bundle, leaf, page, part, start};
-    for (const auto& [length, stride] : loops) move.axes.push_back({length, stride});
-    move.tile = {std::get<0>(tile), std::get<1>(tile)};
-    move.leaves = leaves;
-    for (const auto& [rank, holder, bundles] : routes)
-      move.routes.push_back({rank, holder, bundles});
-    return kv::Encode(move);
+    kv::PlannedCopy copy{width, offset, bundle, leaf, page, subpage, start};
+    for (const auto& [length, stride] : loops) copy.axes.push_back({length, stride});
+    copy.tile = {std::get<0>(tile), std::get<1>(tile)};
+    copy.leaves = leaves;
+    for (const auto& [rank, owner, bundles] : routes) copy.routes.push_back({rank, owner, bundles});
+    return kv::Encode(copy);
   };
-  c.def_static("encode_move", encode, nb::kw_only(), "width"_a, "offset"_a, "bundle"_a, "leaf"_a,
-               "page"_a, "part"_a, "start"_a, "loops"_a, "tile"_a, "leaves"_a, "routes"_a);
+  c.def_static("encode_copy", encode, nb::kw_only(), "width"_a, "offset"_a, "bundle"_a, "leaf"_a,
+               "page"_a, "subpage"_a, "start"_a, "loops"_a, "tile"_a, "leaves"_a, "routes"_a);
 }
 
 }  // namespace
@@ -167,7 +169,7 @@ void BindKv(nb::module_& m) {
   c.def_static("directory_bytes", kv::Directory::Bytes);
   c.attr("MAX_CAPACITY") = 1 << kv::kSlotBits;
   c.attr("MAX_REPLICAS") = kv::kMaxReplicas;
-  c.attr("MAX_HOLDERS") = kv::kMaxHolders;
+  c.attr("MAX_OWNERS") = kv::kMaxOwners;
   c.attr("MAX_ENTRIES") = kv::kMaxEntries;
   c.attr("MAX_METADATA") = kv::kMaxMetadata;
   c.def_static("set_gates", [](int64_t link, const std::vector<int64_t>& workspaces) {
@@ -182,9 +184,9 @@ void BindKv(nb::module_& m) {
   });
   c.def_static("set_size", kv::PageSet::SizeFor);
   c.def_static("interface_addresses", InterfaceAddresses);
-  BindBoard(m, c);
-  BindHostParty(m);
-  BindMoves(c);
+  BindStatusPage(m, c);
+  BindHostClient(m);
+  BindCopies(c);
 }
 
 }  // namespace jx

@@ -1,8 +1,8 @@
 """The order in which a link's sides close, and when a waiting receive is ended.
 
-Either side's mark on the board ends it. The target's also refuses sends, so the source's is first.
-That normally follows the last queued send, which a receive may be waiting for. It comes sooner
-where those sends could be queued behind a wait.
+Either side's mark on the status page ends such a receive. The target's mark also refuses sends, so
+the source's comes first. It normally follows the last queued send, which a receive may be waiting
+for. It comes sooner where those sends could be queued behind a wait.
 
 A side is marked once all its replicas have closed. The target is marked sooner if one of them
 closes while its receive waits, since nothing else would end that.
@@ -45,7 +45,7 @@ def plan_closing(directory: Directory, sides: dict[int, Members], team: ProcessT
 
 
 def _end_receives(directory: Directory, target: Members) -> None:
-    if len(directory.led.get(TARGET, ())) in (0, len(directory.lanes)):
+    if len(directory.led.get(TARGET, ())) in (0, len(directory.queues)):
         return directory.close(TARGET)
     # Replicas in other processes go on, unless a receive here has to be ended.
     ended, ours = threading.Event(), target.by_device.values

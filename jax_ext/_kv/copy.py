@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from jax_ext._kv.copy_descriptors import encode
 from jax_ext._kv.description import DEFAULT_DIMS, describe_leaves
 from jax_ext._kv.indices import never_empty, page_list, scratch
-from jax_ext._kv.moves import encode
 from jax_ext._kv.plan import plan_copy
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.call import Named
@@ -56,8 +56,8 @@ def copy_pages(
         alike[varying_axes(array)].append(i)
     for positions in alike.values():
         operands = {"cache": [arrays[i] for i in positions], "work": paired["work"]}
-        moves = encode(plan_copy([leaves[i] for i in positions]))
-        for i, array in zip(positions, _copy(None, operands, moves=moves)["cache"], strict=True):
+        copies = encode(plan_copy([leaves[i] for i in positions]))
+        for i, array in zip(positions, _copy(None, operands, copies=copies)["cache"], strict=True):
             arrays[i] = array
     return jax.tree.unflatten(tree, arrays), paired["status"]
 
@@ -68,4 +68,4 @@ def _pair_results(operands: Named, **settings: Any) -> Named:
 
 
 _pair = Op("pair_pages", _pair_results)
-_copy = Op("copy_pages", lambda operands, moves: {})
+_copy = Op("copy_pages", lambda operands, copies: {})

@@ -1,11 +1,11 @@
-"""The host's view of a link's directories, which ffi/core/kv/{directory,board}.h lay out."""
+"""The host's view of a link's directories, which ffi/core/kv/{directory,status_page}.h lay out."""
 
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 
-from jax_ext._runtime import HostLane, JaxDevice, Kv, Segment, native
+from jax_ext._runtime import HostQueue, JaxDevice, Kv, Segment, native
 from jax_ext._runtime import Presence as Presence
 from jax_ext._spec.results import Stats
 
@@ -31,8 +31,8 @@ Pending.__module__ = "jax_ext"
 class Directory(NamedTuple):
     """Seen through a device of this process. Only `repair` takes a lock or waits."""
 
-    lanes: list[HostLane]
-    board: Segment
+    queues: list[HostQueue]
+    status_page: Segment
     device: JaxDevice
     sources: int
     led: dict[int, list[int]]
@@ -44,8 +44,10 @@ class Directory(NamedTuple):
         """Left to the first ranks, since only those know when their last call is recorded."""
         if side not in self.led:
             return
-        finished = [Kv.finish(native(self.device), self.board, side, r) for r in self.led[side]]
-        if finished[-1] == (self.sources if side == SOURCE else len(self.lanes)):
+        finished = [
+            Kv.finish(native(self.device), self.status_page, side, r) for r in self.led[side]
+        ]
+        if finished[-1] == (self.sources if side == SOURCE else len(self.queues)):
             self.mark_if_here(side, Presence.CLOSED)
 
     def mark_if_here(self, side: int, presence: Presence) -> None:
@@ -53,10 +55,10 @@ class Directory(NamedTuple):
             self.mark(side, presence)
 
     def mark(self, side: int, presence: Presence) -> None:
-        Kv.mark(native(self.device), self.board, side, presence)
+        Kv.mark(native(self.device), self.status_page, side, presence)
 
     def presence(self, side: int) -> Presence:
-        return Kv.presence(native(self.device), self.board, side)
+        return Kv.presence(native(self.device), self.status_page, side)
 
     def repair(self, *, keeps: bool) -> None:
         """Clears all but the requests that are whole, and those too unless it `keeps` them.
@@ -66,36 +68,36 @@ class Directory(NamedTuple):
         is_live = keeps and self.presence(TARGET) != Presence.LOST
         if is_live and self.presence(SOURCE) == Presence.LOST:
             self.mark(SOURCE, Presence.CLOSED)  # A receive waits for no lock that a lost side has.
-        for lane in self.lanes:
-            lane.repair(keeps=keeps, target_is_live=is_live)
+        for queue in self.queues:
+            queue.repair(keeps=keeps, target_is_live=is_live)
 
     def reopen(self) -> None:
         if any(self.presence(side) != Presence.HERE for side in (SOURCE, TARGET)):
-            Kv.reopen(native(self.device), self.board)
+            Kv.reopen(native(self.device), self.status_page)
 
-    def pending(self, lane: int) -> list[Pending]:
-        records = self._records(lane)
+    def pending(self, queue: int) -> list[Pending]:
+        records = self._records(queue)
         columns = records[:, _REQUEST].tolist(), records[:, _PAGES].tolist(), records[:, _METADATA:]
         # A named tuple's own constructor would take most of the time.
         return list(map(tuple.__new__, itertools.repeat(Pending), zip(*columns, strict=True)))
 
-    def stats(self, page_bytes: int, part_bytes: int) -> Stats:
-        lanes = Kv.counts(native(self.device), self.board, len(self.lanes))
+    def stats(self, page_bytes: int, subpage_bytes: int) -> Stats:
+        queues = Kv.counts(native(self.device), self.status_page, len(self.queues))
         stats = Stats(
-            requests=sum(lane.requests for lane in lanes),
-            pages_in_use=sum(lane.device_pages for lane in lanes),
-            host_pages_in_use=sum(lane.host_pages for lane in lanes),
-            bytes_sent=sum(lane.pages_sent for lane in lanes) * page_bytes,
-            bytes_received=sum(lane.parts_received for lane in lanes) * part_bytes,
-            overflows=sum(lane.overflows for lane in lanes),
-            evictions=sum(lane.evictions for lane in lanes),
-            refusals=sum(lane.refusals for lane in lanes),
+            requests=sum(queue.requests for queue in queues),
+            pages_in_use=sum(queue.device_pages for queue in queues),
+            host_pages_in_use=sum(queue.host_pages for queue in queues),
+            bytes_sent=sum(queue.pages_sent for queue in queues) * page_bytes,
+            bytes_received=sum(queue.subpages_received for queue in queues) * subpage_bytes,
+            overflows=sum(queue.overflows for queue in queues),
+            evictions=sum(queue.evictions for queue in queues),
+            refusals=sum(queue.refusals for queue in queues),
         )
         if not self.is_outbox:
             return stats
-        sizes = np.concatenate([self._records(lane)[:, _SIZE] for lane in range(len(lanes))])
+        sizes = np.concatenate([self._records(queue)[:, _SIZE] for queue in range(len(queues))])
         return stats._replace(requests=len(sizes), pages_in_use=int(sizes.sum()))
 
-    def _records(self, lane: int) -> np.ndarray:
-        table = self.lanes[lane]
+    def _records(self, queue: int) -> np.ndarray:
+        table = self.queues[queue]
         return np.frombuffer(table.pending(), np.int32).reshape(-1, _METADATA + table.metadata_size)

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_ext._kv.config import LinkConfig
+from jax_ext._kv.copy_descriptors import encode
 from jax_ext._kv.directory import SOURCE, Directory
 from jax_ext._kv.indices import Entries, entries_of
 from jax_ext._kv.layout import KVLayout, checked_leaves, replica_axes, require_placed, specs_of
-from jax_ext._kv.moves import encode
 from jax_ext._kv.plan import Plan
 from jax_ext._kv.status import Status
-from jax_ext._kv.terms import Terms
 from jax_ext._kv.transfers import RECEIVE, RELEASE, SEND_ONLY, sizes_of
 from jax_ext._primitive.axes import require_bound, varying_axes
 from jax_ext._primitive.op import Op
@@ -41,22 +41,22 @@ class Endpoint:
         side: int,
         layout: KVLayout,
         group: Group,
-        terms: Terms,
+        config: LinkConfig,
         plan: Plan,
         directory: Directory,
-        is_relayed: bool,
+        uses_nixl: bool,
     ) -> None:
-        self.layout, self.group, self.replicas = layout, group, terms.side(side)["replicas"]
-        self._choices = terms.lanes if side == SOURCE else 1
-        self._settings = sizes_of(side, terms, plan) | {
-            "replicas": (directory.sources, terms.lanes),
-            "metadata_size": terms.metadata_size,
+        self.layout, self.group, self.replicas = layout, group, config.side(side)["replicas"]
+        self._choices = config.queues if side == SOURCE else 1
+        self._settings = sizes_of(side, config, plan) | {
+            "replicas": (directory.sources, config.queues),
+            "metadata_size": config.metadata_size,
             "link": group.key,
-            "over_network": is_relayed,
-            "mode": terms.mode,
-            "timeout": terms.timeout,
-            "holders": terms.holders,
-            "moves": encode(plan.send if side == SOURCE else plan.recv),
+            "over_network": uses_nixl,
+            "mode": config.mode,
+            "timeout": config.timeout,
+            "owners": config.owners,
+            "copies": encode(plan.send if side == SOURCE else plan.recv),
             "other_call": _OTHER_CALL,
         }
         across = replica_axes(layout._mesh, layout._axes)
@@ -126,10 +126,10 @@ class Endpoint:
         """The cache, the status, and a second status that the caller need not give away."""
         return self._run("KVLink.recv", RECEIVE, cache, entries, wait=wait)
 
-    def release(self, request: int, lane: int, cancel: bool) -> bool | None:
+    def release(self, request: int, queue: int, cancel: bool) -> bool | None:
         """Waits for the call. Whether a replica here dropped a request, or None if it is broken."""
         lead = (self.replicas,) * (self.replicas > 1)
-        arrays = np.zeros((*lead, 0), np.int32), np.full(lead, request), lane
+        arrays = np.zeros((*lead, 0), np.int32), np.full(lead, request), queue
         entries = entries_of("KVLink.release", *arrays, self.replicas)
         status = self._run("KVLink.release", RELEASE, None, entries, cancel=cancel)[1]
         statuses = np.array(jax.device_get([shard.data for shard in status.addressable_shards]))

@@ -4,13 +4,13 @@ from typing import Any, Literal, Self
 
 import jax
 
+from jax_ext._kv.config import LinkConfig, checked_wait_seconds
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Pending
 from jax_ext._kv.endpoint import Endpoint
 from jax_ext._kv.indices import checked_wait, entries_of, one_number
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.receipts import own_copies
 from jax_ext._kv.state import LinkState
-from jax_ext._kv.terms import Terms, checked_wait_seconds
 from jax_ext._setup.group import require_outside_trace
 from jax_ext._setup.memory import Unreachable
 from jax_ext._spec.results import Stats
@@ -55,17 +55,19 @@ class KVLink:
             if not isinstance(layout, KVLayout):
                 raise TypeError(f"{name} is {layout!r}. Pass a jax_ext.KVLayout.")
         described = source._description, target._description
-        terms = Terms(*described, capacity, host_capacity, mode, timeout, metadata_size).checked()
+        config = LinkConfig(
+            *described, capacity, host_capacity, mode, timeout, metadata_size
+        ).checked()
         layouts = {SOURCE: source, TARGET: target}
         try:
-            self._state = LinkState(terms, layouts, {s: layouts[s]._devices for s in layouts})
+            self._state = LinkState(config, layouts, {s: layouts[s]._devices for s in layouts})
         except Unreachable as reason:
             raise cannot_share(reason) from None
 
     @property
     def transport(self) -> Literal["peer", "nixl"]:
         """Whether the sides share memory, or NIXL moves pages between their buffers."""
-        return "nixl" if self._state.is_relayed else "peer"
+        return "nixl" if self._state.uses_nixl else "peer"
 
     @property
     def rate(self) -> float | None:
@@ -109,7 +111,7 @@ class KVLink:
         require_outside_trace("KVLink.pending()")
         directory = self._state.open_directory()
         self._side("KVLink.pending", TARGET)
-        return directory.pending(self._lane("KVLink.pending", replica))
+        return directory.pending(self._queue("KVLink.pending", replica))
 
     def release(self, request: Any, *, replica: Any = None) -> None:
         """Frees an id: drops its unread request if there is one, and lifts the mark of a `cancel`.
@@ -135,22 +137,22 @@ class KVLink:
         require_outside_trace(f"{name}()")
         if (request := one_number(name, "request", request)) < 0:
             raise ValueError(f"{name}: request is {request}. Ids are not negative.")
-        return self._state.forget(request, self._lane(name, replica), cancel=cancel)
+        return self._state.forget(request, self._queue(name, replica), cancel=cancel)
 
-    def _lane(self, name: str, replica: Any) -> int:
-        lanes = self._state.terms.lanes
-        lane = -(lanes > 1) if replica is None else one_number(name, "replica", replica)
-        if not 0 <= lane < lanes:
+    def _queue(self, name: str, replica: Any) -> int:
+        queues = self._state.config.queues
+        queue = -(queues > 1) if replica is None else one_number(name, "replica", replica)
+        if not 0 <= queue < queues:
             raise ValueError(
-                f"{name}: replica is {replica}. Pass one of the target's, from 0 to {lanes - 1}."
+                f"{name}: replica is {replica}. Pass one of the target's, from 0 to {queues - 1}."
             )
-        return lane
+        return queue
 
     def stats(self) -> Stats:
         """Counts of the calls that have run. It waits for none."""
         plan = self._state.plan
-        page_bytes = plan.part_bytes * plan.parts[SOURCE]
-        return self._state.open_directory().stats(page_bytes, plan.part_bytes)
+        page_bytes = plan.subpage_bytes * plan.subpages[SOURCE]
+        return self._state.open_directory().stats(page_bytes, plan.subpage_bytes)
 
     def check(self) -> None:
         """Raises `CollectiveError` with the cause if calls give `BROKEN`. It never waits."""
@@ -172,7 +174,7 @@ class KVLink:
             that is waiting. By default it is the link's.
         """
         require_outside_trace("KVLink.reset()")
-        self._state.reset(checked_wait_seconds(timeout, self._state.terms.timeout))
+        self._state.reset(checked_wait_seconds(timeout, self._state.config.timeout))
 
     def close(self) -> None:
         """Waits for queued calls and frees the memory. A target's unread requests are lost.
@@ -202,10 +204,11 @@ class KVLink:
         return self
 
     def __repr__(self) -> str:
-        terms = self._state.terms
+        config = self._state.config
         return (
-            f"KVLink({terms.source['ranks']} to {terms.target['ranks']} ranks, "
-            f"capacity={terms.capacity}, mode={terms.mode!r}, host_capacity={terms.host_capacity}"
+            f"KVLink({config.source['ranks']} to {config.target['ranks']} ranks, "
+            f"capacity={config.capacity}, mode={config.mode!r}, "
+            f"host_capacity={config.host_capacity}"
             f"{', closed' if self._state.directory is None else ''})"
         )
 

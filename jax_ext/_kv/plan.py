@@ -9,6 +9,15 @@ from collections.abc import Hashable, Iterable
 from math import gcd, prod
 from typing import NamedTuple
 
+from jax_ext._kv.copy_descriptors import (
+    CopyDescriptor,
+    Loop,
+    Pair,
+    Route,
+    Strides,
+    describe_copy,
+    strides_of,
+)
 from jax_ext._kv.description import (
     Description,
     Leaf,
@@ -18,17 +27,16 @@ from jax_ext._kv.description import (
     page_size,
 )
 from jax_ext._kv.matching import Delivery, check_match, deliveries
-from jax_ext._kv.moves import Loop, Move, Pair, Route, Strides, make_move, strides_of
 
 _CACHE_LINE = 128
 
 
 class Plan(NamedTuple):
-    send: tuple[Move, ...]
-    recv: tuple[Move, ...]
-    parts: Pair  # In a source and a target page. A part is the most tokens that divide both.
+    send: tuple[CopyDescriptor, ...]
+    recv: tuple[CopyDescriptor, ...]
+    subpages: Pair  # In a source and a target page. A subpage is the most tokens that divide both.
     slot_bytes: int  # On each rank that holds the buffer.
-    part_bytes: int  # What all target ranks together get of one part.
+    subpage_bytes: int  # What all target ranks together get of one subpage.
 
 
 class _Family(NamedTuple):
@@ -55,29 +63,29 @@ class _Family(NamedTuple):
 
 def plan_link(source: Description, target: Description, mode: str) -> Plan:
     check_match(source, target)
-    part = gcd(page_size(source), page_size(target))
-    parts = page_size(source) // part, page_size(target) // part
+    tokens = gcd(page_size(source), page_size(target))
+    subpages = page_size(source) // tokens, page_size(target) // tokens
     looks = zip(map(_look, source["leaves"]), map(_look, target["leaves"]), strict=True)
     families = [_family(source, target, mode, leaves) for leaves in _alike(looks)]
     slot_bytes = sum(family.nbytes for family in families)
     send, recv, offset = [], [], 0
     for family in families:
-        send.append(_move(family, 0, page_size(source), offset, slot_bytes))
-        recv.append(_move(family, 1, part, offset, slot_bytes))
+        send.append(_copy_of(family, 0, page_size(source), offset, slot_bytes))
+        recv.append(_copy_of(family, 1, tokens, offset, slot_bytes))
         offset += family.nbytes
     page_bytes = sum(len(f.leaves) * f.delivered * f.bundle_bytes for f in families)
-    return Plan(tuple(send), tuple(recv), parts, slot_bytes, page_bytes // parts[0])
+    return Plan(tuple(send), tuple(recv), subpages, slot_bytes, page_bytes // subpages[0])
 
 
-def plan_copy(leaves: list[Leaf]) -> tuple[Move, ...]:
-    """The moves from page to page inside one cache."""
-    moves = []
+def plan_copy(leaves: list[Leaf]) -> tuple[CopyDescriptor, ...]:
+    """The copies from page to page inside one cache."""
+    copies = []
     for alike in _alike(map(_look, leaves)):
         shape, itemsize = leaves[alike[0]]["shape"], leaves[alike[0]]["itemsize"]
         strides = {axis: (stride, stride) for axis, stride in strides_of(shape, itemsize).items()}
         loops = [Loop(shape[axis], strides[axis]) for axis in shape if axis != "page"]
-        moves.append(make_move(alike, itemsize, loops, Strides(page=strides["page"])))
-    return tuple(moves)
+        copies.append(describe_copy(alike, itemsize, loops, Strides(page=strides["page"])))
+    return tuple(copies)
 
 
 def _look(leaf: Leaf) -> Hashable:
@@ -107,19 +115,21 @@ def _family(source: Description, target: Description, mode: str, leaves: list[in
 
 
 def _routes(found: list[Delivery], mode: str) -> tuple[int, list[Route], list[Route]]:
-    """Gives each bundle one place in a holder's slot, however many deliveries use it."""
+    """Gives each bundle one place in an owner's slot, however many deliveries use it."""
     places: dict[int, dict[Pair, int]] = {}
     send, recv = set(), set()
     for source, source_bundle, target, target_bundle in found:
-        holder = target if mode == "put" else source
-        held = places.setdefault(holder, {})
+        owner = target if mode == "put" else source
+        held = places.setdefault(owner, {})
         place = held.setdefault((source, source_bundle), len(held))
-        send.add(Route(source, holder, (source_bundle, place)))
-        recv.add(Route(target, holder, (place, target_bundle)))
+        send.add(Route(source, owner, (source_bundle, place)))
+        recv.add(Route(target, owner, (place, target_bundle)))
     return max(map(len, places.values())), sorted(send), sorted(recv)
 
 
-def _move(family: _Family, cache_end: int, tokens: int, offset: int, slot_bytes: int) -> Move:
+def _copy_of(
+    family: _Family, cache_end: int, tokens: int, offset: int, slot_bytes: int
+) -> CopyDescriptor:
     """The copy of `tokens` at a time out of the cache (`cache_end` 0) or into it (1)."""
     cache = strides_of(family.shapes[cache_end], family.itemsize)
     slot = strides_of(family.in_slot, family.itemsize)
@@ -135,8 +145,8 @@ def _move(family: _Family, cache_end: int, tokens: int, offset: int, slot_bytes:
         bundle=ends(cache.get("head", 0) * family.in_slot.get("head", 0), family.bundle_bytes),
         leaf=ends(0, family.bundles * family.bundle_bytes),
         page=ends(cache["page"], slot_bytes),
-        part=ends(cache.get("token", 0) * tokens, slot.get("token", 0) * tokens),
+        subpage=ends(cache.get("token", 0) * tokens, slot.get("token", 0) * tokens),
         start=ends(sum(cache[a] * start for a, (start, _) in family.ranges[cache_end].items()), 0),
     )
-    move = make_move(family.leaves, family.itemsize, loops, strides)
-    return move._replace(offset=offset, routes=tuple(family.routes[cache_end]))
+    copy = describe_copy(family.leaves, family.itemsize, loops, strides)
+    return copy._replace(offset=offset, routes=tuple(family.routes[cache_end]))

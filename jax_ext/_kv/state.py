@@ -4,14 +4,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 
+from jax_ext._kv.config import LinkConfig
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, Directory, Presence
 from jax_ext._kv.endpoint import Endpoint
 from jax_ext._kv.layout import KVLayout
-from jax_ext._kv.network.relay import PATIENCE_SECONDS
+from jax_ext._kv.network.proxy import PATIENCE_SECONDS
 from jax_ext._kv.network.transport import NixlTransport
 from jax_ext._kv.plan import plan_link
 from jax_ext._kv.receipts import Receipts
-from jax_ext._kv.terms import Terms
 from jax_ext._kv.wiring import Buffer, Devices, Memory, wire
 from jax_ext._setup.members import close_together, others_than
 from jax_ext._setup.processes import ProcessTeam
@@ -34,21 +34,21 @@ class LinkState:
 
     def __init__(
         self,
-        terms: Terms,
+        config: LinkConfig,
         layouts: dict[int, KVLayout],
         devices: Devices,
         team: ProcessTeam | None = None,
         memory: Memory | None = None,
     ) -> None:
-        self.terms, self.plan = terms, plan_link(terms.source, terms.target, terms.mode)
+        self.config, self.plan = config, plan_link(config.source, config.target, config.mode)
         directory, groups, self.team, self._releasers, buffers = wire(
-            terms, self.plan, layouts, devices, team, memory
+            config, self.plan, layouts, devices, team, memory
         )
         self.directory: Directory | None = directory
         self.buffers: Sequence[Buffer] = buffers if len(devices) == 1 else ()
-        self.is_relayed = len(devices) == 1
+        self.uses_nixl = len(devices) == 1
         self.sides = {
-            side: Endpoint(side, layouts[side], group, terms, self.plan, directory, self.is_relayed)
+            side: Endpoint(side, layouts[side], group, config, self.plan, directory, self.uses_nixl)
             for side, group in groups.items()
             if directory
         }
@@ -68,17 +68,17 @@ class LinkState:
             raise CollectiveError("the link is closed")
         return directory
 
-    def forget(self, request: int, lane: int, *, cancel: bool) -> bool:
+    def forget(self, request: int, queue: int, *, cancel: bool) -> bool:
         """`release` or `cancel`. True in every process that calls it if a request was dropped."""
         self.open_directory()
         side = self.sides.get(self._releasers[0])
-        dropped = bool(side and self._forget_on(side, request, lane, cancel))
+        dropped = bool(side and self._forget_on(side, request, queue, cancel))
         if len(self._releasers) > 1:
             assert self.team
             return any(self._gather(self.team, dropped))
         return dropped
 
-    def _forget_on(self, side: Endpoint, request: int, lane: int, cancel: bool) -> bool:
+    def _forget_on(self, side: Endpoint, request: int, queue: int, cancel: bool) -> bool:
         if SOURCE in self.sides:
             source = self.sides[SOURCE].group.members
             # Other threads' queues on such a device may hold a waiting receive too.
@@ -86,15 +86,15 @@ class LinkState:
         self.receipts.await_those_of(request)
         members = side.group.members
         # One replica or one thread acts for all, so other processes' calls need ordering too.
-        meets = side.group.spans_processes and (side.replicas > 1 or self.is_relayed)
-        if meets or self.is_relayed:
+        meets = side.group.spans_processes and (side.replicas > 1 or self.uses_nixl)
+        if meets or self.uses_nixl:
             members.drain(lambda: False)
         if meets:
             members.team.gather()
-        if self.is_relayed:
-            dropped = bool(self.nixl and self.nixl.relay.forget(lane, request, cancel))
+        if self.uses_nixl:
+            dropped = bool(self.nixl and self.nixl.proxy.forget(queue, request, cancel))
         else:
-            answer = side.release(request, lane, cancel)
+            answer = side.release(request, queue, cancel)
             if answer is None:
                 self.check()
             dropped = bool(answer)
@@ -132,8 +132,8 @@ class LinkState:
         for index, name in enumerate(SIDE_NAMES):
             if (presence := directory.presence(index)) != Presence.HERE:
                 what = "has closed" if presence == Presence.CLOSED else "stopped answering"
-                if presence == Presence.LOST and self.nixl and self.nixl.relay.failure:
-                    what += f" ({self.nixl.relay.failure})"
+                if presence == Presence.LOST and self.nixl and self.nixl.proxy.failure:
+                    what += f" ({self.nixl.proxy.failure})"
                 raise CollectiveError(f"the link's {name} {what}. {_REMEDY}")
 
     def reset(self, wait: float) -> None:
@@ -147,7 +147,7 @@ class LinkState:
                 return
             if self.nixl:
                 self.nixl.is_excused = True
-                self.nixl.relay.stop()
+                self.nixl.proxy.stop()
             for side in self.sides.values():
                 side.group.members.reset()
                 side.group.members.drain(lambda: False)
@@ -157,12 +157,12 @@ class LinkState:
                 self.reopen(keeps=True)
 
     def _mark_if_broken(self, directory: Directory) -> bool:
-        """Looks for failures that the board does not show yet. The marks end every wait."""
+        """Looks for failures that the status page does not show yet. The marks end every wait."""
         assert self.team
         for index, side in self.sides.items():
             if side.group.members.failures():
                 directory.mark(index, Presence.LOST)
-            if self.team.has_lost_other_job() or (self.nixl and not self.nixl.relay.is_answered()):
+            if self.team.has_lost_other_job() or (self.nixl and not self.nixl.proxy.is_answered()):
                 directory.mark_if_here(1 - index, Presence.LOST)
         return any(directory.presence(side) != Presence.HERE for side in range(2))
 

@@ -2,33 +2,33 @@
 
 from typing import Any
 
+from jax_ext._kv.config import LinkConfig
+from jax_ext._kv.copy_descriptors import Pair
 from jax_ext._kv.description import pool_size
 from jax_ext._kv.directory import SOURCE, TARGET
 from jax_ext._kv.indices import Entries, scratch
-from jax_ext._kv.moves import Pair
 from jax_ext._kv.plan import Plan
-from jax_ext._kv.terms import Terms
 from jax_ext._primitive.call import Named
 from jax_ext._primitive.op import Op
 from jax_ext._runtime import Kv
 
 
-def sizes_of(side: int, terms: Terms, plan: Plan) -> dict[str, Any]:
+def sizes_of(side: int, config: LinkConfig, plan: Plan) -> dict[str, Any]:
     """The settings that decide how much scratch memory a side's calls need."""
     return {
         "side": side,
-        "capacity": (terms.capacity, terms.host_capacity),
-        "parts": plan.parts,
-        "replicas": (terms.source["replicas"], terms.lanes),
-        "pool": pool_size(terms.side(side)),
+        "capacity": (config.capacity, config.host_capacity),
+        "subpages": plan.subpages,
+        "replicas": (config.source["replicas"], config.queues),
+        "pool": pool_size(config.side(side)),
     }
 
 
-def most_pieces(*, side: int, capacity: Pair, parts: Pair, replicas: Pair, pool: int) -> int:
-    """In any call. No two pieces have the same slot and part, or in a receive the same target."""
+def most_pieces(*, side: int, capacity: Pair, subpages: Pair, replicas: Pair, pool: int) -> int:
+    """In any call. No two pieces share a slot and subpage, or in a receive a target."""
     if side == SOURCE:
         return sum(capacity) * replicas[TARGET]
-    return min(sum(capacity) * parts[SOURCE], pool * parts[TARGET])
+    return min(sum(capacity) * subpages[SOURCE], pool * subpages[TARGET])
 
 
 def _results(
@@ -36,22 +36,24 @@ def _results(
     *,
     side: int,
     capacity: Pair,
-    parts: Pair,
+    subpages: Pair,
     replicas: Pair,
     pool: int,
     **settings: Any,
 ) -> Named:
     count, length = operands["request"].size, operands["pages"].shape[-1]
-    most = most_pieces(side=side, capacity=capacity, parts=parts, replicas=replicas, pool=pool)
+    most = most_pieces(
+        side=side, capacity=capacity, subpages=subpages, replicas=replicas, pool=pool
+    )
     if side == SOURCE:
         pages = count * min(length, max(capacity))
         pieces, notes = min(pages, most), max(min(pages, max(capacity)), count)
         listed = min(min(count, Kv.WINDOW) * length, max(capacity))  # The most that are evicted.
     else:
-        if count > 1 and pool * parts[TARGET] >= 2**31:
+        if count > 1 and pool * subpages[TARGET] >= 2**31:
             raise ValueError("recv_kv: a pool of 2**31 tokens takes one request in a call.")
-        pieces = min(count * length * parts[TARGET], most)
-        notes = count * min(-(-length * parts[TARGET] // parts[SOURCE]), max(capacity))
+        pieces = min(count * length * subpages[TARGET], most)
+        notes = count * min(-(-length * subpages[TARGET] // subpages[SOURCE]), max(capacity))
         # Each entry of a window has a set of its own, and then one set has all the pieces.
         listed = length if count == 1 else max(min(count, Kv.WINDOW) * (length + 1), pieces)
     return scratch(listed=listed, pieces=pieces) | {

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_ext._kv.closing import plan_closing
+from jax_ext._kv.config import LinkConfig
 from jax_ext._kv.directory import SOURCE, TARGET, Directory, Presence
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.plan import Plan
-from jax_ext._kv.terms import Terms
 from jax_ext._kv.transfers import most_pieces, sizes_of
-from jax_ext._runtime import HostLane, JaxDevice, Kv, Segment, native
+from jax_ext._runtime import HostQueue, JaxDevice, Kv, Segment, native
 from jax_ext._setup import memory
 from jax_ext._setup.group import Group
 from jax_ext._setup.members import close_together
@@ -32,7 +32,7 @@ Devices = Mapping[int, Sequence[JaxDevice]]
 
 
 class Buffer(NamedTuple):
-    """One holder's share of one lane, in one tier."""
+    """One owner's share of one queue, in one tier."""
 
     segment: Segment
     device: JaxDevice
@@ -44,7 +44,7 @@ class Wiring(NamedTuple):
     team: ProcessTeam | None = None
     releasers: Sequence[int] = (SOURCE,)
     """The sides whose processes call `release` together with this one. The first runs it."""
-    buffers: Sequence[Buffer] = ()  # By tier, lane and holder.
+    buffers: Sequence[Buffer] = ()  # By tier, queue and owner.
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Memory:
 
 
 def wire(
-    terms: Terms,
+    config: LinkConfig,
     plan: Plan,
     layouts: dict[int, KVLayout],
     devices: Devices,
@@ -69,13 +69,13 @@ def wire(
     held = [side for side in sorted(devices) if any(map(is_local, devices[side]))]
     if not held:
         return Wiring(None, {})
-    team = team or _meet(terms, devices)
+    team = team or _meet(config, devices)
     groups: dict[int, Group] = {}
     try:
         with team.all_or_none():
-            shared = _share(terms, plan, devices, team, kept)
+            shared = _share(config, plan, devices, team, kept)
             layouts = {side: layouts[side] for side in held}
-            directory = _join(terms, plan, layouts, devices, [b.segment for b in shared], groups)
+            directory = _join(config, plan, layouts, devices, [b.segment for b in shared], groups)
             team.gather()  # Either both sides have a link, or neither.
     except BaseException:
         close_together(*(group.members for group in groups.values()))
@@ -85,7 +85,7 @@ def wire(
     plan_closing(directory, {side: group.members for side, group in groups.items()}, team)
     sources, targets = (set(map(process_of, devices.get(side, ()))) for side in (SOURCE, TARGET))
     releasers = (SOURCE, TARGET) if sources & targets else held
-    return Wiring(directory, groups, team, releasers, shared[1 + terms.lanes :])
+    return Wiring(directory, groups, team, releasers, shared[1 + config.queues :])
 
 
 def users_of(devices: Devices) -> list[JaxDevice]:
@@ -101,26 +101,26 @@ def report_deaths(team: ProcessTeam, directory: Directory, devices: Devices) -> 
     team.on_death(report)
 
 
-def _meet(terms: Terms, devices: Devices) -> ProcessTeam:
-    team = meet([*devices[SOURCE], *devices[TARGET]], terms.timeout, "a KVLink")
+def _meet(config: LinkConfig, devices: Devices) -> ProcessTeam:
+    team = meet([*devices[SOURCE], *devices[TARGET]], config.timeout, "a KVLink")
     with team.all_or_none():
-        shared = {name: value for name, value in terms._asdict().items() if name != "timeout"}
+        shared = {name: value for name, value in config._asdict().items() if name != "timeout"}
         team.agree(**{"the link's devices": [[d.id for d in devices[s]] for s in (0, 1)]}, **shared)
     return team
 
 
 def _share(
-    terms: Terms, plan: Plan, devices: Devices, team: ProcessTeam, kept: Memory | None
+    config: LinkConfig, plan: Plan, devices: Devices, team: ProcessTeam, kept: Memory | None
 ) -> list[Buffer]:
     users = users_of(devices)
-    needs = _needs(terms, plan, devices, set(map(process_of, users)) <= set(team.neighbours))
+    needs = _needs(config, plan, devices, set(map(process_of, users)) <= set(team.neighbours))
     flat = [need for alike in needs for need in alike]
     if kept and kept.handles:
         pairs = zip(kept.handles, flat, strict=True)
         shared = [Buffer(memory.adopt(h, users, host=need.host), need.owner) for h, need in pairs]
     else:
-        flags = [Need(d, _group_bytes(terms, plan, s)) for s in devices for d in devices[s]]
-        what = f"a KVLink with capacity={terms.capacity} and host_capacity={terms.host_capacity}"
+        flags = [Need(d, _group_bytes(config, plan, s)) for s in devices for d in devices[s]]
+        what = f"a KVLink with capacity={config.capacity} and host_capacity={config.host_capacity}"
         require_memory(team, what, [*flat, *flags])
         shared = [buffer for alike in needs for buffer in _allocate(alike, users, team, kept)]
     warn_unless_promised(team, users)
@@ -128,7 +128,7 @@ def _share(
 
 
 def _join(
-    terms: Terms,
+    config: LinkConfig,
     plan: Plan,
     layouts: dict[int, KVLayout],
     devices: Devices,
@@ -139,11 +139,11 @@ def _join(
         groups[side] = Group(
             layout._mesh,
             layout._axes,
-            nbytes=_group_bytes(terms, plan, side),
-            timeout=terms.timeout + _GRACE_SECONDS,
+            nbytes=_group_bytes(config, plan, side),
+            timeout=config.timeout + _GRACE_SECONDS,
             attachments=lambda device: attachments,
             numbered=True,
-            terms=(terms._replace(timeout=0), len(devices)),
+            terms=(config._replace(timeout=0), len(devices)),
         )
     if source := groups.get(SOURCE):
         source.gates = weakref.WeakSet()
@@ -151,41 +151,43 @@ def _join(
     own = next(filter(is_local, [*devices.get(TARGET, ()), *users_of(devices)]))
     led: dict[int, list[int]] = {}
     for side in layouts:
-        for replica, first in enumerate(devices[side][:: terms.side(side)["ranks"]]):
+        for replica, first in enumerate(devices[side][:: config.side(side)["ranks"]]):
             if is_local(first):
                 led.setdefault(side, []).append(replica)
-    sources, board = terms.source["replicas"] if SOURCE in devices else 1, attachments[0]
-    sizes = (terms.capacity, terms.host_capacity), terms.metadata_size, sources
-    lanes = [
-        HostLane(native(own), attachments[1 + lane], board, lane, *sizes, terms.timeout)
-        for lane in range(terms.lanes)
+    sources, status_page = config.source["replicas"] if SOURCE in devices else 1, attachments[0]
+    sizes = (config.capacity, config.host_capacity), config.metadata_size, sources
+    queues = [
+        HostQueue(native(own), attachments[1 + queue], status_page, queue, *sizes, config.timeout)
+        for queue in range(config.queues)
     ]
-    return Directory(lanes, board, own, sources, led, is_outbox=TARGET not in devices)
+    return Directory(queues, status_page, own, sources, led, is_outbox=TARGET not in devices)
 
 
-def _needs(terms: Terms, plan: Plan, devices: Devices, one_host: bool) -> list[list[Need]]:
+def _needs(config: LinkConfig, plan: Plan, devices: Devices, one_host: bool) -> list[list[Need]]:
     """The attachments in the kernels' order (ffi/core/kv/arguments.cc), in lists of equal ones."""
 
-    def replica(side: int, lane: int) -> Sequence[JaxDevice]:
+    def replica(side: int, queue: int) -> Sequence[JaxDevice]:
         side = side if side in devices else 1 - side
-        ranks = terms.side(side)["ranks"]
-        return devices[side][lane % terms.side(side)["replicas"] * ranks :][:ranks]
+        ranks = config.side(side)["ranks"]
+        return devices[side][queue % config.side(side)["replicas"] * ranks :][:ranks]
 
-    lanes, relayed = range(terms.lanes), len(devices) == 1
-    slots = terms.capacity + terms.host_capacity
-    board = max(Kv.board_bytes(terms.lanes, slots, terms.metadata_size), _LEAST_BYTES)
-    nbytes = max(Kv.directory_bytes(terms.capacity, terms.host_capacity), _LEAST_BYTES)
-    needs = [[Need(replica(TARGET, 0)[0], board, one_host)]]
-    needs += [[Need(replica(TARGET, lane)[0], nbytes, relayed)] for lane in lanes]
-    for host, capacity in (False, terms.capacity), (True, terms.host_capacity):
-        for ranks in [replica(terms.holder, lane) for lane in lanes if capacity]:
-            # A job that is not the holder's spreads its copies of their buffers over its own ranks.
-            owners = [ranks[i * len(ranks) // terms.holders] for i in range(terms.holders)]
+    queues, uses_nixl = range(config.queues), len(devices) == 1
+    slots = config.capacity + config.host_capacity
+    status_page = max(
+        Kv.status_page_bytes(config.queues, slots, config.metadata_size), _LEAST_BYTES
+    )
+    nbytes = max(Kv.directory_bytes(config.capacity, config.host_capacity), _LEAST_BYTES)
+    needs = [[Need(replica(TARGET, 0)[0], status_page, one_host)]]
+    needs += [[Need(replica(TARGET, queue)[0], nbytes, uses_nixl)] for queue in queues]
+    for host, capacity in (False, config.capacity), (True, config.host_capacity):
+        for ranks in [replica(config.owner_side, queue) for queue in queues if capacity]:
+            # A job that lacks the owner ranks spreads its copies of their buffers over its own.
+            owners = [ranks[i * len(ranks) // config.owners] for i in range(config.owners)]
             alike = [
-                Need(owner, capacity * plan.slot_bytes + TAIL_BYTES * relayed, host)
+                Need(owner, capacity * plan.slot_bytes + TAIL_BYTES * uses_nixl, host)
                 for owner in owners
             ]
-            needs += [alike] if len(ranks) >= terms.holders else [[need] for need in alike]
+            needs += [alike] if len(ranks) >= config.owners else [[need] for need in alike]
     return needs
 
 
@@ -199,6 +201,6 @@ def _allocate(
     return list(map(Buffer, segments, owners))
 
 
-def _group_bytes(terms: Terms, plan: Plan, side: int) -> int:
+def _group_bytes(config: LinkConfig, plan: Plan, side: int) -> int:
     """Enough for the first rank to hand the pieces of any call to the others."""
-    return least_nbytes(bulk=Kv.inbox_bytes(most_pieces(**sizes_of(side, terms, plan))))
+    return least_nbytes(bulk=Kv.inbox_bytes(most_pieces(**sizes_of(side, config, plan))))

@@ -1,4 +1,4 @@
-"""One lane of a KV link in NumPy, a token at a time. It shares no code with the library."""
+"""One queue of a KV link in NumPy, a token at a time. It shares no code with the library."""
 
 from collections import Counter, deque
 from dataclasses import dataclass

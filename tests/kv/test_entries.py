@@ -5,7 +5,7 @@ import time
 import jax
 import numpy as np
 import pytest
-from kv.lanes import lanes, random_recv, random_send
+from kv.queues import queues, random_recv, random_send
 from kv.rig import Side, checked
 
 import jax_ext as jx
@@ -16,7 +16,7 @@ OK, NOT_READY, FULL = Status.OK, Status.NOT_READY, Status.FULL
 
 @pytest.fixture(scope="module")
 def rig():
-    with lanes(Side(2), Side(2, 2, seed=1), capacity=4, timeout=0.5) as rig:
+    with queues(Side(2), Side(2, 2, seed=1), capacity=4, timeout=0.5) as rig:
         yield rig
 
 
@@ -34,7 +34,7 @@ def rig():
 def test_a_call_does_what_its_entries_would_one_by_one(mode, capacity, host_capacity, count, ids):
     random, seen = np.random.default_rng(count), set()
     sides = Side(2, head=2, token=2), Side(2, 2, seed=1, head=2, token=3)
-    with lanes(*sides, mode=mode, capacity=capacity, host_capacity=host_capacity) as rig:
+    with queues(*sides, mode=mode, capacity=capacity, host_capacity=host_capacity) as rig:
         for _ in range(max(3, 200 // count)):
             seen.update(*random_send(random, rig, count, 4, ids))
             rig.source.refill()
@@ -66,7 +66,7 @@ def test_one_timeout_covers_a_call(rig):
 
 
 def test_a_waiting_call_takes_requests_as_they_come():
-    with lanes(Side(1), Side(1, 1, seed=1), capacity=4) as rig:
+    with queues(Side(1), Side(1, 1, seed=1), capacity=4) as rig:
         rig.send([[[0]]], [[3]])
         rig.target.cache, status = rig.link.recv(
             rig.target.cache, [[1], [2], [3]], request=[1, 2, 3]
@@ -125,7 +125,7 @@ def test_bad_entries(rig, arguments, message):
 
 
 def test_idle_entries_stay_idle_on_a_closed_link():
-    with lanes(Side(1), Side(1, 1), capacity=1) as rig:
+    with queues(Side(1), Side(1, 1), capacity=1) as rig:
         pass
     status = rig.link.send(rig.source.cache, [[0], [0]], request=[-1, 1])
     assert jax.device_get(status).tolist() == [NOT_READY, Status.BROKEN]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kv.lanes import lanes
+from kv.queues import queues
 from kv.rig import Side, checked, status_of
 
 import jax_ext as jx
@@ -85,7 +85,7 @@ def test_a_call_of_many_requests_evicts_as_so_many_calls_would(capacity, host_ca
     """Its entries evict in batches. Idle entries leave gaps among the ages, and ids come again."""
     random, sides = np.random.default_rng(capacity), (Side(1, **TINY), Side(1, 1, **TINY))
     options = {"capacity": capacity, "host_capacity": host_capacity, "metadata_size": 1}
-    with lanes(*sides, mode="get", **options) as rig:
+    with queues(*sides, mode="get", **options) as rig:
         for idle in 0.0, 0.1, 0.9, 0.95, 0.0, 0.5, 0.0:
             request = np.where(random.random(300) < idle, -1, random.integers(4000, size=300))
             pages = np.where(random.random((300, 3)) < 0.5, -1, random.integers(8, size=(300, 3)))

@@ -203,13 +203,13 @@ def test_replicas_must_divide_the_pages():
 
 
 @both_modes
-def test_a_rank_gets_each_head_from_one_holder_and_the_holders_share_the_work(mode):
+def test_a_rank_gets_each_head_from_one_owner_and_the_owners_share_the_work(mode):
     source = layout_of(shaped(), 4, heads=[0, 0, 1, 1])._description
     target = layout_of(shaped(), 4, heads=[1, 0, 1, 0])._description
     plan = plan_link(*json.loads(json.dumps([source, target])), mode)
     assert plan == plan_link(source, target, mode)
     (move,) = plan.send if mode == "put" else plan.recv
-    pairs = [(r.rank, r.holder) if mode == "put" else (r.holder, r.rank) for r in move.routes]
+    pairs = [(r.rank, r.owner_side) if mode == "put" else (r.owner, r.rank) for r in move.routes]
     assert sorted(pairs) == [(0, 1), (1, 3), (2, 0), (3, 2)]
 
 

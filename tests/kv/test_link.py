@@ -139,8 +139,8 @@ def test_a_link_is_one_object(rig):
         pickle.dumps(rig.link)
 
 
-@pytest.mark.parametrize(("mode", "holders"), [("put", 1), ("get", 2)])
-def test_memory_is_the_buffer_and_no_host_tier_unless_asked_for(monkeypatch, mode, holders):
+@pytest.mark.parametrize(("mode", "owners"), [("put", 1), ("get", 2)])
+def test_memory_is_the_buffer_and_no_host_tier_unless_asked_for(monkeypatch, mode, owners):
     allocate, sizes = memory.allocate, []
 
     def recording(owners, users, nbytes, **options):
@@ -150,14 +150,14 @@ def test_memory_is_the_buffer_and_no_host_tier_unless_asked_for(monkeypatch, mod
     monkeypatch.setattr(memory, "allocate", recording)
     layouts, page = (Side(2, page=80).layout, Side(1, page=80).layout), 2 * 4 * 4 * 8 * 2
     jx.KVLink(*layouts, capacity=100, mode=mode).close()
-    assert (holders, 100 * page // holders, False) in sizes
-    board = 1, Kv.board_bytes(1, 100, 0), True
-    assert [size for size in sizes if size[2]] == [board]
+    assert (owners, 100 * page // owners, False) in sizes
+    status_page = 1, Kv.status_page_bytes(1, 100, 0), True
+    assert [size for size in sizes if size[2]] == [status_page]
     sizes.clear()
     jx.KVLink(*layouts, capacity=100, mode=mode, host_capacity=7).close()
     assert [size for size in sizes if size[2]] == [
-        (1, Kv.board_bytes(1, 107, 0), True),
-        (holders, 7 * page // holders, True),
+        (1, Kv.status_page_bytes(1, 107, 0), True),
+        (owners, 7 * page // owners, True),
     ]
 
 
@@ -241,7 +241,7 @@ def test_a_side_that_stops_with_the_lock_breaks_the_link(stuck):
         assert rig.send([3], 1) == Status.OK
         assert rig.recv([0], 2) == Status.NOT_READY
         segment, device = (
-            rig.link._state.directory.lanes[0].directory,
+            rig.link._state.directory.queues[0].directory,
             rig.link._state.directory.device,
         )
         native(device).write(segment, 8 + 4 * stuck, ints(1).tobytes())
@@ -262,7 +262,7 @@ def test_sends_that_overlap_have_different_ages():
         assert rig.send([0], 1) == Status.OK
         # The count of finished sends, as a second thread's send finds it while the first copies.
         directory = rig.link._state.directory
-        native(directory.device).write(directory.lanes[0].directory, 0, bytes(8))
+        native(directory.device).write(directory.queues[0].directory, 0, bytes(8))
         assert rig.send([1], 2) == rig.send([2, 3], 3) == Status.OK
         assert rig.recv([0], 1) == rig.recv([0], 2) == Status.EVICTED
         assert rig.recv([0, 1], 3) == Status.OK

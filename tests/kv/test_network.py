@@ -13,7 +13,7 @@ from kv.two_jobs import TwoJobs
 
 import jax_ext as jx
 from jax_ext import Status
-from jax_ext._kv.network import agent, interfaces, relay, target, transport
+from jax_ext._kv.network import agent, interfaces, proxy, target, transport
 from jax_ext._kv.wiring import Buffer
 from jax_ext._setup import topology
 
@@ -217,7 +217,7 @@ def test_rdma_writes_are_ordered_before_a_request_is_published(
     monkeypatch.setattr(target, "machine_of", lambda device: machine)
     monkeypatch.setattr(target.platform, "machine", lambda: processor)
     chosen = interfaces.Interfaces(None, False, True, ["mlx5_0"])
-    monkeypatch.setattr(relay, "interfaces_at", lambda host: chosen)
+    monkeypatch.setattr(proxy, "interfaces_at", lambda host: chosen)
     with checked(Side(1), Side(1, seed=1), capacity=2, transport="nixl") as rig:
 
         def noting(name, call):
@@ -238,6 +238,6 @@ def test_rdma_writes_are_ordered_before_a_request_is_published(
 def test_a_refused_address_is_an_error_of_set_up(monkeypatch):
     monkeypatch.delenv("UCX_NET_DEVICES")
     monkeypatch.setattr(interfaces.Kv, "interface_addresses", lambda: ADDRESSES)
-    monkeypatch.setattr(relay, "interfaces_at", lambda _: interfaces.interfaces_at("8.8.4.4"))
+    monkeypatch.setattr(proxy, "interfaces_at", lambda _: interfaces.interfaces_at("8.8.4.4"))
     with pytest.raises(jx.CollectiveError, match=r"could not link.*globally routable"):
         TwoJobs(Side(1), Side(1), capacity=1)

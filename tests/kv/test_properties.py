@@ -9,7 +9,7 @@ import pytest
 from helpers import on_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kv import lanes
+from kv import queues
 from kv.rig import Side, checked
 from kv.two_jobs import both_transports
 
@@ -109,12 +109,12 @@ def test_any_replicas_trade_any_entries(transport, sides, mode, data):
     count, capacity = data.draw(st.integers(2, 6)), data.draw(st.integers(3, 9))
     random, ids = np.random.default_rng(data.draw(st.integers(0, 2**32))), 6
     options = {"mode": mode, "capacity": capacity, "metadata_size": 3, "transport": transport}
-    with lanes.lanes(*sides, **options) as rig:
+    with queues.queues(*sides, **options) as rig:
         for _ in range(6):
             rig.forget("cancel", random.integers(ids), random.integers(rig.target.replicas))
-            lanes.random_send(random, rig, count, 3, ids)
+            queues.random_send(random, rig, count, 3, ids)
             rig.source.refill()
-            lanes.random_recv(random, rig, count, 24, ids)
+            queues.random_recv(random, rig, count, 24, ids)
         assert rig.link.stats().bytes_sent > 0
 
 

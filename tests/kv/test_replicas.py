@@ -8,7 +8,7 @@ from helpers import devices_of
 from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
-from kv.lanes import lanes, random_recv, random_send, statuses_of
+from kv.queues import queues, random_recv, random_send, statuses_of
 from kv.rig import DIMS, Side
 
 import jax_ext as jx
@@ -29,8 +29,8 @@ def exercise(rig, turns):
         seen.update(*random_send(random, rig, 4, 3, 6))
         rig.source.refill()
         seen.update(*random_recv(random, rig, 4, 4, 6))
-        lane = random.integers(rig.target.replicas)
-        rig.forget(random.choice(["release", "cancel"]), random.integers(6), lane)
+        queue = random.integers(rig.target.replicas)
+        rig.forget(random.choice(["release", "cancel"]), random.integers(6), queue)
     assert {Status.OK, Status.NOT_READY} <= seen
     assert rig.link.stats().bytes_received > 0
 
@@ -46,7 +46,7 @@ def exercise(rig, turns):
 )
 def test_any_sequence_of_calls(source, target, mode):
     sides = side(source), side(target, 4, EXPLICIT, token=3)
-    with lanes(*sides, mode=mode, capacity=5, host_capacity=2) as rig:
+    with queues(*sides, mode=mode, capacity=5, host_capacity=2) as rig:
         exercise(rig, 12)
 
 
@@ -95,7 +95,7 @@ def test_in_a_program(manual, kind):
         return jax.jit(step)
 
     grid = {"dp": 2, "tp": 2}
-    with lanes(side(grid, 0, kind), side(grid, 4, kind), capacity=5) as rig:
+    with queues(side(grid, 0, kind), side(grid, 4, kind), capacity=5) as rig:
         before = [x.sharding for x in rig.target.cache]
         programs = in_programs(rig, wrap)
         exercise(rig, 3)
@@ -126,7 +126,7 @@ def test_a_global_cache_stays_in_place_with_its_sharding(kind):
         both.check()
 
 
-def test_replicas_that_send_at_once_share_a_lane():
+def test_replicas_that_send_at_once_share_a_queue():
     source, target, count = side({"dp": 3, "tp": 1}), side({"tp": 1}, 3, page=192), 64
     with jx.KVLink(source.layout, target.layout, capacity=3 * count, timeout=20) as link:
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from kv import model, two_jobs
-from kv.lanes import Lanes, random_recv, random_send
+from kv.queues import Queues, random_recv, random_send
 from kv.rig import Checked, Side, checked, ints, status_of
 from kv.two_jobs import TwoJobs, both_transports, threads, until
 
@@ -51,7 +51,7 @@ def two(transport, source=None, target=None, *, rig=Checked, timeout=20, **optio
         if rig is Checked:
             yield Checked(link, model.Link(**options), source, target)
         else:
-            yield Lanes(link, source, target, options)
+            yield Queues(link, source, target, options)
 
 
 def replace_source(link, source, transport):
@@ -84,7 +84,7 @@ def test_a_directory_that_was_left_in_the_middle_of_a_change_is_rebuilt():
     with checked(Side(1), Side(1, 1, seed=1), capacity=8) as rig:
         assert [rig.send([2 * i, 2 * i + 1], i) for i in range(4)] == [OK] * 4
         directory = rig.link._state.directory
-        segment, device = directory.lanes[0].directory, native(directory.device)
+        segment, device = directory.queues[0].directory, native(directory.device)
         slots_at = jx._runtime.Kv.directory_bytes(0, 0)
         for slot, state in {1: free, 2: writing, 4: reading, 5: reading}.items():
             at = slots_at + 16 * slot + 8
@@ -106,7 +106,7 @@ def test_a_directory_that_was_left_in_the_middle_of_a_change_is_rebuilt():
 def test_a_target_keeps_its_requests_and_their_ids_through_new_sources(transport, mode):
     source = Side(2, grid={"dp": 2, "tp": 1})
     target, random = Side(2, 2, grid={"dp": 2, "tp": 1}, token=3), np.random.default_rng(0)
-    with two(transport, source, target, rig=Lanes, capacity=6, mode=mode, metadata_size=2) as rig:
+    with two(transport, source, target, rig=Queues, capacity=6, mode=mode, metadata_size=2) as rig:
         for _ in range(2):
             random_send(random, rig, 4, 3, 6)
             random_recv(random, rig, 4, 24, 6)

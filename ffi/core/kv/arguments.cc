@@ -1,5 +1,5 @@
-// A link's attachments are its board, each lane's directory, and its buffers by tier, lane and
-// holder.
+// A link's attachments are its status page, each queue's directory, and its buffers by tier, queue
+// and owner.
 #include "core/kv/arguments.h"
 
 #include "core/kv/signature.h"
@@ -39,13 +39,13 @@ Transfer ReadTransfer(const Call& call, const Caller& caller) {
   transfer.peers = caller.peers;
   for (Tier tier : {kDevice, kHost}) transfer.capacity[tier] = call[setting::capacity].at(tier);
   for (End end : {kSource, kTarget}) {
-    transfer.parts[end] = call[setting::parts].at(end);
+    transfer.subpages[end] = call[setting::subpages].at(end);
     transfer.replicas[end] = call[setting::replicas].at(end);
     Require(transfer.replicas[end] <= kMaxReplicas, "the link has too many replicas");
   }
-  transfer.board = reinterpret_cast<Board*>(attachments.at(0));
-  for (int lane = 0; lane < transfer.replicas[kTarget]; lane++) {
-    transfer.lanes[lane] = reinterpret_cast<Directory::Header*>(attachments.at(1 + lane));
+  transfer.status_page = reinterpret_cast<StatusPage*>(attachments.at(0));
+  for (int queue = 0; queue < transfer.replicas[kTarget]; queue++) {
+    transfer.queues[queue] = reinterpret_cast<Directory::Header*>(attachments.at(1 + queue));
   }
   transfer.side = call[setting::side];
   transfer.replica = call.Find(in::replica).as<int32_t>();

@@ -44,9 +44,9 @@ struct Inbox {
 // One rank's send, receive or release.
 struct Transfer {
   Peers peers;
-  Directory::Header* lanes[kMaxReplicas];
+  Directory::Header* queues[kMaxReplicas];
   int32_t capacity[2];
-  Board* board;
+  StatusPage* status_page;
   End side;
   int32_t replicas[2];
   const int32_t* replica;  // This rank's. Null if its side has one.
@@ -54,46 +54,46 @@ struct Transfer {
   uint64_t other_call;     // The fingerprint to report for a rank with other pages.
 
   Entries entries;
-  const int32_t* to;        // Each entry's lane, or null.
+  const int32_t* to;        // Each entry's queue, or null.
   PageList pages;           // `length` for each entry.
   const int32_t* metadata;  // `metadata_size` for each entry, or null for zeros.
   int32_t metadata_size;
-  Gates gates;       // Of a send.
-  bool evicts;       // A send makes room.
-  bool waits;        // A receive waits for its requests.
-  bool cancels;      // A release refuses a send that is yet to come.
-  int32_t parts[2];  // In a page of each side.
+  Gates gates;          // Of a send.
+  bool evicts;          // A send makes room.
+  bool waits;           // A receive waits for its requests.
+  bool cancels;         // A release refuses a send that is yet to come.
+  int32_t subpages[2];  // In a page of each side.
 
   Work* work;
   int32_t max_pieces;
   PageSet set;
   Note* notes;
-  uint64_t* tickets;  // By lane: how the last kernel knows the slots that the first took, or 0.
+  uint64_t* tickets;  // By queue: how the last kernel knows the slots that the first took, or 0.
 
   // One more word follows the tickets, for round_trip.h.
   JX_DEVICE uint64_t& was_contended() const { return tickets[replicas[kTarget]]; }
   JX_DEVICE int32_t Replica() const { return replica ? *replica : 0; }
-  JX_DEVICE bool HasBadLane(int32_t entry) const {
+  JX_DEVICE bool HasBadQueue(int32_t entry) const {
     return to && uint32_t(to[entry]) >= uint32_t(replicas[kTarget]);
   }
-  // An entry with a bad one is refused in lane 0.
-  JX_DEVICE int32_t LaneOf(int32_t entry) const {
+  // An entry with a bad one is refused in queue 0.
+  JX_DEVICE int32_t QueueOf(int32_t entry) const {
     if (!to) return side == kTarget ? Replica() : 0;
-    return HasBadLane(entry) ? 0 : to[entry];
+    return HasBadQueue(entry) ? 0 : to[entry];
   }
-  JX_DEVICE Party PartyIn(int32_t lane) const {
-    return {Directory::Of(lanes[lane], board, lane, capacity, metadata_size),
-            board,
-            lane,
+  JX_DEVICE LockClient ClientOf(int32_t queue) const {
+    return {Directory::Of(queues[queue], status_page, queue, capacity, metadata_size),
+            status_page,
+            queue,
             side == kSource ? Replica() : replicas[kSource],
             replicas[kSource],
             timeout_ns,
             &peers.mailbox->waited_at};
   }
   // A slot as the page of a piece.
-  JX_DEVICE int32_t PageOf(int32_t lane, int32_t slot) const {
-    if (slot < capacity[kDevice]) return lane << kSlotBits | slot;
-    return (replicas[kTarget] + lane) << kSlotBits | (slot - capacity[kDevice]);
+  JX_DEVICE int32_t PageOf(int32_t queue, int32_t slot) const {
+    if (slot < capacity[kDevice]) return queue << kSlotBits | slot;
+    return (replicas[kTarget] + queue) << kSlotBits | (slot - capacity[kDevice]);
   }
 };
 
@@ -111,7 +111,7 @@ Entries ReadEntries(const Call& call);
 Transfer ReadTransfer(const Call& call, const Caller& caller);
 Pairing ReadPairing(const Call& call);
 
-// The address of `offset` in each buffer, by tier, lane and holder.
+// The address of `offset` in each buffer, by tier, queue and owner.
 void FindBuffers(const Call& call, const Caller& caller, size_t offset,
                  std::span<std::byte*> buffers);
 

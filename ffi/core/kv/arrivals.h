@@ -1,5 +1,5 @@
-// The requests of one lane that can be received, in a form that a host reads without the lock. The
-// table follows the board, and has an age and a record for each slot:
+// The requests of one queue that can be received, in a form that a host reads without the lock. The
+// table follows the status page, and has an age and a record for each slot:
 //
 //   | ages | records |
 //
@@ -8,7 +8,7 @@
 // being written, and the reader passes over it.
 #pragma once
 
-#include "core/kv/board.h"
+#include "core/kv/status_page.h"
 
 namespace jx::kv {
 
@@ -22,14 +22,15 @@ struct Arrivals {
   int32_t slots;
   int32_t metadata_size;
 
-  // From the start of the board.
-  static JX_HOST_DEVICE size_t OffsetOf(int32_t lane, int32_t slots, int32_t metadata_size) {
-    return sizeof(Board) + sizeof(uint64_t) * lane * slots * (1 + kMetadata + metadata_size);
+  // From the start of the status page.
+  static JX_HOST_DEVICE size_t OffsetOf(int32_t queue, int32_t slots, int32_t metadata_size) {
+    return sizeof(StatusPage) + sizeof(uint64_t) * queue * slots * (1 + kMetadata + metadata_size);
   }
 
-  static JX_HOST_DEVICE Arrivals Of(Board* board, int32_t lane, int32_t slots,
+  static JX_HOST_DEVICE Arrivals Of(StatusPage* status_page, int32_t queue, int32_t slots,
                                     int32_t metadata_size) {
-    std::byte* table = reinterpret_cast<std::byte*>(board) + OffsetOf(lane, slots, metadata_size);
+    std::byte* table =
+        reinterpret_cast<std::byte*>(status_page) + OffsetOf(queue, slots, metadata_size);
     return {reinterpret_cast<uint64_t*>(table), slots, metadata_size};
   }
 

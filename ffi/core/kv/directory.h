@@ -1,6 +1,6 @@
-// What a link knows of the requests for one replica of the target, which is called a lane. It lies
-// on that replica's first device, starts as zeros and holds no pointer, so that any process can map
-// it:
+// The directory of a replica queue, which is a link's slots for one replica of the target, and is
+// called a queue in this folder. The directory lies on that replica's first device, starts as zeros
+// and holds no pointer, so that any process can map it:
 //
 //   | Header | a Slot for each page of the device tier, then of the host tier | two Rings |
 //
@@ -77,11 +77,11 @@ struct Directory {
   int32_t capacity[2];
   Arrivals arrivals;
 
-  static JX_HOST_DEVICE Directory Of(Header* header, Board* board, int32_t lane,
+  static JX_HOST_DEVICE Directory Of(Header* header, StatusPage* status_page, int32_t queue,
                                      const int32_t* capacity, int32_t metadata_size) {
     return {header,
             {capacity[kDevice], capacity[kHost]},
-            Arrivals::Of(board, lane, capacity[kDevice] + capacity[kHost], metadata_size)};
+            Arrivals::Of(status_page, queue, capacity[kDevice] + capacity[kHost], metadata_size)};
   }
 
   static size_t Bytes(size_t capacity, size_t host_capacity) {

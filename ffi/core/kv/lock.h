@@ -1,4 +1,4 @@
-// The lock on a lane's directory, among the first rank of each source replica and of the target's.
+// The lock on a queue's directory, among the first rank of each source replica and of the target's.
 //
 // Each raises its flag, fences, and looks at the others'. Of two whose flags are up, the later in
 // that order backs off. It takes no atomic operation, which peers over PCIe do not have. Nobody
@@ -12,50 +12,51 @@ namespace jx::kv {
 // However short a link's timeout, a holder that the system has paused is not yet lost.
 inline constexpr uint64_t kLockGraceNs = 250'000'000;
 
-// One user of one lane.
-struct Party {
+// One user of one queue.
+struct LockClient {
   Directory directory;
-  Board* board;
-  int32_t lane;
+  StatusPage* status_page;
+  int32_t queue;
   int32_t index;    // A source replica's number, or `sources` for the target.
   int32_t sources;  // How many replicas the source has.
   uint64_t timeout_ns;
   uint64_t* waited_at;  // Where it shows the host that it is in a long wait.
 };
 
-// A wait for another party. It is false at the deadline, or once `is_futile(presences)`.
+// A wait for another client. It is false at the deadline, or once `is_futile(presences)`.
 template <KvBlockLike Block, class Ready, class Futile>
-JX_DEVICE bool WaitUntil(const Party& party, uint64_t deadline, Ready ready, Futile is_futile) {
+JX_DEVICE bool WaitUntil(const LockClient& client, uint64_t deadline, Ready ready,
+                         Futile is_futile) {
   JX_NO_UNROLL
   for (uint32_t spins = 1; !ready(); spins++) {
     if (Block::Spin(spins)) continue;
-    Block::Store(party.waited_at, Block::Now());
-    if (Block::Now() > deadline || is_futile(party.board->Look<Block>())) return ready();
+    Block::Store(client.waited_at, Block::Now());
+    if (Block::Now() > deadline || is_futile(client.status_page->Look<Block>())) return ready();
   }
   return true;
 }
 
 // For one thread. A side that keeps the lock past the deadline is lost, and the lock with it.
 template <KvBlockLike Block>
-JX_DEVICE bool TakeLock(const Party& party) {
-  uint32_t* wants_lock = party.directory.header->wants_lock;
-  auto lower = [&] { Block::StoreRelease(&wants_lock[party.index], 0u); };
+JX_DEVICE bool TakeLock(const LockClient& client) {
+  uint32_t* wants_lock = client.directory.header->wants_lock;
+  auto lower = [&] { Block::StoreRelease(&wants_lock[client.index], 0u); };
   auto raise = [&] {
-    Block::Store(&wants_lock[party.index], 1u);
+    Block::Store(&wants_lock[client.index], 1u);
     Block::Fence();
   };
   raise();
   JX_NO_UNROLL
-  for (int other = 0; other <= party.sources; other++) {
+  for (int other = 0; other <= client.sources; other++) {
     auto is_free = [&] { return !Block::LoadAcquire(&wants_lock[other]); };
-    if (other == party.index || is_free()) continue;
-    const End side = other < party.sources ? kSource : kTarget;
+    if (other == client.index || is_free()) continue;
+    const End side = other < client.sources ? kSource : kTarget;
     auto is_lost = [&](Presences sides) { return sides[side] == kLost; };
-    const bool backs_off = other < party.index;
+    const bool backs_off = other < client.index;
     if (backs_off) lower();
-    const uint64_t deadline = Block::Now() + party.timeout_ns + kLockGraceNs;
-    if (!WaitUntil<Block>(party, deadline, is_free, is_lost)) {
-      party.board->MarkLost<Block>(side);
+    const uint64_t deadline = Block::Now() + client.timeout_ns + kLockGraceNs;
+    if (!WaitUntil<Block>(client, deadline, is_free, is_lost)) {
+      client.status_page->MarkLost<Block>(side);
       lower();
       return false;
     }
@@ -69,18 +70,18 @@ JX_DEVICE bool TakeLock(const Party& party) {
 // Runs `body` with the whole block under the lock, or gives false. If `body` returns true, the
 // hosts are then shown the counts. A barrier.
 template <KvBlockLike Block, class Body>
-JX_DEVICE bool Locked(const Party& party, Body body) {
-  Directory::Header& header = *party.directory.header;
+JX_DEVICE bool Locked(const LockClient& client, Body body) {
+  Directory::Header& header = *client.directory.header;
   Ledger& ledger = LedgerOf<Block>();
-  const bool first = Block::Thread() == 0, held = !first || TakeLock<Block>(party);
+  const bool first = Block::Thread() == 0, held = !first || TakeLock<Block>(client);
   if (first && held) ledger = header.ledger;
   if (!Block::All(held)) return false;
   const bool shows = body();
   Block::Sync();
   if (!first) return true;
   header.ledger = ledger;
-  if (shows) party.board->Show<Block>(party.lane, ledger);
-  Block::StoreRelease(&header.wants_lock[party.index], 0u);
+  if (shows) client.status_page->Show<Block>(client.queue, ledger);
+  Block::StoreRelease(&header.wants_lock[client.index], 0u);
   return true;
 }
 

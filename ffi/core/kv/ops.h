@@ -3,8 +3,8 @@
 //   Context, and kLongRun for `Schedule`
 //   Run<Phase>(context, transfer)     Phase::Run on one block
 //   Pair(context, pairing)            PairPages on one block
-//   Copy(context, move, max_pieces, claims), where `claims` is the work's, or null
-//   RunFused(context, transfer, move)   a whole send or receive at once, or false
+//   Copy(context, copy, max_pieces, claims), where `claims` is the work's, or null
+//   RunFused(context, transfer, copy)   a whole send or receive at once, or false
 //   Break(context, entries)           BreakAll on one block
 #pragma once
 
@@ -25,13 +25,13 @@ class Ops {
   static void RunTransfer(const Call& call, const Context& context) {
     // All that can throw comes first, so that a request is never left half done.
     const Transfer transfer = ReadTransfer(call, context);
-    const auto moves = Schedule(call, context, transfer.work, kInBuffer, Kernels::kLongRun);
+    const auto copies = Schedule(call, context, transfer.work, kInBuffer, Kernels::kLongRun);
     const bool may_ask = transfer.side == kSource && call[setting::over_network];
     if (may_ask) Kernels::template Run<BeforeNetworkSend>(context, transfer);
-    if (moves.size() != 1 || !Kernels::RunFused(context, transfer, moves[0])) {
+    if (copies.size() != 1 || !Kernels::RunFused(context, transfer, copies[0])) {
       Kernels::template Run<Open>(context, transfer);
-      for (const Move& move : moves) {
-        Kernels::Copy(context, move, transfer.max_pieces, &transfer.work->claims);
+      for (const CopyDescriptor& copy : copies) {
+        Kernels::Copy(context, copy, transfer.max_pieces, &transfer.work->claims);
       }
       Kernels::template Run<Close>(context, transfer);
     }
@@ -52,9 +52,10 @@ class Ops {
 
   static void RunCopyPages(const Call& call, const Context& context) {
     const Buffer work = call[in::work];
-    for (const Move& move : Schedule(call, context, work.as<Work>(), {}, Kernels::kLongRun)) {
+    for (const CopyDescriptor& copy :
+         Schedule(call, context, work.as<Work>(), {}, Kernels::kLongRun)) {
       // The work is an operand, which other calls may be reading, so it takes no claims.
-      Kernels::Copy(context, move, Work::PiecesIn(work.nbytes()), nullptr);
+      Kernels::Copy(context, copy, Work::PiecesIn(work.nbytes()), nullptr);
     }
   }
 

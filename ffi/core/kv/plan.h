@@ -1,4 +1,4 @@
-// A copy as jax_ext/_kv/moves.py plans it, and its form in a call's "moves" setting.
+// A copy as jax_ext/_kv/copy_descriptors.py plans it, and its form in a call's "copies" setting.
 #pragma once
 
 #include <array>
@@ -9,18 +9,18 @@ namespace jx::kv {
 
 using Pair = std::array<int64_t, 2>;  // By `End`.
 
-struct PlannedMove {
+struct PlannedCopy {
   struct Axis {
     int64_t length;
     Pair stride;
   };
   struct Route {
-    int64_t rank, holder;
+    int64_t rank, owner;
     Pair bundle;
   };
 
   int64_t width, offset;
-  Pair route_stride, leaf_stride, page_stride, part_stride;
+  Pair route_stride, leaf_stride, page_stride, subpage_stride;
   Pair start;  // Of the range that is covered, in each of the cache's leaves.
   std::vector<Axis> axes;
   Axis tile;
@@ -28,8 +28,8 @@ struct PlannedMove {
   std::vector<Route> routes;  // Of all ranks.
 };
 
-// A setting is the words of several moves, one after another.
-std::vector<int64_t> Encode(PlannedMove move);
-std::vector<PlannedMove> Decode(const std::vector<int64_t>& words);
+// A setting is the words of several copies, one after another.
+std::vector<int64_t> Encode(PlannedCopy copy);
+std::vector<PlannedCopy> Decode(const std::vector<int64_t>& words);
 
 }  // namespace jx::kv

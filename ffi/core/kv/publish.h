@@ -15,7 +15,7 @@ static_assert(sizeof(Totals) <= sizeof(Note));
 // The target pages that a listed page has tokens for, less one that an earlier page has too.
 JX_DEVICE int32_t NewTargetPages(const Transfer& t, int32_t entry, int32_t position) {
   if (position == kSkipped) return 0;
-  const int64_t from = t.parts[kSource], into = t.parts[kTarget];
+  const int64_t from = t.subpages[kSource], into = t.subpages[kTarget];
   if (into == 1) return from;
   const int32_t* list = t.pages.entries + entry * t.pages.length;
   const int64_t first = position * from / into, last = (position * from + from - 1) / into;

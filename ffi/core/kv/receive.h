@@ -8,11 +8,11 @@
 
 namespace jx::kv {
 
-// `body(note, position, parts)` for each part of a range of noted slots that has a target: the
-// position in the target's list, and the part in the page at each end.
+// `body(note, position, subpages)` for each subpage of a range of noted slots that has a target:
+// the position in the target's list, and the subpage in the page at each end.
 template <KvBlockLike Block, class Body>
-JX_DEVICE void ForEachPart(const Transfer& t, int32_t begin, int32_t end, Body body) {
-  const uint64_t from = t.parts[kSource], into = t.parts[kTarget];
+JX_DEVICE void ForEachSubpage(const Transfer& t, int32_t begin, int32_t end, Body body) {
+  const uint64_t from = t.subpages[kSource], into = t.subpages[kTarget];
   ForEach<Block>(begin * from, end * from, [&](uint64_t i) {
     const Note note = t.notes[i / from];
     const uint64_t at = note.position * from + i % from, position = at / into;
@@ -51,7 +51,7 @@ JX_DEVICE bool Claim(const Transfer& t, const Directory& directory, const Window
                      uint64_t ticket, Presences sides) {
   int32_t& notes = TalliesOf<Block>().notes;
   const int32_t noted = notes;
-  const int64_t parts_listed = int64_t(t.pages.length) * t.parts[kTarget];
+  const int64_t subpages_listed = int64_t(t.pages.length) * t.subpages[kTarget];
   const bool may_come = Block::All(sides.BothAreHere());
   bool absent = true;
   directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
@@ -59,7 +59,8 @@ JX_DEVICE bool Claim(const Transfer& t, const Directory& directory, const Window
     if (i < 0 || window[i].status != kPending) return;
     window[i].is_present = true;
     absent = false;
-    if (slot.position == kSkipped || int64_t(slot.position) * t.parts[kSource] >= parts_listed) {
+    if (slot.position == kSkipped ||
+        int64_t(slot.position) * t.subpages[kSource] >= subpages_listed) {
       return;
     }
     t.notes[Block::AtomicIncrement(&notes)] = {index, slot.position, uint64_t(window.first() + i)};
@@ -71,7 +72,7 @@ JX_DEVICE bool Claim(const Transfer& t, const Directory& directory, const Window
   absent = Block::All(absent);
 
   // The set's table has a mark for each listed page.
-  ForEachPart<Block>(t, noted, notes, [&](const Note& note, int32_t position, const Piece&) {
+  ForEachSubpage<Block>(t, noted, notes, [&](const Note& note, int32_t position, const Piece&) {
     const int32_t i = note.value - window.first();
     int32_t* mark = t.set.table + i * t.pages.length + position;
     if (Block::AtomicCas(mark, kSkipped, 0) == kSkipped) Block::AtomicIncrement(&window[i].filled);
@@ -99,9 +100,10 @@ JX_DEVICE bool Claim(const Transfer& t, const Directory& directory, const Window
 // Looks for a window's requests again after each send, and returns the status of those that are
 // left. It polls its own directory, without the lock.
 template <KvBlockLike Block>
-JX_DEVICE Status AwaitRequests(const Transfer& t, const Party& party, const Window<Block>& window,
-                               uint64_t deadline, uint64_t& ticket, Presences& sides) {
-  const uint64_t* changes = &party.directory.header->changes;
+JX_DEVICE Status AwaitRequests(const Transfer& t, const LockClient& client,
+                               const Window<Block>& window, uint64_t deadline, uint64_t& ticket,
+                               Presences& sides) {
+  const uint64_t* changes = &client.directory.header->changes;
   JX_NO_UNROLL
   while (true) {
     uint64_t seen = 0;
@@ -110,26 +112,26 @@ JX_DEVICE Status AwaitRequests(const Transfer& t, const Party& party, const Wind
       Ledger& ledger = LedgerOf<Block>();
       if (Block::Thread() == 0) seen = *changes;
       if (!ticket) ticket = ledger.claims + 1;
-      pending = Claim<Block>(t, party.directory, window, ticket, sides);
+      pending = Claim<Block>(t, client.directory, window, ticket, sides);
       if (Block::Thread() == 0) ledger.claims = Max(ledger.claims, ticket);
       return false;
     };
-    if (!Locked<Block>(party, claim)) return kBroken;
+    if (!Locked<Block>(client, claim)) return kBroken;
     if (!pending || !t.waits) return kNotReady;
     auto has_news = [&] { return Block::Load(changes) != seen; };
     auto one_is_gone = [&](Presences now) { return !(sides = now).BothAreHere(); };
     const bool in_time =
         Block::Thread() != 0 ||
         (Block::Now() <= deadline &&
-         (WaitUntil<Block>(party, deadline, has_news, one_is_gone) || !sides.BothAreHere()));
+         (WaitUntil<Block>(client, deadline, has_news, one_is_gone) || !sides.BothAreHere()));
     if (!Block::All(in_time)) return kTimeout;
   }
 }
 
-// Makes a piece of each part that an entry has claimed. Where entries have a target in common, the
-// last one's part is kept: they are then cut again one by one, backwards.
+// Makes a piece of each subpage that an entry has claimed. Where entries have a target in common,
+// the last one's subpage is kept: they are then cut again one by one, backwards.
 template <KvBlockLike Block>
-JX_DEVICE void CutPieces(const Transfer& t, int32_t lane) {
+JX_DEVICE void CutPieces(const Transfer& t, int32_t queue) {
   Tallies& tallies = TalliesOf<Block>();
   const int32_t count = t.entries.count;
   JX_NO_UNROLL
@@ -139,16 +141,16 @@ JX_DEVICE void CutPieces(const Transfer& t, int32_t lane) {
       PageSet{t.set.table, uint32_t(PageSet::SizeFor(t.max_pieces))}.template Clear<Block>();
     }
     bool apart = true;
-    ForEachPart<Block>(t, 0, tallies.notes, [&](const Note& note, int32_t, Piece piece) {
+    ForEachSubpage<Block>(t, 0, tallies.notes, [&](const Note& note, int32_t, Piece piece) {
       const int32_t entry = note.value;
       if ((only < count && entry != only) || t.entries.statuses[entry] != kOk) return;
       const PageSet targets{t.set.table, uint32_t(PageSet::SizeFor(t.max_pieces))};
-      if (count > 1 &&
-          !targets.Insert<Block>(piece.page[kTarget] * t.parts[kTarget] + piece.part[kTarget])) {
+      if (count > 1 && !targets.Insert<Block>(piece.page[kTarget] * t.subpages[kTarget] +
+                                              piece.subpage[kTarget])) {
         apart = false;
         return;
       }
-      piece.page[kSource] = t.PageOf(lane, piece.page[kSource]);
+      piece.page[kSource] = t.PageOf(queue, piece.page[kSource]);
       t.work->pieces()[Block::AtomicIncrement(&tallies.pieces)] = piece;
     });
     if (Block::All(apart) && only == count) return;
@@ -159,15 +161,15 @@ struct OpenReceive {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     SideRanks<Block>(t).Open([&](uint32_t, Presences sides) {
-      const Party party = t.PartyIn(t.Replica());
+      const LockClient client = t.ClientOf(t.Replica());
       const uint64_t deadline = Block::Now() + t.timeout_ns;
       uint64_t ticket = 0;
       bool any = false;
       JX_NO_UNROLL
       for (int32_t first = 0; first < t.entries.count;) {
-        const Window<Block> window(t, party.lane, first);
+        const Window<Block> window(t, client.queue, first);
         if (CheckLists<Block>(t, window)) {
-          const Status rest = AwaitRequests<Block>(t, party, window, deadline, ticket, sides);
+          const Status rest = AwaitRequests<Block>(t, client, window, deadline, ticket, sides);
           if (rest == kBroken) {
             bool has_none = !any;
             window.ForEachEntry([&](int32_t, Entry& entry) { has_none &= entry.status != kOk; });
@@ -182,8 +184,8 @@ struct OpenReceive {
         first += window.count();
       }
       if (!any) return kNotReady;
-      if (Block::Thread() == 0) t.tickets[party.lane] = ticket;
-      CutPieces<Block>(t, party.lane);
+      if (Block::Thread() == 0) t.tickets[client.queue] = ticket;
+      CutPieces<Block>(t, client.queue);
       return kOk;
     });
   }
@@ -203,7 +205,7 @@ struct CloseReceive {
       });
       if (Block::Thread() != 0) return;
       LedgerOf<Block>().requests -= received;
-      LedgerOf<Block>().parts_received += t.work->count;
+      LedgerOf<Block>().subpages_received += t.work->count;
       directory.Announce<Block>();
     });
   }

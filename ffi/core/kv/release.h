@@ -5,19 +5,21 @@
 
 namespace jx::kv {
 
-// All of a side's replicas make the call. The lane's own does the work, or the source's first.
+// All of a side's replicas make the call. The queue's own does the work, or the source's first.
 // The status is kOk in a replica that has dropped a request.
 struct Release {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     SideRanks<Block>(t).Open([&](uint32_t, Presences) {
-      const int32_t request = t.entries.requests[0], lane = t.LaneOf(0);
-      const Party party = t.PartyIn(lane);
+      const int32_t request = t.entries.requests[0], queue = t.QueueOf(0);
+      const LockClient client = t.ClientOf(queue);
       bool dropped = false;
-      auto drop = [&] { return dropped = party.directory.Forget<Block>(request, t.cancels), true; };
-      const bool is_bad = request < 0 || t.HasBadLane(0);
-      const bool acts = !is_bad && t.Replica() == (t.side == kTarget ? lane : 0);
-      if (acts && !Locked<Block>(party, drop)) return kBroken;
+      auto drop = [&] {
+        return dropped = client.directory.Forget<Block>(request, t.cancels), true;
+      };
+      const bool is_bad = request < 0 || t.HasBadQueue(0);
+      const bool acts = !is_bad && t.Replica() == (t.side == kTarget ? queue : 0);
+      if (acts && !Locked<Block>(client, drop)) return kBroken;
       if (Block::Thread() == 0)
         t.entries.statuses[0] = is_bad ? kBadIndex : dropped ? kOk : kNotReady;
       return kNotReady;

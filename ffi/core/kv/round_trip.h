@@ -1,7 +1,7 @@
 // What a send does beyond the usual in a link between hosts, so that its status is as on one host.
 //
 // There the source's directory keeps each request until it hears that the target has received it.
-// That news may be on its way. So a send that would be refused, or would evict, first has the relay
+// That news may be on its way. So a send that would be refused, or would evict, first has the proxy
 // make a round trip to the target. Only a replica's first rank takes part.
 #pragma once
 
@@ -21,27 +21,27 @@ JX_DEVICE bool LeadsOpenGroup(const Transfer& t) {
 // For one thread. While the target is stalled, only the first send waits for it.
 template <KvBlockLike Block>
 JX_DEVICE void AwaitRoundTrip(const Transfer& t) {
-  uint32_t* asked = &t.board->round_trips_asked[t.Replica()];
-  const uint32_t* made = &t.board->round_trips_made[t.Replica()];
+  uint32_t* asked = &t.status_page->round_trips_asked[t.Replica()];
+  const uint32_t* made = &t.status_page->round_trips_made[t.Replica()];
   const uint32_t before = Block::Load(asked);
   if (Block::Load(made) != before) return;
   Block::StoreRelease(asked, before + 1);
   // The other ranks wait for this one for a whole timeout, in which two of these may fall.
   const uint64_t deadline = Block::Now() + Min(t.timeout_ns / 2, +kRoundTripNs);
   WaitUntil<Block>(
-      t.PartyIn(0), deadline, [&] { return Block::LoadAcquire(made) != before; },
+      t.ClientOf(0), deadline, [&] { return Block::LoadAcquire(made) != before; },
       [](Presences sides) { return !sides.BothAreHere(); });
 }
 
-// Under the lock. True if the lane lacks room for its entries, or has or has evicted one's id.
+// Under the lock. True if the queue lacks room for its entries, or has or has evicted one's id.
 template <KvBlockLike Block>
-JX_DEVICE bool IsContended(const Transfer& t, const Party& party) {
-  const Directory& directory = party.directory;
+JX_DEVICE bool IsContended(const Transfer& t, const LockClient& client) {
+  const Directory& directory = client.directory;
   int32_t& wanted = NewTally<Block>();
   bool is_clear = true;
   JX_NO_UNROLL
   for (int32_t first = 0; first < t.entries.count;) {
-    const Window<Block> window(t, party.lane, first);
+    const Window<Block> window(t, client.queue, first);
     LookUp<Block>(directory, window);
     directory.evicted().Visit<Block>(LedgerOf<Block>().evictions, [&](int32_t request) {
       is_clear &= window.Find(request) < 0;
@@ -61,14 +61,14 @@ struct BeforeNetworkSend {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
     if (!LeadsOpenGroup<Block>(t)) return;
-    const bool is_up = Block::Thread() != 0 || t.board->Look<Block>().BothAreHere();
-    const uint32_t lanes = Block::All(is_up) ? Summarise<Block>(t).lanes : 0;
+    const bool is_up = Block::Thread() != 0 || t.status_page->Look<Block>().BothAreHere();
+    const uint32_t queues = Block::All(is_up) ? Summarise<Block>(t).queues : 0;
     bool is_contended = false;
     JX_NO_UNROLL
-    for (int32_t lane = 0; lane < t.replicas[kTarget] && !is_contended; lane++) {
-      if (!(lanes >> lane & 1)) continue;
-      const Party party = t.PartyIn(lane);
-      Locked<Block>(party, [&] { return is_contended = IsContended<Block>(t, party), false; });
+    for (int32_t queue = 0; queue < t.replicas[kTarget] && !is_contended; queue++) {
+      if (!(queues >> queue & 1)) continue;
+      const LockClient client = t.ClientOf(queue);
+      Locked<Block>(client, [&] { return is_contended = IsContended<Block>(t, client), false; });
     }
     if (Block::Thread() != 0) return;
     t.was_contended() = is_contended;

@@ -1,6 +1,6 @@
 // The directory's half of a send: finding room for requests, and publishing them once copied.
 //
-// A lane's entries are all admitted under one hold of the lock. Until that ends their slots count
+// A queue's entries are all admitted under one hold of the lock. Until that ends their slots count
 // as ready, so that a later entry can evict an earlier one, as a later call would.
 #pragma once
 
@@ -153,8 +153,8 @@ JX_DEVICE void Reserve(const Transfer& t, const Directory& directory, const Wind
 
 // Under the lock. Entry i gets the age `ticket + i`. True if any entry is kOk.
 template <KvBlockLike Block>
-JX_DEVICE bool ReserveInLane(const Transfer& t, const Party& party) {
-  const Directory& directory = party.directory;
+JX_DEVICE bool ReserveInQueue(const Transfer& t, const LockClient& client) {
+  const Directory& directory = client.directory;
   Ledger& ledger = LedgerOf<Block>();
   const uint64_t ticket = ledger.ages + 1;
   Block::Sync();
@@ -162,20 +162,20 @@ JX_DEVICE bool ReserveInLane(const Transfer& t, const Party& party) {
   bool any = false;
   JX_NO_UNROLL
   for (int32_t first = 0; first < t.entries.count;) {
-    const Window<Block> window(t, party.lane, first);
+    const Window<Block> window(t, client.queue, first);
     Reserve<Block>(t, directory, window, ticket);
     any |= window.Report();
     first += window.count();
   }
   if (!any) return false;
-  if (Block::Thread() == 0) t.tickets[party.lane] = ticket;
+  if (Block::Thread() == 0) t.tickets[client.queue] = ticket;
   directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
     if (slot.state() != State::kReady || slot.age() < ticket) return;
     directory.slots()[index].stamp = Slot::Stamp(slot.age(), State::kWriting);
     if (slot.position == kSkipped) return;
     const int32_t page = t.pages.entries[(slot.age() - ticket) * t.pages.length + slot.position];
     t.work->pieces()[Block::AtomicIncrement(&TalliesOf<Block>().pieces)] = {
-        {page, t.PageOf(party.lane, index)}, {}};
+        {page, t.PageOf(client.queue, index)}, {}};
   });
   return true;
 }
@@ -183,19 +183,19 @@ JX_DEVICE bool ReserveInLane(const Transfer& t, const Party& party) {
 struct OpenSend {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    SideRanks<Block>(t).Open([&](uint32_t lanes, Presences sides) {
+    SideRanks<Block>(t).Open([&](uint32_t queues, Presences sides) {
       if (!Block::All(sides[kTarget] == kHere)) return kBroken;
       Status status = kNotReady;
       JX_NO_UNROLL
-      for (int32_t lane = 0; lane < t.replicas[kTarget]; lane++) {
-        if (!(lanes >> lane & 1)) continue;
-        const Party party = t.PartyIn(lane);
+      for (int32_t queue = 0; queue < t.replicas[kTarget]; queue++) {
+        if (!(queues >> queue & 1)) continue;
+        const LockClient client = t.ClientOf(queue);
         auto reserve = [&] {
-          if (!ReserveInLane<Block>(t, party)) return true;
+          if (!ReserveInQueue<Block>(t, client)) return true;
           status = kOk;
           return false;  // The last kernel shows the counts.
         };
-        if (!Locked<Block>(party, reserve)) return kBroken;
+        if (!Locked<Block>(client, reserve)) return kBroken;
       }
       return status;
     });

@@ -1,7 +1,7 @@
 // How the ranks of one replica act as one. Rank 0 decides, so that all return the same statuses.
 //
-// A call is three launches: `Open` finds the pieces, the moves copy them, and `Close` records it.
-// The first and the last are one block each. A back end may fuse the three.
+// A call is three launches: `Open` finds the pieces, the copy kernels move them, and `Close`
+// records it. The first and the last are one block each. A back end may fuse the three.
 #pragma once
 
 #include "core/exchange.h"
@@ -9,29 +9,29 @@
 
 namespace jx::kv {
 
-struct Gist {
-  uint32_t lanes;        // A bit for each that an entry is for.
+struct Summary {
+  uint32_t queues;       // A bit for each that an entry is for.
   uint32_t checksum[2];  // Of all that the entries say, in their order.
   uint32_t is_spoilt;    // A workspace has failed on this rank: see gates.h.
 };
 
 template <KvBlockLike Block>
-JX_DEVICE Gist Summarise(const Transfer& t) {
-  auto combine = [](const Gist& a, const Gist& b) {
-    return Gist{a.lanes | b.lanes,
-                {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]},
-                a.is_spoilt | b.is_spoilt};
+JX_DEVICE Summary Summarise(const Transfer& t) {
+  auto combine = [](const Summary& a, const Summary& b) {
+    return Summary{a.queues | b.queues,
+                   {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]},
+                   a.is_spoilt | b.is_spoilt};
   };
   const bool is_spoilt = t.gates.SeesFailure<Block>();
-  Gist own{};
-  auto add = [&](uint32_t lanes, uint32_t place, uint32_t value) {
+  Summary own{};
+  auto add = [&](uint32_t queues, uint32_t place, uint32_t value) {
     const uint64_t hash = Scramble(uint64_t(place) << 32 | value);
-    own = combine(own, {lanes, {uint32_t(hash), uint32_t(hash >> 32)}});
+    own = combine(own, {queues, {uint32_t(hash), uint32_t(hash >> 32)}});
   };
   const uint32_t count = t.entries.count, length = t.pages.length;
   ForEach<Block>(0, count, [&](uint32_t entry) {
     if (t.entries.IsIdle(entry)) return;
-    add(1u << t.LaneOf(entry), 1 + entry, t.entries.requests[entry]);
+    add(1u << t.QueueOf(entry), 1 + entry, t.entries.requests[entry]);
     if (t.to) add(0, 1 + count + entry, t.to[entry]);
   });
   ForEach<Block>(0, count * length, [&](uint32_t at) {
@@ -49,7 +49,7 @@ JX_DEVICE Gist Summarise(const Transfer& t) {
 // them taken from it by a reset.
 template <KvBlockLike Block>
 JX_DEVICE void AbandonSlots(const Transfer& t) {
-  if (Block::Thread() == 0) t.board->MarkLost<Block>(t.side);
+  if (Block::Thread() == 0) t.status_page->MarkLost<Block>(t.side);
 }
 
 template <KvBlockLike Block>
@@ -61,9 +61,9 @@ class SideRanks {
 
   // 1. Every rank tells rank 0 a checksum of its entries. They must be equal. If a workspace has
   //    failed on any rank, every entry gives kBroken, and the link stays as it was.
-  // 2. Rank 0 runs `decide(lanes, sides)`, which gives each entry that is not idle a status, and
+  // 2. Rank 0 runs `decide(queues, sides)`, which gives each entry that is not idle a status, and
   //    makes the pieces. It returns kOk if there is something to close, kNotReady if not, or
-  //    kBroken for all entries. `lanes` has a bit for each that an entry is for. `sides` is from
+  //    kBroken for all entries. `queues` has a bit for each that an entry is for. `sides` is from
   //    before any lock is taken, and true in thread 0 alone.
   // 3. Rank 0 hands the statuses and the work to the others.
   template <class Decide>
@@ -72,15 +72,15 @@ class SideRanks {
     if (Block::Thread() == 0) {
       TalliesOf<Block>() = {};
       // Early, so that step 1 hides its latency.
-      if (leads() && exchange_.ok()) sides = t_.board->Look<Block>();
+      if (leads() && exchange_.ok()) sides = t_.status_page->Look<Block>();
     }
-    ForEach<Block>(0, t_.replicas[kTarget], [&](int32_t lane) { t_.tickets[lane] = 0; });
+    ForEach<Block>(0, t_.replicas[kTarget], [&](int32_t queue) { t_.tickets[queue] = 0; });
     ForEach<Block>(0, t_.entries.count, [&](int32_t i) { t_.entries.statuses[i] = kNotReady; });
-    Gist gist = Summarise<Block>(t_);
-    bool ok = RanksMatch(gist);
+    Summary summary = Summarise<Block>(t_);
+    bool ok = RanksMatch(summary);
     if (ok && leads()) {
-      const Status status = Block::All(sides[t_.side] != kLost && !gist.is_spoilt)
-                                ? decide(gist.lanes, sides)
+      const Status status = Block::All(sides[t_.side] != kLost && !summary.is_spoilt)
+                                ? decide(summary.queues, sides)
                                 : kBroken;
       Block::Sync();
       const Work work{status, status == kOk ? TalliesOf<Block>().pieces : 0};
@@ -103,8 +103,8 @@ class SideRanks {
     TellIfFailed();
   }
 
-  // 4. Every rank tells rank 0 that its moves have finished.
-  // 5. Rank 0 runs `record(directory, ticket)` under the lock of each lane that has a ticket.
+  // 4. Every rank tells rank 0 that its copies have finished.
+  // 5. Rank 0 runs `record(directory, ticket)` under the lock of each queue that has a ticket.
   // 6. It tells the others, so that no rank reports a call before the other side can see it.
   template <class Record>
   JX_DEVICE void Close(Record record) {
@@ -116,11 +116,11 @@ class SideRanks {
     bool ok = exchange_.AwaitHandshake();
     if (ok && leads()) {
       JX_NO_UNROLL
-      for (int32_t lane = 0; lane < t_.replicas[kTarget] && ok; lane++) {
-        const uint64_t ticket = t_.tickets[lane];
+      for (int32_t queue = 0; queue < t_.replicas[kTarget] && ok; queue++) {
+        const uint64_t ticket = t_.tickets[queue];
         if (!ticket) continue;
-        const Party party = t_.PartyIn(lane);
-        ok = Locked<Block>(party, [&] { return record(party.directory, ticket), true; });
+        const LockClient client = t_.ClientOf(queue);
+        ok = Locked<Block>(client, [&] { return record(client.directory, ticket), true; });
       }
       if (!ok && t_.side == kTarget) AbandonSlots<Block>(t_);
       ForEachOther([&](int peer) { exchange_.Send(peer, 0, {uint32_t(ok ? kOk : kBroken)}); });
@@ -139,7 +139,7 @@ class SideRanks {
   // failed group still has its memory, unlike a closed one.
   JX_DEVICE void TellIfFailed() {
     if (Block::Thread() == 0 && Block::Load(&t_.peers.control->state) == t_.peers.generation + 1) {
-      t_.board->MarkLost<Block>(t_.side);
+      t_.status_page->MarkLost<Block>(t_.side);
     }
   }
 
@@ -148,16 +148,16 @@ class SideRanks {
     ForEach<Block>(1, exchange_.size(), body);
   }
 
-  // In rank 0, the thread that hears from a spoilt rank then has `gist.is_spoilt`.
-  JX_DEVICE bool RanksMatch(Gist& gist) {
-    const Vector own = Sanitize({gist.checksum[0], gist.checksum[1], gist.is_spoilt});
+  // In rank 0, the thread that hears from a spoilt rank then has `summary.is_spoilt`.
+  JX_DEVICE bool RanksMatch(Summary& summary) {
+    const Vector own = Sanitize({summary.checksum[0], summary.checksum[1], summary.is_spoilt});
     if (!leads() && Block::Thread() == 0) exchange_.Send(0, exchange_.rank(), own);
     if (!exchange_.AwaitHandshake()) return false;
     if (!leads()) return true;
     int32_t differs = 0;
     ForEachOther([&](int peer) {
       const Vector theirs = exchange_.Receive(peer, peer);
-      gist.is_spoilt |= theirs.words[2];
+      summary.is_spoilt |= theirs.words[2];
       for (int i = 0; i < 2; i++) {
         if (exchange_.ok() && theirs.words[i] != own.words[i]) differs = peer;
       }

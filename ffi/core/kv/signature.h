@@ -44,17 +44,17 @@ namespace setting {
 using namespace op;
 inline const Choice<End> side{"side", kOnLink, {{"0", kSource}, {"1", kTarget}}};
 inline const Choice<bool> evicts{"mode", kOnLink, {{"put", false}, {"get", true}}};
-inline const Setting<std::vector<int64_t>> capacity{"capacity", kOnLink};    // By tier.
-inline const Setting<std::vector<int64_t>> parts{"parts", kOnLink};          // By side.
-inline const Setting<std::vector<int64_t>> replicas{"replicas", kOnLink};    // By side.
-inline const Setting<std::vector<int64_t>> moves{"moves", kOnLink | kCopy};  // See plan.h.
+inline const Setting<std::vector<int64_t>> capacity{"capacity", kOnLink};      // By tier.
+inline const Setting<std::vector<int64_t>> subpages{"subpages", kOnLink};      // By side.
+inline const Setting<std::vector<int64_t>> replicas{"replicas", kOnLink};      // By side.
+inline const Setting<std::vector<int64_t>> copies{"copies", kOnLink | kCopy};  // See plan.h.
 inline const Setting<double> timeout{"timeout", kOnLink};
 inline const Setting<int64_t> wait{"wait", kOnLink};
 inline const Setting<int64_t> cancel{"cancel", kRelease};
 inline const Setting<int64_t> metadata_size{"metadata_size", kOnLink};
 inline const Setting<int64_t> link{"link", kOnLink};  // The key of the caller's group.
 inline const Setting<int64_t> over_network{"over_network", kOnLink};
-inline const Setting<int64_t> holders{"holders", kOnLink};
+inline const Setting<int64_t> owners{"owners", kOnLink};
 inline const Setting<int64_t> pool{"pool", kOnLink | kPair};
 inline const Setting<int64_t> other_call{"other_call", kOnLink};
 }  // namespace setting

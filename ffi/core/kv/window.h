@@ -6,7 +6,7 @@
 
 namespace jx::kv {
 
-// Beside the statuses: an entry that has none yet, and one that is idle or for another lane.
+// Beside the statuses: an entry that has none yet, and one that is idle or for another queue.
 inline constexpr int32_t kPending = -1, kElsewhere = -2;
 
 struct Entry {
@@ -14,7 +14,7 @@ struct Entry {
   int32_t status;
   int32_t listed;   // Pages.
   int32_t filled;   // In a receive, the listed pages of which something was sent.
-  bool is_bad;      // Its id, its lane or a page.
+  bool is_bad;      // Its id, its queue or a page.
   bool is_present;  // In the directory.
   bool is_in_ring;  // Cancelled, for a send, and evicted, for a receive.
   bool on_host;     // In a send, its tier.
@@ -23,16 +23,16 @@ struct Entry {
 template <KvBlockLike Block>
 class Window {
  public:
-  // Those that are for `lane` start as kPending. A barrier.
-  JX_DEVICE Window(const Transfer& t, int32_t lane, int32_t first)
+  // Those that are for `queue` start as kPending. A barrier.
+  JX_DEVICE Window(const Transfer& t, int32_t queue, int32_t first)
       : t_(t), first_(first), count_(Min(+kWindow, t.entries.count - first)) {
     Block::Sync();
     ForEach<Block>(0, kBuckets, [&](int32_t at) { stored().buckets[at] = -1; });
     ForEachEntry([&](int32_t i, Entry& entry) {
       const int32_t request = t.entries.requests[first + i];
       entry = {kIdle, kElsewhere};
-      if (t.entries.IsIdle(first + i) || t.LaneOf(first + i) != lane) return;
-      entry = {request, kPending, 0, 0, request < 0 || t.HasBadLane(first + i)};
+      if (t.entries.IsIdle(first + i) || t.QueueOf(first + i) != queue) return;
+      entry = {request, kPending, 0, 0, request < 0 || t.HasBadQueue(first + i)};
     });
     Block::Sync();
     if (count_ > 1) EndAtRepeat();
@@ -67,7 +67,7 @@ class Window {
     ForEach<Block>(0, count_, [&](int32_t i) { body(i, (*this)[i]); });
   }
 
-  // `body(entry, position, page)` for all that this lane's entries in a range have listed.
+  // `body(entry, position, page)` for all that this queue's entries in a range have listed.
   template <class Body>
   JX_DEVICE void ForEachPage(int32_t begin, int32_t end, Body body) const {
     const uint32_t length = t_.pages.length;
@@ -80,7 +80,7 @@ class Window {
     });
   }
 
-  // Gives the call this lane's statuses. True if any is kOk. A barrier.
+  // Gives the call this queue's statuses. True if any is kOk. A barrier.
   JX_DEVICE bool Report() const {
     bool none = true;
     ForEachEntry([&](int32_t i, const Entry& entry) {

@@ -12,15 +12,16 @@ enum End { kSource, kTarget };
 enum Tier : int32_t { kDevice, kHost };
 
 inline constexpr int kMaxReplicas = 32;   // On each side.
-inline constexpr int kMaxHolders = 64;    // Of one tier, over all of the target's replicas.
+inline constexpr int kMaxOwners = 64;     // Of one tier, over all of the target's replicas.
 inline constexpr int kMaxEntries = 4096;  // Requests in a call.
 inline constexpr int kSlotBits = 24;
 
-// Tokens that lie in one page at each end. In a link's buffer, the page is a slot in its low
-// `kSlotBits`, and above them the number of its tier and lane.
+// A subpage is the most tokens that divide both sides' pages, and a piece is one subpage to copy.
+// It lies in one page at each end. In a link's buffer, the page is a slot in its low
+// `kSlotBits`, and above them the number of its tier and queue.
 struct alignas(16) Piece {
   int32_t page[2];
-  int32_t part[2];
+  int32_t subpage[2];
 };
 
 // Followed in memory by the pieces.

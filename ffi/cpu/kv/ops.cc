@@ -19,10 +19,10 @@ struct Memory {
 };
 
 template <class Body>
-void ForEachStep(const kv::Move& move, Body body) {
-  const kv::Work& work = *move.work;
+void ForEachStep(const kv::CopyDescriptor& copy, Body body) {
+  const kv::Work& work = *copy.work;
   for (const kv::Piece& piece : std::span(work.pieces(), work.count)) {
-    for (uint32_t index = 0; index < move.steps; index++) body(move.Find(piece, index));
+    for (uint32_t index = 0; index < copy.steps; index++) body(copy.Find(piece, index));
   }
 }
 
@@ -37,18 +37,20 @@ struct Kernels {
 
   static void Pair(const Context&, const kv::Pairing& pairing) { kv::PairPages<KvBlock>(pairing); }
 
-  static void Copy(const Context&, const kv::Move& move, int64_t, uint32_t*) {
-    if (move.width >= kLongRun) {
-      return ForEachStep(move, [&](const kv::Step& step) {
-        memcpy(step.start[kv::kTarget], step.start[kv::kSource], move.width);
+  static void Copy(const Context&, const kv::CopyDescriptor& copy, int64_t, uint32_t*) {
+    if (copy.width >= kLongRun) {
+      return ForEachStep(copy, [&](const kv::Step& step) {
+        memcpy(step.start[kv::kTarget], step.start[kv::kSource], copy.width);
       });
     }
-    kv::WithTypes(move, [&]<class Word, class Element>(Word, Element) {
-      ForEachStep(move, [&](const kv::Step& step) { move.Copy<Word, Element, Memory>(step); });
+    kv::WithTypes(copy, [&]<class Word, class Element>(Word, Element) {
+      ForEachStep(copy, [&](const kv::Step& step) { copy.Run<Word, Element, Memory>(step); });
     });
   }
 
-  static bool RunFused(const Context&, const kv::Transfer&, const kv::Move&) { return false; }
+  static bool RunFused(const Context&, const kv::Transfer&, const kv::CopyDescriptor&) {
+    return false;
+  }
 
   static void Break(const Context&, const kv::Entries& entries) { kv::BreakAll<KvBlock>(entries); }
 };

@@ -23,7 +23,7 @@ struct KvBlock : Block {
 
 static_assert(kv::KvBlockLike<KvBlock>);
 
-// For `kv::Move::Copy`.
+// For `kv::CopyDescriptor::Run`.
 struct GlobalMemory {
   template <class Word>
   static JX_DEVICE Word Read(const std::byte* from) {

@@ -33,36 +33,37 @@ JX_DEVICE void SyncCluster() { JX_WITH_CLUSTERS(cooperative_groups::this_cluster
 
 template <class Open, class Close>
 __global__ void __launch_bounds__(kKvThreads, 1)
-    KvFused(const __grid_constant__ kv::Transfer transfer, const __grid_constant__ kv::Move move,
-            kv::Divisor steps) {
+    KvFused(const __grid_constant__ kv::Transfer transfer,
+            const __grid_constant__ kv::CopyDescriptor copy, kv::Divisor steps) {
   if (blockIdx.x == 0) Open::template Run<FirstBlock>(transfer);
   SyncCluster();
   if (blockIdx.x == 0) {
     // The warp that sends the second exchange's handshake orders the first exchange before it.
     if (threadIdx.x >= kKvThreads - Block::kLanes) Block::Fence();
   } else {
-    const uint32_t total = move.work->count * move.steps;
+    const uint32_t total = copy.work->count * copy.steps;
     JX_NO_UNROLL
     for (uint32_t at = (blockIdx.x - 1) * kKvThreads + threadIdx.x; at < total;
          at += kCopyingThreads) {
       uint32_t piece = at;
       const uint32_t index = steps.Remainder(piece);
-      move.Copy<Vector, Vector, GlobalMemory>(move.Find(move.work->pieces()[piece], index));
+      copy.Run<Vector, Vector, GlobalMemory>(copy.Find(copy.work->pieces()[piece], index));
     }
   }
   SyncCluster();
   if (blockIdx.x == 0) Close::template Run<FirstBlock>(transfer);
 }
 
-bool LaunchFused(const Context& context, const kv::Transfer& transfer, const kv::Move& move) {
-  const bool is_small = int64_t(transfer.max_pieces) * move.steps <= kMostSteps * kCopyingThreads;
-  if (!is_small || move.element != sizeof(Vector) || !HasHopperFeatures(context)) return false;
+bool LaunchFused(const Context& context, const kv::Transfer& transfer,
+                 const kv::CopyDescriptor& copy) {
+  const bool is_small = int64_t(transfer.max_pieces) * copy.steps <= kMostSteps * kCopyingThreads;
+  if (!is_small || copy.element != sizeof(Vector) || !HasHopperFeatures(context)) return false;
   const Grid grid{.blocks = kBlocks, .threads = kKvThreads, .cluster = kBlocks};
-  const auto steps = kv::Divisor::Of(move.steps);
+  const auto steps = kv::Divisor::Of(copy.steps);
   if (transfer.side == kv::kSource) {
-    Launch<KvFused<kv::OpenSend, kv::CloseSend>>(context, grid, transfer, move, steps);
+    Launch<KvFused<kv::OpenSend, kv::CloseSend>>(context, grid, transfer, copy, steps);
   } else {
-    Launch<KvFused<kv::OpenReceive, kv::CloseReceive>>(context, grid, transfer, move, steps);
+    Launch<KvFused<kv::OpenReceive, kv::CloseReceive>>(context, grid, transfer, copy, steps);
   }
   return true;
 }

@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
+from jax_ext._kv.config import LinkConfig, checked_wait_seconds
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.link import KVLink
 from jax_ext._kv.network.peer import Peer
 from jax_ext._kv.state import LinkState
-from jax_ext._kv.terms import Terms, checked_wait_seconds
 from jax_ext._setup import processes
 from jax_ext._setup.group import checked_timeout, require_outside_trace
 from jax_ext._setup.processes import Address, OtherJob, is_local
@@ -94,10 +94,10 @@ class KVListener:
     ) -> None:
         self._side, self._layout = _own_side("KVListener()", source, target)
         own = self._layout._description
-        terms = Terms(own, own, capacity, host_capacity, mode, timeout, metadata_size)
-        self._terms, self._closed = terms.checked(), False
+        config = LinkConfig(own, own, capacity, host_capacity, mode, timeout, metadata_size)
+        self._config, self._closed = config.checked(), False
         wanted = Address.checked(address, authkey, listens=True)
-        self._port = _Port(wanted, self._layout, self._terms.timeout)
+        self._port = _Port(wanted, self._layout, self._config.timeout)
 
     @property
     def address(self) -> str | tuple[str, int]:
@@ -114,10 +114,10 @@ class KVListener:
         require_outside_trace("KVListener.accept()")
         if self._closed:
             raise ValueError("the listener is closed")
-        terms, address = self._terms, self._port.address
-        wait = checked_wait_seconds(timeout, terms.timeout)
-        peer = Peer(self._side, self._layout, terms.buffer, terms.timeout, is_tcp=address.is_tcp)
-        answering = _Answering(address, self._layout, terms.timeout)
+        config, address = self._config, self._port.address
+        wait = checked_wait_seconds(timeout, config.timeout)
+        peer = Peer(self._side, self._layout, config.buffer, config.timeout, is_tcp=address.is_tcp)
+        answering = _Answering(address, self._layout, config.timeout)
         return _link(peer, answering, wait, answering.close)
 
     def close(self) -> None:

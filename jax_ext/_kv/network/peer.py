@@ -10,13 +10,13 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from jax_ext._kv.config import LinkConfig
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Presence
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.link import cannot_share
 from jax_ext._kv.network.agent import import_nixl
 from jax_ext._kv.network.transport import NixlTransport, regions_of
 from jax_ext._kv.state import LinkState
-from jax_ext._kv.terms import Terms
 from jax_ext._kv.wiring import Memory, report_deaths, users_of
 from jax_ext._setup import markers
 from jax_ext._setup.memory import Unreachable
@@ -52,34 +52,34 @@ class Peer:
             "side": self._side,
             "description": self._layout._description,
             "buffer": self._buffer,
-            "survives": state and {"is_relayed": state.is_relayed, "memory": self._name},
+            "survives": state and {"uses_nixl": state.uses_nixl, "memory": self._name},
         }
 
     def join(self, other: OtherJob, state: LinkState | None = None) -> LinkState:
         """Makes the link, or with `state` mends it."""
         try:
             with other.team.all_or_none():
-                terms = self._terms(other, state)
+                config = self._config(other, state)
                 survivors = list(
                     filter(None, (job["survives"] for job in (self.offer(state), other.offer)))
                 )
                 shares = self._shares(other, survivors)
-            made = self._share(other, terms, state) if shares else None
+            made = self._share(other, config, state) if shares else None
             if made and other.line:
                 other.line.close()
-            made = made or self._relay(other, terms, state)
+            made = made or self._proxy(other, config, state)
         except BaseException as error:
             if other.line:
                 other.line.close(str(error) or type(error).__name__)
             raise
-        self._buffer = terms.buffer
+        self._buffer = config.buffer
         if not state:
             members = made.sides[self._side].group.members
             members.after_close.append(self._memory.handles.clear)
             markers.prepare(list(members.by_device), members.lone)  # A reset compiles nothing.
         return made
 
-    def _terms(self, other: OtherJob, state: LinkState | None) -> Terms:
+    def _config(self, other: OtherJob, state: LinkState | None) -> LinkConfig:
         side, offer = self._side, other.offer
         if offer["side"] == side:
             raise ValueError(
@@ -94,20 +94,20 @@ class Peer:
                 f"a link that is being reset keeps its {name}, but this job has "
                 f"{self._buffer[name]!r} and the other {offer['buffer'][name]!r}."
             )
-        if state and str(before := state.terms.side(1 - side)) != str(offer["description"]):
+        if state and str(before := state.config.side(1 - side)) != str(offer["description"]):
             raise ValueError(
                 f"a link that is being reset needs a {SIDE_NAMES[1 - side]} with the same layout "
                 f"as the last, but {_difference(before, offer['description'])}."
             )
         described = {side: self._layout._description, 1 - side: offer["description"]}
         buffer = self._buffer or offer["buffer"]
-        return Terms(
+        return LinkConfig(
             described[SOURCE], described[TARGET], timeout=self._timeout, **buffer
         ).checked()
 
     def _shares(self, other: OtherJob, survivors: list[dict[str, Any]]) -> bool:
         """Whether to try shared memory. A survivor cannot change its transport."""
-        if all(each["is_relayed"] for each in survivors):
+        if all(each["uses_nixl"] for each in survivors):
             return other.is_near and not survivors
         if any(each != survivors[0] for each in survivors):
             raise CollectiveError(
@@ -121,7 +121,9 @@ class Peer:
             )
         return True
 
-    def _share(self, other: OtherJob, terms: Terms, state: LinkState | None) -> LinkState | None:
+    def _share(
+        self, other: OtherJob, config: LinkConfig, state: LinkState | None
+    ) -> LinkState | None:
         """None if the jobs cannot share memory, and may use NIXL."""
         team, side, theirs = other.team, self._side, other.offer["survives"]
         devices = {side: self._layout._devices, 1 - side: other.devices}
@@ -151,7 +153,7 @@ class Peer:
                 )
                 if theirs:
                     self._hand_over(team)
-                made = LinkState(terms, {side: self._layout}, devices, team, self._memory)
+                made = LinkState(config, {side: self._layout}, devices, team, self._memory)
         except BaseException as reason:
             self._memory.handles.clear()
             if not isinstance(reason, Unreachable):
@@ -176,32 +178,32 @@ class Peer:
                 rest = iter(descriptors)
                 handles += [(nbytes, fabric or next(rest)) for nbytes, fabric in body]
 
-    def _relay(self, other: OtherJob, terms: Terms, state: LinkState | None) -> LinkState:
+    def _proxy(self, other: OtherJob, config: LinkConfig, state: LinkState | None) -> LinkState:
         """The process that has the jobs' connection drives NIXL for its whole job."""
         team, line, side, devices = other.team, other.line, self._side, self._layout._devices
         if other.is_near:
             team.close()
-            team = meet(devices, terms.timeout, "a link to another host")
+            team = meet(devices, config.timeout, "a link to another host")
         if state:
             with contextlib.closing(team), team.all_or_none():
                 _connect(state, team, line)
             return state
         with team.all_or_none():
-            if terms.host_capacity:
+            if config.host_capacity:
                 raise ValueError(
-                    f"host_capacity is {terms.host_capacity}, but the jobs cannot share memory. "
+                    f"host_capacity is {config.host_capacity}, but the jobs cannot share memory. "
                     "Leave it out."
                 )
             if not self._is_tcp:
                 raise CollectiveError("the other job is resetting a link that it made over TCP")
             if line:
                 import_nixl()
-            made = LinkState(terms, {side: self._layout}, {side: devices}, team)
+            made = LinkState(config, {side: self._layout}, {side: devices}, team)
         with _closing_on_error(made), team.all_or_none():
             directory = made.open_directory()
             regions = regions_of(made.buffers, line and directory.device, team)
             if line:
-                made.nixl = NixlTransport(side, terms, made.plan.slot_bytes, directory, regions)
+                made.nixl = NixlTransport(side, config, made.plan.slot_bytes, directory, regions)
                 made.sides[side].group.members.after_close.append(made.nixl.close)
             _connect(made, team, line)
         return made

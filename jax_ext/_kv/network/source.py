@@ -21,7 +21,7 @@ import numpy as np
 
 from jax_ext._kv.directory import SOURCE
 from jax_ext._kv.network.agent import POLL_SECONDS, spans_of
-from jax_ext._kv.network.relay import TIMED_BYTES, Key, Relay
+from jax_ext._kv.network.proxy import TIMED_BYTES, Key, Proxy
 from jax_ext._kv.wiring import TAIL_BYTES
 from jax_ext._runtime import Kv, native
 from jax_ext._setup.processes import Deadline
@@ -36,23 +36,23 @@ class _Write(NamedTuple):
     read_back: np.ndarray | None  # The span that is still to be read back.
 
 
-class SourceRelay(Relay):
+class SourceProxy(Proxy):
     side = SOURCE
 
-    def forget(self, lane: int, request: int, cancel: bool) -> bool:
+    def forget(self, queue: int, request: int, cancel: bool) -> bool:
         """The target drops its copy first, since it may be receiving the request."""
         outcome: Future[bool] = Future()
 
         def finish(dropped_there: bool) -> None:
             if not outcome.done():
-                self._recalled -= Counter([(lane, request)])
-                dropped = self._forget(lane, request, cancel and not dropped_there)
+                self._recalled -= Counter([(queue, request)])
+                dropped = self._forget(queue, request, cancel and not dropped_there)
                 outcome.set_result(dropped or dropped_there)
 
         with self._lock:
-            self._survey(lane)
-            self._recalled[lane, request] += 1
-            self._ask(finish, "recall", lane, request)
+            self._survey(queue)
+            self._recalled[queue, request] += 1
+            self._ask(finish, "recall", queue, request)
         try:
             self._await(outcome)
         finally:
@@ -63,7 +63,7 @@ class SourceRelay(Relay):
     def _connect(self, with_rdma: bool) -> None:
         self._offered: dict[Key, tuple[int, list[int]]] = {}  # The id, and the slots.
         self._writes: dict[Key, _Write] = {}
-        self._recalled: Counter[tuple[int, int]] = Counter()  # Lanes and ids that must not land.
+        self._recalled: Counter[tuple[int, int]] = Counter()  # Queues and ids that must not land.
         self._is_on_round_trip = False
         introduction, self._reads_back = self._hear()
         self._agent.meet(introduction)
@@ -78,13 +78,13 @@ class SourceRelay(Relay):
         with self._lock:
             self._directory.repair(keeps=False)
         while kept := self._hear():  # By a target that has outlived another source.
-            lane, age, request, size = kept
+            queue, age, request, size = kept
             with self._lock:
-                self._lanes[lane].reserve(age, request, [0] * size)
-                self._lanes[lane].publish(age, [])
+                self._queues[queue].reserve(age, request, [0] * size)
+                self._queues[queue].publish(age, [])
 
     def _timed_write(self, regions: range, offset: int, nbytes: int) -> float:
-        start, deadline = time.perf_counter(), Deadline(self._terms.timeout)
+        start, deadline = time.perf_counter(), Deadline(self._config.timeout)
         transfer = self._agent.write(regions, np.array([[offset, offset, nbytes]]))
         while not self._agent.has_ended(transfer):
             if deadline.passed or not self._is_well():
@@ -93,8 +93,8 @@ class SourceRelay(Relay):
         return time.perf_counter() - start
 
     def _advance(self) -> bool:
-        board = self._directory.board
-        asked = None if self._is_on_round_trip else Kv.round_trips_wanted(board)
+        status_page = self._directory.status_page
+        asked = None if self._is_on_round_trip else Kv.round_trips_wanted(status_page)
         self._survey_changes()
         if asked:
             self._is_on_round_trip = True
@@ -106,9 +106,9 @@ class SourceRelay(Relay):
                 break
             if (key[0], self._writes[key].request) not in self._recalled:
                 ended.append(key)
-        for lane, age in ended:
-            del self._writes[lane, age]
-            self._tell("landed" if self._lanes[lane].is_ready(age) else "gone", lane, age)
+        for queue, age in ended:
+            del self._writes[queue, age]
+            self._tell("landed" if self._queues[queue].is_ready(age) else "gone", queue, age)
         return True  # Nothing tells the host of a send.
 
     def _has_ended(self, key: Key) -> bool:
@@ -120,54 +120,54 @@ class SourceRelay(Relay):
         return transfer is None
 
     def _end_round_trip(self, asked: list[int], _: bool) -> None:
-        Kv.end_round_trips(self._directory.board, asked)
+        Kv.end_round_trips(self._directory.status_page, asked)
         self._is_on_round_trip = False
 
-    def _survey(self, lane: int) -> None:
-        arrived, gone, evicted = self._lanes[lane].survey()
+    def _survey(self, queue: int) -> None:
+        arrived, gone, evicted = self._queues[queue].survey()
         for age in gone:
-            self._offered.pop((lane, age), None)
-            if (lane, age) not in self._writes:  # The target keeps its slots while NIXL writes.
-                self._tell("gone", lane, age)
+            self._offered.pop((queue, age), None)
+            if (queue, age) not in self._writes:  # The target keeps its slots while NIXL writes.
+                self._tell("gone", queue, age)
         for request in evicted:
-            self._tell("evicted", lane, request)
+            self._tell("evicted", queue, request)
         for age, record, slots, positions in arrived:
-            self._offered[lane, age] = record[0], slots
-            self._tell("offer", lane, age, record, numbers=positions)
+            self._offered[queue, age] = record[0], slots
+            self._tell("offer", queue, age, record, numbers=positions)
 
-    def _on_grant(self, lane: int, age: int) -> None:
+    def _on_grant(self, queue: int, age: int) -> None:
         theirs = self._take_numbers()
-        if (lane, age) not in self._offered:
+        if (queue, age) not in self._offered:
             return
-        request, own = self._offered.pop((lane, age))
+        request, own = self._offered.pop((queue, age))
         spans = spans_of(own, theirs, self._slot_bytes)
         last = spans[-1, 1] + spans[-1, 2] - TAIL_BYTES
         read_back = np.array([[self._tail, last, TAIL_BYTES]]) if self._reads_back else None
-        transfer = self._agent.write(self._regions_of(lane), spans)
-        self._writes[lane, age] = _Write(request, transfer, read_back)
+        transfer = self._agent.write(self._regions_of(queue), spans)
+        self._writes[queue, age] = _Write(request, transfer, read_back)
 
-    def _regions_of(self, lane: int) -> range:
-        return range(lane * self._terms.holders, (lane + 1) * self._terms.holders)
+    def _regions_of(self, queue: int) -> range:
+        return range(queue * self._config.owners, (queue + 1) * self._config.owners)
 
-    def _on_whole(self, lane: int, age: int) -> None:
-        self._lanes[lane].unlist(age)
+    def _on_whole(self, queue: int, age: int) -> None:
+        self._queues[queue].unlist(age)
 
-    def _on_taken(self, lane: int, ages: list[int]) -> None:
+    def _on_taken(self, queue: int, ages: list[int]) -> None:
         for age in ages:
-            self._lanes[lane].free(age)
+            self._queues[queue].free(age)
 
-    def _on_forget(self, lane: int, request: int, cancel: bool) -> None:
-        self._survey(lane)
-        self._tell("answer", self._forget(lane, request, cancel))
+    def _on_forget(self, queue: int, request: int, cancel: bool) -> None:
+        self._survey(queue)
+        self._tell("answer", self._forget(queue, request, cancel))
 
-    def _forget(self, lane: int, request: int, cancel: bool) -> bool:
-        dropped = self._lanes[lane].forget(request, cancel)
-        self._survey(lane)
+    def _forget(self, queue: int, request: int, cancel: bool) -> bool:
+        dropped = self._queues[queue].forget(request, cancel)
+        self._survey(queue)
         return dropped
 
     def _finish(self) -> None:
         """Goes on until every request is whole at the target."""
-        deadline = Deadline(self._terms.timeout)
+        deadline = Deadline(self._config.timeout)
         while self._is_well() and not deadline.passed and self._directory.stats(0, 0).requests:
             pause = Deadline(10 * POLL_SECONDS)  # Counting takes time with many requests.
             while not pause.passed:

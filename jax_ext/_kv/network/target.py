@@ -5,34 +5,34 @@ from collections import OrderedDict
 from concurrent.futures import Future
 
 from jax_ext._kv.directory import TARGET
-from jax_ext._kv.network.relay import Key, Relay
+from jax_ext._kv.network.proxy import Key, Proxy
 from jax_ext._kv.wiring import TAIL_BYTES
 from jax_ext._runtime import machine_of, native
 
 _MOST_AGES = 2**12  # In one message.
 
 
-class TargetRelay(Relay):
+class TargetProxy(Proxy):
     side = TARGET
 
-    def forget(self, lane: int, request: int, cancel: bool) -> bool:
+    def forget(self, queue: int, request: int, cancel: bool) -> bool:
         """The source has the requests that are still travelling, and keeps the marks."""
         answer: Future[bool] = Future()
         with self._lock:
-            dropped = self._drop(lane, request)
+            dropped = self._drop(queue, request)
 
             def finish(dropped_there: bool) -> None:
-                self._lanes[lane].set_evicted(request, False)  # The news may have crossed.
+                self._queues[queue].set_evicted(request, False)  # The news may have crossed.
                 answer.set_result(dropped_there)
 
-            self._ask(finish, "forget", lane, request, cancel and not dropped)
+            self._ask(finish, "forget", queue, request, cancel and not dropped)
         return bool(self._await(answer) or dropped)
 
     def _connect(self, with_rdma: bool) -> None:
         # An offer has a record and positions. It waits only while a receive or a write still has
         # slots that the source has freed.
         self._waiting: list[OrderedDict[int, tuple[list[int], list[int]]]] = [
-            OrderedDict() for _ in self._lanes
+            OrderedDict() for _ in self._queues
         ]
         self._granted: dict[Key, list[int]] = {}
         self._is_closing = False
@@ -45,9 +45,9 @@ class TargetRelay(Relay):
                 raise RuntimeError(f"a write by NIXL never reached device {ordinal}")
         with self._lock:
             self._directory.repair(keeps=True)
-            for lane, party in enumerate(self._lanes):
-                for age, record, slots, _ in party.survey()[0]:
-                    self._tell(lane, age, record[0], len(slots))
+            for queue, client in enumerate(self._queues):
+                for age, record, slots, _ in client.survey()[0]:
+                    self._tell(queue, age, record[0], len(slots))
         self._tell()
 
     def _plan_flushes(self) -> bool:
@@ -71,44 +71,44 @@ class TargetRelay(Relay):
 
     def _advance(self) -> bool:
         self._survey_changes()
-        for lane, offers in enumerate(self._waiting):
+        for queue, offers in enumerate(self._waiting):
             while offers and not self._is_closing:
                 age, (record, positions) = next(iter(offers.items()))
-                if not (slots := self._lanes[lane].reserve(age, record[0], positions)):
+                if not (slots := self._queues[queue].reserve(age, record[0], positions)):
                     break
                 del offers[age]
-                self._granted[lane, age] = record
-                self._tell("grant", lane, age, numbers=slots)
+                self._granted[queue, age] = record
+                self._tell("grant", queue, age, numbers=slots)
         return any(self._waiting)
 
-    def _survey(self, lane: int) -> None:
-        _, taken, _ = self._lanes[lane].survey()
+    def _survey(self, queue: int) -> None:
+        _, taken, _ = self._queues[queue].survey()
         for at in range(0, len(taken), _MOST_AGES):
-            self._tell("taken", lane, taken[at : at + _MOST_AGES])
+            self._tell("taken", queue, taken[at : at + _MOST_AGES])
 
-    def _on_offer(self, lane: int, age: int, record: list[int]) -> None:
-        self._lanes[lane].set_evicted(record[0], False)
-        self._waiting[lane][age] = record, self._take_numbers()
+    def _on_offer(self, queue: int, age: int, record: list[int]) -> None:
+        self._queues[queue].set_evicted(record[0], False)
+        self._waiting[queue][age] = record, self._take_numbers()
 
-    def _on_landed(self, lane: int, age: int) -> None:
+    def _on_landed(self, queue: int, age: int) -> None:
         self._flush()
-        self._lanes[lane].publish(age, self._granted.pop((lane, age)))
-        self._tell("whole", lane, age)
+        self._queues[queue].publish(age, self._granted.pop((queue, age)))
+        self._tell("whole", queue, age)
 
-    def _on_gone(self, lane: int, age: int) -> None:
-        self._waiting[lane].pop(age, None)
-        self._granted.pop((lane, age), None)
-        self._lanes[lane].free(age)
+    def _on_gone(self, queue: int, age: int) -> None:
+        self._waiting[queue].pop(age, None)
+        self._granted.pop((queue, age), None)
+        self._queues[queue].free(age)
 
-    def _on_evicted(self, lane: int, request: int) -> None:
-        self._lanes[lane].set_evicted(request, True)
+    def _on_evicted(self, queue: int, request: int) -> None:
+        self._queues[queue].set_evicted(request, True)
 
-    def _on_recall(self, lane: int, request: int) -> None:
-        self._tell("answer", self._drop(lane, request))
+    def _on_recall(self, queue: int, request: int) -> None:
+        self._tell("answer", self._drop(queue, request))
 
-    def _drop(self, lane: int, request: int) -> bool:
-        dropped = self._lanes[lane].forget(request, False)
-        self._survey(lane)
+    def _drop(self, queue: int, request: int) -> bool:
+        dropped = self._queues[queue].forget(request, False)
+        self._survey(queue)
         return dropped
 
     def _finish(self) -> None:

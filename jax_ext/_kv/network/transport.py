@@ -5,12 +5,12 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
+from jax_ext._kv.config import LinkConfig
 from jax_ext._kv.directory import SOURCE, TARGET, Directory
 from jax_ext._kv.network.agent import Region
-from jax_ext._kv.network.relay import PATIENCE_SECONDS, Relay
-from jax_ext._kv.network.source import SourceRelay
-from jax_ext._kv.network.target import TargetRelay
-from jax_ext._kv.terms import Terms
+from jax_ext._kv.network.proxy import PATIENCE_SECONDS, Proxy
+from jax_ext._kv.network.source import SourceProxy
+from jax_ext._kv.network.target import TargetProxy
 from jax_ext._kv.wiring import Buffer
 from jax_ext._runtime import JaxDevice, machine_of, ordinal_of
 from jax_ext._setup.processes import ProcessTeam, TcpChannel
@@ -22,72 +22,72 @@ SLOW_BYTES_PER_SECOND = 5e8
 
 
 class NixlTransport:
-    """Each peer has a relay of its own.
+    """Each peer has a proxy of its own.
 
     Attributes:
-      relay: that of the present peer, or the last one. `connect` makes the first.
+      proxy: that of the present peer, or the last one. `connect` makes the first.
       is_excused: the user knows that the link has failed, so `close` names no lost request.
     """
 
     def __init__(
         self,
         side: int,
-        terms: Terms,
+        config: LinkConfig,
         slot_bytes: int,
         directory: Directory,
         buffers: Sequence[Region],
     ) -> None:
-        self._side, self._terms, self._slot_bytes = side, terms, slot_bytes
+        self._side, self._config, self._slot_bytes = side, config, slot_bytes
         self._directory, self._buffers = directory, buffers
-        self._lock = threading.RLock()  # Every relay is the same party to the lanes' locks.
+        self._lock = threading.RLock()  # Every proxy is the same client to the queues' locks.
         self._losses: list[str] | None = None
-        self._relays: list[Relay] = []  # The last one, and during `connect` the next.
+        self._proxies: list[Proxy] = []  # The last one, and during `connect` the next.
         self.is_excused = self._is_closed = False
 
     @property
-    def relay(self) -> Relay:
-        return self._relays[0]
+    def proxy(self) -> Proxy:
+        return self._proxies[0]
 
     def connect(self, line: TcpChannel) -> float:
-        """Returns the bytes a second. The last relay must have been stopped."""
-        last = self._relays[-1] if self._relays else None
+        """Returns the bytes a second. The last proxy must have been stopped."""
+        last = self._proxies[-1] if self._proxies else None
         # Until then a stalled source could still write to slots that are about to be reused.
-        if last and not last.let_go.wait(min(self._terms.timeout, threading.TIMEOUT_MAX)):
+        if last and not last.let_go.wait(min(self._config.timeout, threading.TIMEOUT_MAX)):
             raise CollectiveError(
                 "the link's last connection cannot end while a kernel is waiting. Reset it again."
             )
-        kind = SourceRelay if self._side == SOURCE else TargetRelay
-        relay = kind(self._terms, self._slot_bytes, self._directory, line, self._lock)
-        self._relays.append(relay)
+        kind = SourceProxy if self._side == SOURCE else TargetProxy
+        proxy = kind(self._config, self._slot_bytes, self._directory, line, self._lock)
+        self._proxies.append(proxy)
         try:
-            relay.start(self._buffers)
+            proxy.start(self._buffers)
             if self._is_closed:
                 raise CollectiveError("the link is closed")
         except BaseException:
-            self._relays.remove(relay)
-            relay.stop()
+            self._proxies.remove(proxy)
+            proxy.stop()
             raise
-        self._relays, self.is_excused = [relay], False
-        if relay.rate < SLOW_BYTES_PER_SECOND and not relay.is_loopback:
+        self._proxies, self.is_excused = [proxy], False
+        if proxy.rate < SLOW_BYTES_PER_SECOND and not proxy.is_loopback:
             warnings.warn(
-                f"this KVLink moves only {relay.rate / 1e9:.2f} GB/s. UCX may have chosen a slow "
+                f"this KVLink moves only {proxy.rate / 1e9:.2f} GB/s. UCX may have chosen a slow "
                 "interface, or be emulating RDMA. Check UCX_NET_DEVICES and UCX_TLS, and see its "
                 "choice with UCX_PROTO_INFO=y.",
                 stacklevel=2,
             )
-        return relay.rate
+        return proxy.rate
 
     def abort(self) -> None:
-        for relay in list(self._relays):
-            relay.abort()
+        for proxy in list(self._proxies):
+            proxy.abort()
 
     def close(self) -> None:
         """After this process's last call."""
         self._is_closed = True
-        if not self._relays:
+        if not self._proxies:
             return
-        is_last = self._side == TARGET and self._terms.lanes == 1
-        self.relay.stop(PATIENCE_SECONDS + (0 if is_last else self._terms.timeout))
+        is_last = self._side == TARGET and self._config.queues == 1
+        self.proxy.stop(PATIENCE_SECONDS + (0 if is_last else self._config.timeout))
         if loss := self._loss():
             if (losses := self._losses) is not None:
                 losses.append(loss)
@@ -107,16 +107,16 @@ class NixlTransport:
 
     def _loss(self) -> str | None:
         """A target that has closed wants no more requests, as on one host."""
-        failure = self.relay.failure
+        failure = self.proxy.failure
         if self._side == TARGET or self.is_excused or failure == "the other job has closed":
             return None
         lost = [
             f"{[each.request for each in pending]}"
-            + f" for replica {lane}" * (self._terms.lanes > 1)
-            for lane in range(self._terms.lanes)
-            if (pending := self._directory.pending(lane))
+            + f" for replica {queue}" * (self._config.queues > 1)
+            for queue in range(self._config.queues)
+            if (pending := self._directory.pending(queue))
         ]
-        why = failure or f"the other job did not take them within {self._terms.timeout:g} s"
+        why = failure or f"the other job did not take them within {self._config.timeout:g} s"
         message = f"the link has closed without delivering the requests {', '.join(lost)}: {why}"
         return message if lost else None
 

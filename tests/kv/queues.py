@@ -20,7 +20,7 @@ def statuses_of(array):
     return whole
 
 
-class Lanes:
+class Queues:
     """Arguments and statuses are `[replica, entry]`, even for a side with one replica."""
 
     def __init__(self, link, source, target, options):
@@ -29,7 +29,7 @@ class Lanes:
         self.run_send, self.run_recv = link.send, link.recv
 
     def send(self, pages, request, to=None):
-        """Where the order of source replicas would matter, let only one send to each lane."""
+        """Where the order of source replicas would matter, let only one send to each queue."""
         source, pages, request = self.source, np.array(pages), np.array(request)
         to = None if to is None else np.array(to)
         words = random_metadata(source.random, request.shape, self.twins[0].metadata_size)
@@ -40,11 +40,11 @@ class Lanes:
         want = np.full(request.shape, Status.NOT_READY)
         for at in np.ndindex(request.shape):
             if request[at] != -1:
-                lane = 0 if to is None else to[at]
-                is_lane = 0 <= lane < len(self.twins)
+                queue = 0 if to is None else to[at]
+                is_queue = 0 <= queue < len(self.twins)
                 cache = source.twin.replica(at[0], source.replicas)
-                twin = self.twins[lane * is_lane]
-                own = request[at] if is_lane else -2, None if words is None else words[at]
+                twin = self.twins[queue * is_queue]
+                own = request[at] if is_queue else -2, None if words is None else words[at]
                 want[at] = twin.send(cache, pages[at].tolist(), *own)
         return self.compare(got, want, given[1].shape)
 
@@ -60,9 +60,9 @@ class Lanes:
                 want[at] = Status.TIMEOUT if wait and status == Status.NOT_READY else status
         return self.compare(got, want, given[1].shape)
 
-    def forget(self, how, request, lane):
-        answer = getattr(self.link, how)(request, replica=lane)
-        assert answer is getattr(self.twins[lane], how)(request)
+    def forget(self, how, request, queue):
+        answer = getattr(self.link, how)(request, replica=queue)
+        assert answer is getattr(self.twins[queue], how)(request)
         self.check()
 
     def compare(self, got, want, shape):
@@ -75,16 +75,16 @@ class Lanes:
         self.source.check()
         self.target.check()
         want, stats = Counter(), self.link.stats()
-        for lane, twin in enumerate(self.twins):
+        for queue, twin in enumerate(self.twins):
             want.update(twin.stats())
-            assert pending_of(self.link, replica=lane) == twin.pending(self.target.twin)
+            assert pending_of(self.link, replica=queue) == twin.pending(self.target.twin)
         assert {name: getattr(stats, name) for name in want} == dict(want)
 
 
 @contextmanager
-def lanes(source, target, *, transport="peer", timeout=20, **options):
+def queues(source, target, *, transport="peer", timeout=20, **options):
     with link_between(source, target, transport, timeout=timeout, **options) as link:
-        yield Lanes(link, source, target, options)
+        yield Queues(link, source, target, options)
 
 
 def random_send(random, rig, count, length, ids):

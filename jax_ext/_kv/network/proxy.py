@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from jax_ext._kv.config import LinkConfig
 from jax_ext._kv.directory import SIDE_NAMES, Directory, Presence
 from jax_ext._kv.network.agent import POLL_SECONDS, Agent, Region
 from jax_ext._kv.network.interfaces import interfaces_at
-from jax_ext._kv.terms import Terms
-from jax_ext._runtime import HostParty, Sharing, native, ordinal_of
+from jax_ext._runtime import HostClient, Sharing, native, ordinal_of
 from jax_ext._setup.members import between_waits
 from jax_ext._setup.processes import ChannelClosed, Deadline, Message, TcpChannel
 from jax_ext._spec.errors import CollectiveError
@@ -28,13 +28,13 @@ TIMED_BYTES = 4 << 20
 """Set-up times a write of so many bytes between two regions that serve nothing else."""
 
 Key = tuple[int, int]
-"""A request's lane, and its age."""
+"""A request's queue, and its age."""
 
 _IDLE_SECONDS = 0.02
 _MOST_NUMBERS = 2**16  # In one message.
 
 
-class Relay(abc.ABC):
+class Proxy(abc.ABC):
     """Its methods for messages are named `_on_` and their kind, and run under `lock`.
 
     Attributes:
@@ -50,16 +50,20 @@ class Relay(abc.ABC):
 
     def __init__(
         self,
-        terms: Terms,
+        config: LinkConfig,
         slot_bytes: int,
         directory: Directory,
         channel: TcpChannel,
         lock: threading.RLock,
     ) -> None:
-        self._terms, self._slot_bytes, self._tail = terms, slot_bytes, terms.capacity * slot_bytes
+        self._config, self._slot_bytes, self._tail = (
+            config,
+            slot_bytes,
+            config.capacity * slot_bytes,
+        )
         self._directory, self._channel, self._lock = directory, channel, lock
-        self._lanes = [HostParty(lane, 1 - self.side) for lane in directory.lanes]
-        self._changes = [0] * terms.lanes
+        self._queues = [HostClient(queue, 1 - self.side) for queue in directory.queues]
+        self._changes = [0] * config.queues
         self.failure: str | None = None
         self._stopping, self.let_go = threading.Event(), threading.Event()
         self._numbers: list[int] = []  # That have come ahead of their message.
@@ -69,7 +73,7 @@ class Relay(abc.ABC):
         """Returns once a write has crossed to each buffer, or raises in both jobs."""
         started: Future[None] = Future()
         self._thread = threading.Thread(
-            target=self._run, args=[buffers, started], name="jax_ext relay", daemon=True
+            target=self._run, args=[buffers, started], name="jax_ext proxy", daemon=True
         )
         self._thread.start()
         started.result()
@@ -89,13 +93,13 @@ class Relay(abc.ABC):
         self._questions.clear()  # They refer to this, and would keep its memory until a collection.
 
     @abc.abstractmethod
-    def forget(self, lane: int, request: int, cancel: bool) -> bool:
+    def forget(self, queue: int, request: int, cancel: bool) -> bool:
         """`release` or `cancel`, in both jobs. A job that is stalled does its part later."""
 
     def _run(self, buffers: Sequence[Region], started: Future[None]) -> None:
         error, agent = None, None
         try:
-            self._channel.give_up_after(self._terms.timeout)
+            self._channel.give_up_after(self._config.timeout)
             interfaces = interfaces_at(self._channel.own_host)
             self._tell(bool(interfaces.rdma))
             (theirs,) = self._hear()
@@ -153,13 +157,13 @@ class Relay(abc.ABC):
             getattr(self, f"_on_{kind}")(*arguments)
 
     def _survey_changes(self) -> None:
-        for lane, party in enumerate(self._lanes):
-            if (changes := party.changes) != self._changes[lane]:
-                self._changes[lane] = changes
-                self._survey(lane)
+        for queue, client in enumerate(self._queues):
+            if (changes := client.changes) != self._changes[queue]:
+                self._changes[queue] = changes
+                self._survey(queue)
 
     def _patience(self) -> Deadline:
-        return Deadline(min(self._terms.timeout, PATIENCE_SECONDS))
+        return Deadline(min(self._config.timeout, PATIENCE_SECONDS))
 
     def _tell(self, *message: Any, numbers: Sequence[int] = ()) -> None:
         """It never waits, since `forget` needs the lock even while the other job is stalled.
@@ -171,11 +175,11 @@ class Relay(abc.ABC):
         starts = range(0, len(numbers), _MOST_NUMBERS)
         ahead = (("numbers", numbers[at : at + _MOST_NUMBERS]) for at in starts)
         for body in itertools.chain(ahead, [message]):
-            self._channel.post(Message(body), self._terms.timeout)
+            self._channel.post(Message(body), self._config.timeout)
 
     def _hear(self) -> Any:
         """For set-up."""
-        deadline = Deadline(self._terms.timeout)
+        deadline = Deadline(self._config.timeout)
         while self._is_well() and not deadline.passed:
             with contextlib.suppress(TimeoutError):
                 return self._channel.receive(Deadline(_IDLE_SECONDS)).body
@@ -183,7 +187,7 @@ class Relay(abc.ABC):
 
     def _on_numbers(self, numbers: list[int]) -> None:
         self._numbers += numbers
-        if len(self._numbers) > self._terms.capacity:
+        if len(self._numbers) > self._config.capacity:
             raise ValueError("a request has more pages than the link")
 
     def _take_numbers(self) -> list[int]:
@@ -214,8 +218,8 @@ class Relay(abc.ABC):
 
     def _on_sync(self) -> None:
         """The answer follows all of this job's news."""
-        for lane in range(len(self._lanes)):
-            self._survey(lane)
+        for queue in range(len(self._queues)):
+            self._survey(queue)
         self._tell("answer", True)
 
     @abc.abstractmethod
@@ -227,8 +231,8 @@ class Relay(abc.ABC):
         """Acts on what has changed in this job. True if that may soon happen again."""
 
     @abc.abstractmethod
-    def _survey(self, lane: int) -> None:
-        """Tells the other job what has changed in a lane's directory."""
+    def _survey(self, queue: int) -> None:
+        """Tells the other job what has changed in a queue's directory."""
 
     @abc.abstractmethod
     def _finish(self) -> None:

@@ -1,4 +1,4 @@
-// What a host does with a lane in any kind of link: it lists the arrivals, and repairs the
+// What a host does with a queue in any kind of link: it lists the arrivals, and repairs the
 // directory after a failure. The memory may be a device's.
 #pragma once
 
@@ -14,18 +14,18 @@ struct Records {
   std::vector<int32_t> words;  // A row of `kv::Arrivals::fields()` for each.
 };
 
-struct HostLane {
+struct HostQueue {
   Device& device;
-  std::shared_ptr<Segment> directory, board;
-  int32_t lane;
+  std::shared_ptr<Segment> directory, status_page;
+  int32_t queue;
   std::array<int32_t, 2> capacity;
   int32_t metadata_size;
-  int32_t sources;  // The parties to the lock on the source's side.
+  int32_t sources;  // The clients to the lock on the source's side.
   double timeout;
 
   kv::Directory View() const;
 
-  // It takes no lock, and waits for no kernel if the board is in host memory.
+  // It takes no lock, and waits for no kernel if the status page is in host memory.
   Records Pending() const;
 
   // Rebuilds the directory, whose last holder may have died in the middle of a change. It keeps
@@ -36,7 +36,7 @@ struct HostLane {
  private:
   void Copy(const Segment& segment, void* to, const void* from, size_t nbytes) const;
   void TakeLock(bool target_is_live) const;
-  void SetFlag(int party, uint32_t value) const;
+  void SetFlag(int client, uint32_t value) const;
 };
 
 }  // namespace jx::cpu

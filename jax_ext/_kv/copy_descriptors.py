@@ -1,4 +1,4 @@
-"""Strided copies in the form that the kernels run (ffi/core/kv/move.h).
+"""Strided copies in the form that the kernels run (ffi/core/kv/copy_descriptor.h).
 
 Every pair of numbers here is (source end, target end), and strides are in bytes.
 """
@@ -19,10 +19,10 @@ class Loop(NamedTuple):
 
 
 class Route(NamedTuple):
-    """`rank` copies one bundle of heads to or from the buffer of `holder`."""
+    """`rank` copies one bundle of heads to or from the buffer of `owner`."""
 
     rank: int
-    holder: int
+    owner: int
     bundles: Pair
 
 
@@ -30,11 +30,11 @@ class Strides(NamedTuple):
     bundle: Pair = (0, 0)
     leaf: Pair = (0, 0)
     page: Pair = (0, 0)
-    part: Pair = (0, 0)
+    subpage: Pair = (0, 0)
     start: Pair = (0, 0)  # Taken once, to the range of a leaf that a layout covers.
 
 
-class Move(NamedTuple):
+class CopyDescriptor(NamedTuple):
     """`loops`, run for each route, leaf and listed piece."""
 
     leaves: tuple[int, ...]  # Positions in the flattened cache. All have one shape.
@@ -54,9 +54,9 @@ def strides_of(shape: dict[str, int], itemsize: int) -> dict[str, int]:
     return strides
 
 
-def make_move(
+def describe_copy(
     leaves: Sequence[int], itemsize: int, loops: Sequence[Loop], strides: Strides
-) -> Move:
+) -> CopyDescriptor:
     """Fuses the loops, and picks the widest access."""
     rest = _fused([Loop(itemsize, (1, 1)), *loops])
     run = rest.pop(0).length if rest and rest[0].strides == (1, 1) else 1
@@ -64,10 +64,12 @@ def make_move(
         return tiled
     width = gcd(Kv.MAX_WIDTH, run, *chain(*strides), *chain(*(loop.strides for loop in rest)))
     line = [Loop(run // width, (width, width))] if run > width or not rest else []
-    return Move(tuple(leaves), width, (*line, *rest), strides)
+    return CopyDescriptor(tuple(leaves), width, (*line, *rest), strides)
 
 
-def _tiled(leaves: Sequence[int], element: int, loops: list[Loop], strides: Strides) -> Move | None:
+def _tiled(
+    leaves: Sequence[int], element: int, loops: list[Loop], strides: Strides
+) -> CopyDescriptor | None:
     """Where the ends have different innermost axes, squares keep the accesses wide at both."""
     read, written = ([x for x in loops if x.strides[end] == element] for end in (0, 1))
     if element not in (1, 2, 4, 8) or not read or not written:
@@ -82,7 +84,7 @@ def _tiled(leaves: Sequence[int], element: int, loops: list[Loop], strides: Stri
     # Neighbouring threads fill whole 32-byte sectors at both ends.
     near = gcd(down.length, 32 // (side * element))
     nest = down._replace(length=near), across, _every(near, down), *others
-    return Move(tuple(leaves), side * element, nest, strides, tile)
+    return CopyDescriptor(tuple(leaves), side * element, nest, strides, tile)
 
 
 def _every(step: int, loop: Loop) -> Loop:
@@ -100,11 +102,11 @@ def _fused(loops: list[Loop]) -> list[Loop]:
     return fused
 
 
-def encode(moves: Iterable[Move]) -> tuple[int, ...]:
-    """The "moves" setting of a call."""
+def encode(copies: Iterable[CopyDescriptor]) -> tuple[int, ...]:
+    """The "copies" setting of a call."""
     words: list[int] = []
-    for move in moves:
-        fields = move._asdict()
+    for copy in copies:
+        fields = copy._asdict()
         strides = fields.pop("strides")
-        words += Kv.encode_move(**fields, **strides._asdict())
+        words += Kv.encode_copy(**fields, **strides._asdict())
     return tuple(words)

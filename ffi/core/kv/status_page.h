@@ -12,7 +12,7 @@ namespace jx::kv {
 enum Presence : uint32_t { kHere, kClosed, kLost };
 
 struct Counts {
-  uint64_t requests, used[2], pages_sent, parts_received, overflows, evictions, refusals;
+  uint64_t requests, used[2], pages_sent, subpages_received, overflows, evictions, refusals;
   uint64_t top;  // Every slot from here on is free.
 };
 
@@ -24,15 +24,15 @@ struct Presences {
   JX_DEVICE bool BothAreHere() const { return bits == 0; }
 };
 
-struct Board {
+struct StatusPage {
   uint32_t presence[2];
   uint8_t finished[2][kMaxReplicas];  // For the hosts: each side's replicas that have closed.
-  Counts counts[kMaxReplicas];        // Each lane's, as of the last call that changed them.
+  Counts counts[kMaxReplicas];        // Each queue's, as of the last call that changed them.
   // By source replica, in a link between hosts: see round_trip.h.
   uint32_t round_trips_asked[kMaxReplicas], round_trips_made[kMaxReplicas];
 
   static size_t OffsetOfPresence(int side) {
-    return offsetof(Board, presence) + side * sizeof(Presence);
+    return offsetof(StatusPage, presence) + side * sizeof(Presence);
   }
 
   // A GPU takes over a microsecond for it, so a call looks once, and then only in a long wait.
@@ -48,11 +48,11 @@ struct Board {
 
   // For one thread, under the lock.
   template <KvBlockLike Block>
-  JX_DEVICE void Show(int lane, const Counts& current) {
+  JX_DEVICE void Show(int queue, const Counts& current) {
     struct Words {
       uint64_t words[sizeof(Counts) / sizeof(uint64_t)];
     } const shown = BitCast<Words>(Counts(current));
-    uint64_t* to = &counts[lane].requests;
+    uint64_t* to = &counts[queue].requests;
     JX_UNROLL
     for (uint64_t word : shown.words) Block::Store(to++, word);
   }

@@ -1,4 +1,5 @@
-// A strided copy between a cache and a link's buffer, or inside a cache (jax_ext/_kv/moves.py).
+// A strided copy between a cache and a link's buffer, or inside a cache
+// (jax_ext/_kv/copy_descriptors.py).
 //
 // It is a nest of loops: over a page's axes, then routes, then leaves, then pieces. All but the
 // last are flattened into one index, so that any thread can find any step without help. A step is a
@@ -11,7 +12,7 @@
 
 namespace jx::kv {
 
-// A Move is a kernel argument, and these keep it under 4 KiB. More take several launches.
+// A CopyDescriptor is a kernel argument, and these keep it under 4 KiB. More take several launches.
 inline constexpr int kMaxLoops = 8, kMaxLeaves = 256, kMaxRoutes = 48;
 inline constexpr int kBatch = 8;
 
@@ -51,7 +52,7 @@ struct Loop {
 };
 
 struct Route {
-  int32_t holder;
+  int32_t owner;
   int32_t bundle[2];
 };
 
@@ -72,7 +73,7 @@ JX_DEVICE Word Column(const Word* rows, int column) {
   return BitCast<Word>(line);
 }
 
-struct Move {
+struct CopyDescriptor {
   const Work* work;
   int64_t width;    // Bytes in one access.
   int64_t element;  // Less than `width` if a batch is transposed.
@@ -80,7 +81,7 @@ struct Move {
   int32_t depth;
   Loop loops[kMaxLoops];  // Innermost first.
   Loop over_routes;
-  int64_t leaf_stride[2], page_stride[2], part_stride[2];
+  int64_t leaf_stride[2], page_stride[2], subpage_stride[2];
 
   // Batches run along loops[level]. They have `accesses`, or one more up to `longer` on that loop.
   struct {
@@ -90,8 +91,8 @@ struct Move {
   } batch;
 
   bool in_buffer[2];
-  uint32_t holders;                     // In each lane.
-  std::byte* buffers[2 * kMaxHolders];  // By tier, lane and holder: the first slot's first leaf.
+  uint32_t owners;                     // In each queue.
+  std::byte* buffers[2 * kMaxOwners];  // By tier, queue and owner: the first slot's first leaf.
   Route routes[kMaxRoutes];
   std::byte* leaves[kMaxLeaves];
 
@@ -110,17 +111,17 @@ struct Move {
     auto start = [&](End end) {
       const uint32_t buffer = in_buffer[end] ? uint32_t(piece.page[end]) >> kSlotBits : 0;
       const uint32_t page = piece.page[end] - (buffer << kSlotBits);
-      return (in_buffer[end] ? buffers[buffer * holders + route.holder] : leaves[index]) +
+      return (in_buffer[end] ? buffers[buffer * owners + route.owner] : leaves[index]) +
              offset[end] + uint32_t(route.bundle[end]) * over_routes.stride[end] +
              index * leaf_stride[end] + page * page_stride[end] +
-             uint32_t(piece.part[end]) * part_stride[end];
+             uint32_t(piece.subpage[end]) * subpage_stride[end];
     };
     return {{start(kSource), start(kTarget)}, accesses};
   }
 
   // The types are those of `WithTypes`. `Memory` has the loads and stores.
   template <class Word, class Element, class Memory>
-  JX_DEVICE void Copy(const Step& step) const {
+  JX_DEVICE void Run(const Step& step) const {
     constexpr int kElements = sizeof(Word) / sizeof(Element);
     const int accesses = kElements > 1 ? kElements : step.accesses;
     Word words[kBatch]{};
@@ -137,18 +138,18 @@ struct Move {
   }
 };
 
-static_assert(sizeof(Move) <= 4096);
+static_assert(sizeof(CopyDescriptor) <= 4096);
 
-// Calls `body(Word{}, Element{})` with types of the move's `width` and `element`.
+// Calls `body(Word{}, Element{})` with types of the copy's `width` and `element`.
 template <class Body>
-void WithTypes(const Move& move, Body body) {
+void WithTypes(const CopyDescriptor& copy, Body body) {
   auto with = [&](auto element, auto row) {
-    move.width == move.element ? body(element, element) : body(row, element);
+    copy.width == copy.element ? body(element, element) : body(row, element);
   };
-  if (move.element == 16) return with(Vector{}, Vector{});
-  if (move.element == 8) return with(uint64_t{}, Vector{});
-  if (move.element == 4) return with(uint32_t{}, Vector{});
-  if (move.element == 2) return with(uint16_t{}, Vector{});
+  if (copy.element == 16) return with(Vector{}, Vector{});
+  if (copy.element == 8) return with(uint64_t{}, Vector{});
+  if (copy.element == 4) return with(uint32_t{}, Vector{});
+  if (copy.element == 2) return with(uint16_t{}, Vector{});
   with(uint8_t{}, uint64_t{});
 }
 

@@ -1,5 +1,5 @@
-// A host thread as a user of one lane. In a link between hosts each job has directories of its own,
-// in host memory, and such a thread stands in for the other side (jax_ext/_kv/network).
+// A host thread as a user of one queue. In a link between hosts each job has directories of its
+// own, in host memory, and such a thread stands in for the other side (jax_ext/_kv/network).
 //
 // A request is known by its age, which is the same in both jobs. Every method throws
 // std::runtime_error if the lock cannot be had.
@@ -9,19 +9,19 @@
 #include <optional>
 #include <tuple>
 
-#include "cpu/kv/host_lane.h"
+#include "cpu/kv/host_queue.h"
 
 namespace jx::cpu {
 
-class HostParty {
+class HostClient {
  public:
   using Numbers = std::vector<int32_t>;
   // A request's age, its record in the table of arrivals, its slots, and their pages' positions.
   using Request = std::tuple<uint64_t, Numbers, Numbers, Numbers>;
 
   // `side` is the one that it stands in for.
-  HostParty(HostLane lane, int side);
-  HostParty(const HostParty&) = delete;
+  HostClient(HostQueue queue, int side);
+  HostClient(const HostClient&) = delete;
 
   // It changes whenever a send or a receive ends.
   uint64_t changes() const;
@@ -46,9 +46,9 @@ class HostParty {
   template <class Body>
   void WithLock(Body body);
 
-  const HostLane lane_;
+  const HostQueue queue_;
   uint64_t waited_at_ = 0, evictions_seen_ = 0;
-  const kv::Party party_;
+  const kv::LockClient client_;
   std::map<uint64_t, int32_t> ready_;  // By age, the slot that has the request's record.
 };
 

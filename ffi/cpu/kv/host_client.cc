@@ -1,4 +1,4 @@
-#include "cpu/kv/host_party.h"
+#include "cpu/kv/host_client.h"
 
 #include <algorithm>
 
@@ -17,26 +17,27 @@ bool IsReadyAt(const Directory& directory, uint64_t age, int32_t slot) {
 
 }  // namespace
 
-HostParty::HostParty(HostLane lane, int side)
-    : lane_(lane), party_{lane.View(),  reinterpret_cast<kv::Board*>(lane.board->address()),
-                          lane.lane,    side == kv::kTarget ? lane.sources : 0,
-                          lane.sources, uint64_t(Min(lane.timeout * 1e9, 1e18)),
-                          &waited_at_} {
-  if (!lane.directory->on_host() || !lane.board->on_host()) {
+HostClient::HostClient(HostQueue queue, int side)
+    : queue_(queue),
+      client_{queue.View(),  reinterpret_cast<kv::StatusPage*>(queue.status_page->address()),
+              queue.queue,   side == kv::kTarget ? queue.sources : 0,
+              queue.sources, uint64_t(Min(queue.timeout * 1e9, 1e18)),
+              &waited_at_} {
+  if (!queue.directory->on_host() || !queue.status_page->on_host()) {
     throw std::invalid_argument("that is no directory in host memory");
   }
 }
 
 template <class Body>
-void HostParty::WithLock(Body body) {
-  auto shown = [&] { return body(party_.directory, kv::LedgerOf<KvBlock>()), true; };
-  if (!kv::Locked<KvBlock>(party_, shown)) throw std::runtime_error("a rank has kept the lock");
+void HostClient::WithLock(Body body) {
+  auto shown = [&] { return body(client_.directory, kv::LedgerOf<KvBlock>()), true; };
+  if (!kv::Locked<KvBlock>(client_, shown)) throw std::runtime_error("a rank has kept the lock");
 }
 
-uint64_t HostParty::changes() const { return KvBlock::Load(&party_.directory.header->changes); }
+uint64_t HostClient::changes() const { return KvBlock::Load(&client_.directory.header->changes); }
 
-std::tuple<std::vector<HostParty::Request>, std::vector<uint64_t>, HostParty::Numbers>
-HostParty::Survey() {
+std::tuple<std::vector<HostClient::Request>, std::vector<uint64_t>, HostClient::Numbers>
+HostClient::Survey() {
   std::map<uint64_t, Request> found;
   std::vector<uint64_t> gone;
   Numbers evicted;
@@ -72,7 +73,7 @@ HostParty::Survey() {
   return {requests, gone, evicted};
 }
 
-bool HostParty::IsReady(uint64_t age) {
+bool HostClient::IsReady(uint64_t age) {
   bool is_ready = false;
   WithLock([&](const Directory& directory, const Ledger&) {
     is_ready = ready_.contains(age) && IsReadyAt(directory, age, ready_[age]);
@@ -80,7 +81,7 @@ bool HostParty::IsReady(uint64_t age) {
   return is_ready;
 }
 
-HostParty::Numbers HostParty::Reserve(uint64_t age, int32_t request, const Numbers& positions) {
+HostClient::Numbers HostClient::Reserve(uint64_t age, int32_t request, const Numbers& positions) {
   if (request < 0 || positions.empty() || std::ranges::min(positions) < kv::kSkipped) {
     throw std::invalid_argument("that is no request");
   }
@@ -98,8 +99,8 @@ HostParty::Numbers HostParty::Reserve(uint64_t age, int32_t request, const Numbe
   return slots;
 }
 
-void HostParty::Publish(uint64_t age, const Numbers& record) {
-  if (!record.empty() && record.size() != size_t(party_.directory.arrivals.fields())) {
+void HostClient::Publish(uint64_t age, const Numbers& record) {
+  if (!record.empty() && record.size() != size_t(client_.directory.arrivals.fields())) {
     throw std::invalid_argument("that is no record of this link");
   }
   WithLock([&](const Directory& directory, Ledger& ledger) {
@@ -112,16 +113,16 @@ void HostParty::Publish(uint64_t age, const Numbers& record) {
   });
 }
 
-void HostParty::Unlist(uint64_t age) {
+void HostClient::Unlist(uint64_t age) {
   WithLock([&](const Directory& directory, Ledger&) {
     if (!ready_.contains(age) || !IsReadyAt(directory, age, ready_[age])) return;
     directory.arrivals.Erase<KvBlock>(ready_[age]);
   });
 }
 
-void HostParty::Free(uint64_t age) {
+void HostClient::Free(uint64_t age) {
   // In the source's job, a slot that is being written is a kernel's.
-  const State own = party_.index == party_.sources ? State::kReady : State::kWriting;
+  const State own = client_.index == client_.sources ? State::kReady : State::kWriting;
   ready_.erase(age);
   WithLock([&](const Directory& directory, Ledger& ledger) {
     bool found = false;
@@ -134,7 +135,7 @@ void HostParty::Free(uint64_t age) {
   });
 }
 
-void HostParty::SetEvicted(int32_t request, bool is_evicted) {
+void HostClient::SetEvicted(int32_t request, bool is_evicted) {
   WithLock([&](const Directory& directory, Ledger& ledger) {
     directory.evicted().Visit<KvBlock>(ledger.evictions, [&](int32_t id) { return id == request; });
     if (!is_evicted) return;
@@ -143,7 +144,7 @@ void HostParty::SetEvicted(int32_t request, bool is_evicted) {
   });
 }
 
-bool HostParty::Forget(int32_t request, bool cancels) {
+bool HostClient::Forget(int32_t request, bool cancels) {
   bool dropped = false;
   WithLock([&](const Directory& directory, Ledger&) {
     dropped = directory.Forget<KvBlock>(request, cancels);

@@ -9,7 +9,7 @@ from jax_ext._runtime import Kv
 from jax_ext._setup.group import checked_timeout
 
 
-class Terms(NamedTuple):
+class LinkConfig(NamedTuple):
     source: Description
     target: Description
     capacity: int
@@ -25,29 +25,29 @@ class Terms(NamedTuple):
         return {name: getattr(self, name) for name in names}
 
     @property
-    def holder(self) -> int:
+    def owner_side(self) -> int:
         """The side whose devices have the buffer."""
         return TARGET if self.mode == "put" else SOURCE
 
     @property
-    def holders(self) -> int:
-        """The ranks that have a share of one lane's buffer."""
-        return self.side(self.holder)["ranks"]
+    def owners(self) -> int:
+        """The ranks that have a share of one queue's buffer."""
+        return self.side(self.owner_side)["ranks"]
 
     @property
-    def lanes(self) -> int:
+    def queues(self) -> int:
         return self.target["replicas"]
 
     def side(self, side: int) -> Description:
         return self.source if side == SOURCE else self.target
 
-    def checked(self) -> "Terms":
+    def checked(self) -> "LinkConfig":
         if self.mode not in ("put", "get"):
             raise ValueError(f'mode is {self.mode!r}. Pass "put" or "get".')
-        if self.lanes * self.holders > Kv.MAX_HOLDERS:
+        if self.queues * self.owners > Kv.MAX_OWNERS:
             raise ValueError(
-                f"the link would have {self.holders} buffers for each of {self.lanes} replicas, "
-                f"and the limit is {Kv.MAX_HOLDERS} in all. Make a link for each group of replicas."
+                f"the link would have {self.owners} buffers for each of {self.queues} replicas, "
+                f"and the limit is {Kv.MAX_OWNERS} in all. Make a link for each group of replicas."
             )
         return self._replace(
             capacity=_count("capacity", self.capacity, 1),

@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from kv import model
-from kv.lanes import statuses_of
+from kv.queues import statuses_of
 from kv.rig import DIMS, ONE_CONNECTION, Side, status_of
 from kv.two_jobs import TwoJobs, meeting, until
 
 import jax_ext as jx
 from jax_ext import Status
 from jax_ext._kv import wiring
-from jax_ext._kv.network import relay
+from jax_ext._kv.network import proxy
 from jax_ext._kv.network.agent import Agent, spans_of
-from jax_ext._kv.network.target import TargetRelay
+from jax_ext._kv.network.target import TargetProxy
 from jax_ext._setup import memory
 from jax_ext._setup.members import others_than
 from jax_ext._setup.processes import TcpChannel
@@ -71,7 +71,7 @@ def writes_end(monkeypatch):
     ],
 )
 def test_replicas_heads_parts_and_pages_of_another_size(source, target, mode, monkeypatch):
-    monkeypatch.setattr(relay, "_MOST_NUMBERS", 2)
+    monkeypatch.setattr(proxy, "_MOST_NUMBERS", 2)
     random, leaves = np.random.default_rng(0), ((DIMS, np.int16), ("dim page token", np.int8))
     source = Side(
         source["dp"] * source["tp"], grid=source, leaves=leaves, heads=[1, 0, 0, -1], dim=5
@@ -160,8 +160,8 @@ def test_a_full_link_is_idle(monkeypatch):
             statuses.append(hosts.send(request))
             hosts.settle(0, min(request + 1, 8))
         assert statuses == [OK] * 8 + [Status.FULL] * 8
-        is_busy, advance = [], TargetRelay._advance
-        monkeypatch.setattr(TargetRelay, "_advance", lambda self: is_busy.append(advance(self)))
+        is_busy, advance = [], TargetProxy._advance
+        monkeypatch.setattr(TargetProxy, "_advance", lambda self: is_busy.append(advance(self)))
         until(lambda: len(is_busy) > 2)
         assert not any(is_busy)
 
@@ -208,11 +208,11 @@ def test_sends_receives_and_cancels_that_cross_leave_nothing_behind(mode, count)
 def test_cancel_does_not_wait_for_a_job_that_has_stopped_reading(resumes, monkeypatch):
     reading, read = threading.Event(), TcpChannel._read
     monkeypatch.setattr(TcpChannel, "_read", lambda self: (read(self), reading.wait(30))[0])
-    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.05)
-    monkeypatch.setattr(TargetRelay, "_on_ignored", lambda *given: None, raising=False)
+    monkeypatch.setattr(proxy, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(TargetProxy, "_on_ignored", lambda *given: None, raising=False)
     reading.set()
     with Hosts(capacity=1, mode="get") as hosts, ThreadPoolExecutor() as pool:
-        source = hosts.sender._state.nixl.relay
+        source = hosts.sender._state.nixl.proxy
 
         def fill_the_connection_and_cancel():
             with source._lock:
@@ -251,7 +251,7 @@ def test_a_source_that_closes_delivers_every_send_that_gave_ok(writes_end):
 
 
 def test_a_source_that_cannot_deliver_in_time_names_the_requests(writes_end, monkeypatch):
-    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(proxy, "PATIENCE_SECONDS", 0.05)
     with Hosts(capacity=3, timeout=1.5) as hosts:
         assert hosts.send(1) == OK
         hosts.settle(0, 1)
@@ -266,7 +266,7 @@ def test_a_source_that_cannot_deliver_in_time_names_the_requests(writes_end, mon
 def test_memory_is_not_deregistered_under_a_write(closer, writes_end, monkeypatch):
     in_flight, close = [], Agent.close
     with Hosts(capacity=1) as hosts, ThreadPoolExecutor() as pool:
-        writer = hosts.sender._state.nixl.relay._agent
+        writer = hosts.sender._state.nixl.proxy._agent
         monkeypatch.setattr(
             Agent, "close", lambda agent: (in_flight.append(len(writer._transfers)), close(agent))
         )

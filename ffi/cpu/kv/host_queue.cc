@@ -1,4 +1,4 @@
-#include "cpu/kv/host_lane.h"
+#include "cpu/kv/host_queue.h"
 
 #include <algorithm>
 #include <map>
@@ -7,7 +7,7 @@
 
 namespace jx::cpu {
 
-using kv::Arrivals, kv::Board, kv::Directory, kv::Slot, kv::State;
+using kv::Arrivals, kv::StatusPage, kv::Directory, kv::Slot, kv::State;
 
 namespace {
 
@@ -39,25 +39,25 @@ Records ReadRecords(const Arrivals& table, int32_t top) {
 
 }  // namespace
 
-Directory HostLane::View() const {
+Directory HostQueue::View() const {
   return Directory::Of(reinterpret_cast<Directory::Header*>(directory->address()),
-                       reinterpret_cast<Board*>(board->address()), lane, capacity.data(),
-                       metadata_size);
+                       reinterpret_cast<StatusPage*>(status_page->address()), queue,
+                       capacity.data(), metadata_size);
 }
 
-Records HostLane::Pending() const {
+Records HostQueue::Pending() const {
   Arrivals table = View().arrivals;
-  if (board->on_host()) {
-    const Board& shown = *reinterpret_cast<Board*>(board->address());
-    return ReadRecords(table, KvBlock::Load(&shown.counts[lane].top));
+  if (status_page->on_host()) {
+    const StatusPage& shown = *reinterpret_cast<StatusPage*>(status_page->address());
+    return ReadRecords(table, KvBlock::Load(&shown.counts[queue].top));
   }
   std::vector<uint64_t> copy(table.RecordOf(table.slots) - table.ages);
-  Copy(*board, copy.data(), table.ages, copy.size() * sizeof(uint64_t));
+  Copy(*status_page, copy.data(), table.ages, copy.size() * sizeof(uint64_t));
   table.ages = copy.data();
   return ReadRecords(table, table.slots);
 }
 
-void HostLane::Repair(bool keeps, bool target_is_live) const {
+void HostQueue::Repair(bool keeps, bool target_is_live) const {
   TakeLock(target_is_live);
   const Directory view = View();
   std::vector<Slot> slots(view.arrivals.slots);
@@ -106,22 +106,22 @@ void HostLane::Repair(bool keeps, bool target_is_live) const {
   Copy(*directory, view.slots(), slots.data(), slots.size() * sizeof(Slot));
   Copy(*directory, view.slots() + slots.size(), rings.data(), rings.size() * sizeof(uint32_t));
   Copy(*directory, &view.header->ledger, &ledger, sizeof ledger);
-  Copy(*board, view.arrivals.ages, ages.data(), ages.size() * sizeof(uint64_t));
-  Copy(*board, &reinterpret_cast<Board*>(board->address())->counts[lane],
+  Copy(*status_page, view.arrivals.ages, ages.data(), ages.size() * sizeof(uint64_t));
+  Copy(*status_page, &reinterpret_cast<StatusPage*>(status_page->address())->counts[queue],
        static_cast<kv::Counts*>(&ledger), sizeof(kv::Counts));
   SetFlag(0, 0);
 }
 
 // Each copy has finished before the next begins, which stands in for the fences of lock.h.
-void HostLane::Copy(const Segment& segment, void* to, const void* from, size_t nbytes) const {
+void HostQueue::Copy(const Segment& segment, void* to, const void* from, size_t nbytes) const {
   segment.on_host() ? void(memcpy(to, from, nbytes)) : device.Copy(to, from, nbytes);
   KvBlock::Fence();
 }
 
-// As the first party, which never backs off.
-void HostLane::TakeLock(bool target_is_live) const {
+// As the first client, which never backs off.
+void HostQueue::TakeLock(bool target_is_live) const {
   SetFlag(0, 1);
-  for (int party = 1; party < sources + !target_is_live; party++) SetFlag(party, 0);
+  for (int client = 1; client < sources + !target_is_live; client++) SetFlag(client, 0);
   const uint64_t deadline = KvBlock::Now() + uint64_t(Min(timeout * 1e9, 1e18)) + kv::kLockGraceNs;
   for (uint32_t spins = 1, flag;; KvBlock::Spin(spins++)) {
     Copy(*directory, &flag, &View().header->wants_lock[sources], sizeof flag);
@@ -132,8 +132,8 @@ void HostLane::TakeLock(bool target_is_live) const {
   }
 }
 
-void HostLane::SetFlag(int party, uint32_t value) const {
-  Copy(*directory, &View().header->wants_lock[party], &value, sizeof value);
+void HostQueue::SetFlag(int client, uint32_t value) const {
+  Copy(*directory, &View().header->wants_lock[client], &value, sizeof value);
 }
 
 }  // namespace jx::cpu
