@@ -25,4 +25,6 @@ jobs:
             3.11
       # .ci/run would install it too, but only as root.
       - run: sudo apt-get update -qq && sudo apt-get install -qq -y spin
+      # The tests of KV links make network namespaces.
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run
