@@ -1,6 +1,6 @@
 """Kernels for multi-GPU LLM serving in JAX: fused all-reduce, sharded logits and KV transfer."""
 
-from jax_ext import reference
+from jax_ext import _compat, reference  # noqa: F401  The first checks the version of jax.
 from jax_ext._all_gather import all_gather
 from jax_ext._all_reduce import (
     all_reduce,

@@ -1,42 +1,54 @@
-"""JAX's private names that the ops need. Those of `jx.jit` are in `_compat_jaxpr`."""
+"""JAX's private names that the ops need. Those of `jx.jit` are in `_compat_jaxpr`.
+
+The package imports this first. It changes nothing of JAX's.
+"""
 
 import threading
 from typing import Any
 
-from jax._src import config, dispatch
-from jax._src.core import (
-    get_axis_env,
-    remove_explicit_mesh_axis_names,
-    subjaxprs,
-    trace_state_clean,
-)
-from jax._src.distributed import global_state
-from jax._src.mesh import get_concrete_mesh
-from jax._src.util import weakref_cache_key_types, weakref_lru_cache
-from jaxlib import _jax
-from jaxlib.xla_client import execution_stream_id, register_custom_type_handler
+import jax
+
+try:
+    from jax._src import shard_map
+    from jax._src.config import _check_vma
+    from jax._src.core import get_axis_env, remove_explicit_mesh_axis_names, trace_state_clean
+    from jax._src.distributed import global_state
+    from jax._src.mesh import get_concrete_mesh
+    from jax._src.util import weakref_cache_key_types
+    from jaxlib._jax import register_custom_type  # type: ignore[import-not-found]
+    from jaxlib.xla_client import execution_stream_id, register_custom_type_handler
+except ImportError as error:
+    raise ImportError(
+        f"jax_ext cannot work with jax {jax.__version__}: {error}. It works with jax 0.10.2 to "
+        '0.12.2: pip install "jax>=0.10.2,<=0.12.2"'
+    ) from None
 
 __all__ = [
     "checks_vma",
     "coordinator",
-    "dispatch",
     "execution_stream_id",
     "get_axis_env",
     "get_concrete_mesh",
     "remove_explicit_mesh_axis_names",
-    "subjaxprs",
     "trace_state_clean",
+    "uses_gspmd",
     "weakref_cache_key_types",
-    "weakref_lru_cache",
 ]
 
-# A CPU client would do this itself, but only after it has refused our handlers for want of it.
-register_custom_type_handler("cpu", _jax.register_custom_type)
+# JAX makes this very call when its CPU client starts, but only after that client has refused our
+# handlers for want of it. Whichever call comes second does nothing.
+register_custom_type_handler("cpu", register_custom_type)
 
 
 def checks_vma() -> bool:
     """The `check_vma` of the shard_map that is being traced."""
-    return bool(config._check_vma.value)
+    return bool(_check_vma.value)
+
+
+def uses_gspmd() -> bool:
+    """Whether programs are lowered without Shardy. A jax that has only Shardy ignores the flag."""
+    has_choice = hasattr(shard_map, "_shard_map_lowering_shardy")
+    return has_choice and not jax.config.values["jax_use_shardy_partitioner"]
 
 
 def coordinator() -> Any:

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 BUILD: str
 SITE_BITS: int
@@ -11,6 +11,13 @@ signatures: dict[str, Signature]
 machine: Machine  # Only with the CUDA back end.
 
 def region_bytes(nbytes: int, /) -> tuple[int, int]: ...
+def first_failure(key: int, /) -> tuple[int, Failure] | None: ...
+def set_marker_hooks(
+    process: int,
+    explain: Callable[[int, int, Failure | None], str],
+    check_placement: Callable[[int, list[int], dict[int, int], bool], str],
+    /,
+) -> None: ...
 def has_sites(key: int, /) -> bool: ...
 def hide_if_unused(key: int, /) -> bool: ...
 def thread_hash(ident: int, /) -> int: ...
@@ -77,12 +84,15 @@ class Member:
     def waited_at(self) -> int: ...
     def failure(self) -> Failure | None: ...
 
-class Backend:
+class Handlers:
     instantiate: object
     execute: object
-    marker: object
-    site_id: object
-    site_info: object
+    state_id: object
+    state_info: object
+
+class Backend:
+    call: Handlers
+    marker: Handlers
     @property
     def ops(self) -> list[str]: ...
     def device(self, ordinal: int, /) -> Device: ...

@@ -20,6 +20,7 @@ try:
         Backend,
         Device,
         Failure,
+        Handlers,
         HostClient,
         HostQueue,
         Kv,
@@ -30,11 +31,13 @@ try:
         Segment,
         Sharing,
         backends,
+        first_failure,
         free_set_aside,
         has_set_aside,
         has_sites,
         hide_if_unused,
         region_bytes,
+        set_marker_hooks,
         signatures,
         thread_hash,
     )
@@ -63,11 +66,13 @@ __all__ = [
     "Segment",
     "Sharing",
     "backends",
+    "first_failure",
     "free_set_aside",
     "has_set_aside",
     "has_sites",
     "hide_if_unused",
     "region_bytes",
+    "set_marker_hooks",
     "signatures",
     "thread_hash",
 ]
@@ -127,25 +132,28 @@ def machine_of(device: JaxDevice) -> "_native.Machine | None":
 
 
 @functools.cache
-def _register_site_type(platform: str) -> None:
-    built = backend(platform)
-    state: Any = {"type_id": built.site_id, "type_info": built.site_info}
-    jax.ffi.register_ffi_type(f"jax_ext_{platform}_site", state, platform=PLATFORMS[platform])
+def _register_state(kind: str, platform: str) -> Handlers:
+    handlers: Handlers = getattr(backend(platform), kind)
+    state: Any = {"type_id": handlers.state_id, "type_info": handlers.state_info}
+    jax.ffi.register_ffi_type(f"jax_ext_{platform}_{kind}", state, platform=PLATFORMS[platform])
+    return handlers
 
 
 @functools.cache
-def target(op: str, platform: str) -> str:
-    """Registers an op's FFI target. JAX holds it back until the platform's plug-in is up."""
-    _register_site_type(platform)
-    marker_target(platform)
-    name, built = f"jax_ext_{op}", backend(platform)
-    stages = {"instantiate": built.instantiate, "execute": built.execute}
+def _register(name: str, kind: str, platform: str) -> str:
+    """JAX holds the registration back until the platform's plug-in is up."""
+    handlers = _register_state(kind, platform)
+    stages = {"instantiate": handlers.instantiate, "execute": handlers.execute}
     jax.ffi.register_ffi_target(name, stages, platform=PLATFORMS[platform])
     return name
 
 
-@functools.cache
+def target(op: str, platform: str) -> str:
+    """Registers an op's FFI target, and that of the markers which its programs have."""
+    marker_target(platform)
+    return _register(f"jax_ext_{op}", "call", platform)
+
+
 def marker_target(platform: str) -> str:
     """It is not named like an op, so that a count of a program's ops leaves it out."""
-    jax.ffi.register_ffi_target("jx_marker", backend(platform).marker, platform=PLATFORMS[platform])
-    return "jx_marker"
+    return _register("jx_marker", "marker", platform)

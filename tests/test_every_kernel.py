@@ -154,7 +154,7 @@ def pages(row_bytes, mode):
 def a_missing_rank(ranks, timeout):
     """On a GPU the others give up on the host, since this is the call's first run."""
     mesh = mesh_of(ranks)
-    with jx.Workspace(mesh, "tp", timeout=timeout) as ws:
+    with pytest.raises(jx.CollectiveError), jx.Workspace(mesh, "tp", timeout=timeout) as ws:
 
         def op(x):
             return jax.lax.cond(x[0] > 0, lambda x: jnp.zeros(1), lambda x: jx.all_reduce(x, ws), x)

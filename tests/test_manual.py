@@ -21,6 +21,7 @@ def python_in(page, *, without=None):
     "page",
     [
         "README.md",
+        "docs/errors.md",
         "docs/jit.md",
         "docs/quickstart.md",
         "docs/kv.md",

@@ -64,6 +64,7 @@ struct Mailbox {
   uint64_t waited_at;  // From the kernel: it keeps changing during a long wait.
   // From the host: one more than a rank that has died, or than this one if it is interrupted.
   uint32_t stop;
+  uint32_t resets;  // How many have run. The failure is stale while another is queued.
 };
 
 JX_HOST_DEVICE uint32_t EpochOf(uint64_t clock) { return clock >> 32; }

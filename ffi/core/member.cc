@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <climits>
 #include <map>
 #include <stdexcept>
 
@@ -75,6 +76,16 @@ std::shared_ptr<Member> Member::Find(int64_t key, int ordinal) {
   return found == registry->members.end() ? nullptr : found->second;
 }
 
+std::optional<std::pair<int, Failure>> Member::FirstFailure(int64_t key) {
+  std::lock_guard lock(registry->mutex);
+  const auto end = registry->members.end();
+  for (auto each = registry->members.lower_bound({key, INT_MIN});
+       each != end && each->first.first == key; ++each) {
+    if (auto failure = each->second->failure()) return {{each->first.second, *failure}};
+  }
+  return {};
+}
+
 bool Member::HideIfUnused(int64_t key) {
   std::lock_guard lock(registry->mutex);
   if (registry->sites.contains(key)) return false;
@@ -87,9 +98,11 @@ void Member::Reset(Stream stream) {
   auto fill = [&](void* to, uint32_t word, size_t nbytes = sizeof(uint32_t)) {
     device_.FillWords(to, word, nbytes, stream);
   };
+  const uint32_t resets = ++resets_;
   fill(peers.own, 0, Layout::kHeaderBytes);
   fill(peers.own + peers.layout.LamportOffset(0), ~0u, 2 * peers.layout.lamport_bytes);
   fill(peers.mailbox, 0, sizeof(Mailbox));
+  fill(&peers.mailbox->resets, resets);
   auto* clock = reinterpret_cast<uint32_t*>(&peers.control->clock);
   fill(clock, 0);
   fill(clock + 1, kFirstEpoch);
@@ -109,9 +122,10 @@ void Member::Release() {
 }
 
 std::optional<Failure> Member::failure() const {
-  Failure& failure = view_->peers.mailbox->failure;
-  if (std::atomic_ref(failure.cause).load(std::memory_order_acquire) == Cause::kNone) return {};
-  const Failure copy = failure;
+  Mailbox& mailbox = *view_->peers.mailbox;
+  if (std::atomic_ref(mailbox.resets) != resets_) return {};
+  if (std::atomic_ref(mailbox.failure.cause) == Cause::kNone) return {};
+  const Failure copy = mailbox.failure;
   // A reset may have begun to clear it.
   return copy.cause == Cause::kNone ? std::nullopt : std::optional(copy);
 }
@@ -136,7 +150,7 @@ std::optional<uint32_t> Member::AwaitedEpoch() const {
 }
 
 void Member::Announce(uint64_t call) {
-  if (failure()) return;  // A failed rank never posts.
+  if (failure()) return;  // A failed rank never sends.
   const Peers& peers = view_->peers;
   for (int peer = 0; peer < peers.size; peer++) {
     if (membership_.ordinals[peer] >= 0) continue;

@@ -1,6 +1,7 @@
 // One local device's part in one group. Handlers find it by the group's key and their device.
 #pragma once
 
+#include <atomic>
 #include <optional>
 
 #include "core/device.h"
@@ -56,6 +57,9 @@ class Member {
   static void Open(const std::shared_ptr<Member>& member);
   // Null once it has closed, if the device is not in the group, and in a forked child.
   static std::shared_ptr<Member> Find(int64_t key, int ordinal);
+  // The ordinal of a local member that has failed, and its failure. Another process's failure shows
+  // here only after the next call, so a late process still runs the step that its peers are in.
+  static std::optional<std::pair<int, Failure>> FirstFailure(int64_t key);
   // Hides a group's members from handlers if the group has no call site. False if it has one.
   static bool HideIfUnused(int64_t key);
 
@@ -93,6 +97,7 @@ class Member {
   Membership membership_;
   const std::shared_ptr<Segment> mailbox_;
   std::shared_ptr<const GroupView> view_;
+  std::atomic<uint32_t> resets_ = 0;  // That have been queued.
 };
 
 }  // namespace jx

@@ -60,6 +60,7 @@ Site::Site(const Signature& signature, const Attributes& attributes)
       key(attributes.Integer("key")),
       call(FingerprintOf(attributes)),
       origin(OriginOf(attributes)),
+      ordered_(attributes.Has("ordered")),
       binding_([&] {
         Binding binding(signature, key ? kInGroup : kLocal, attributes.OpSettings());
         binding.Add(Role::kOperand, attributes.BufferNames("operands"));
@@ -69,12 +70,12 @@ Site::Site(const Signature& signature, const Attributes& attributes)
       }()) {}
 
 Call Site::Decode(ffi::RemainingArgs args, ffi::RemainingRets rets) const {
-  if (args.size() != operands_ || args.size() + rets.size() != binding_.size()) {
+  if (args.size() != operands_ + ordered_ || operands_ + rets.size() != binding_.size()) {
     throw std::invalid_argument("the buffers do not match their names");
   }
   Call decoded{binding_, {}};
   decoded.buffers.reserve(binding_.size());
-  for (size_t i = 0; i < args.size(); i++) {
+  for (size_t i = 0; i < operands_; i++) {
     decoded.buffers.push_back(Describe(*args.get<ffi::AnyBuffer>(i)));
   }
   for (size_t i = 0; i < rets.size(); i++) {

@@ -10,15 +10,15 @@
 
 namespace jx {
 
-// Turns what `body` throws into the error that a handler returns.
+// Turns what `body` throws into the error that a handler returns. `name` is the op's, if any.
 template <class Body>
 ffi::Error Guard(std::string_view name, Body body) {
   try {
     body();
     return ffi::Error::Success();
   } catch (const std::exception& error) {
-    return {ffi::ErrorCode::kFailedPrecondition,
-            "jax_ext." + std::string(name) + ": " + error.what()};
+    const std::string who = name.empty() ? "jax_ext" : "jax_ext." + std::string(name);
+    return {ffi::ErrorCode::kFailedPrecondition, who + ": " + error.what()};
   }
 }
 
@@ -44,6 +44,7 @@ class Site {
   const std::optional<Origin> origin;
 
  private:
+  const bool ordered_;  // It has a last operand that only orders it after a marker.
   size_t operands_;
   const Binding binding_;
   const SiteCount counted_{key};
@@ -85,28 +86,36 @@ class SiteOf : public Site {
   const Op<Context>& op;
 };
 
-// What a back end gives the Python module.
-struct Backend {
+// What XLA needs to register a custom call that has state.
+struct Handlers {
   XLA_FFI_Handler* instantiate;
   XLA_FFI_Handler* execute;
-  XLA_FFI_Handler* marker;  // Of the calls that are no op: see jax_ext/_setup/markers.py.
-  ffi::TypeId* site_id;
-  const ffi::TypeInfo* site_info;
+  ffi::TypeId* state_id;
+  const ffi::TypeInfo* state_info;
+
+  template <class State>
+  static Handlers Of(XLA_FFI_Handler* instantiate, XLA_FFI_Handler* execute) {
+    static constexpr ffi::TypeInfo info = ffi::MakeTypeInfo<State>();
+    return {instantiate, execute, &State::id, &info};
+  }
+};
+
+// What a back end gives the Python module.
+struct Backend {
+  Handlers call, marker;
   std::vector<std::string> (*ops)();
   Device& (*device)(int ordinal);
   std::shared_ptr<Member> (*join)(Device& device, Membership membership);
 
   template <class S, class D, class M>
-  static Backend Of(XLA_FFI_Handler* instantiate, XLA_FFI_Handler* execute,
-                    XLA_FFI_Handler* marker) {
-    static constexpr ffi::TypeInfo info = ffi::MakeTypeInfo<S>();
+  static Backend Of(Handlers call, Handlers marker) {
     auto device = [](int ordinal) -> Device& { return DeviceAt<D>(ordinal); };
     auto join = [](Device& device, Membership membership) {
       std::shared_ptr<Member> member = std::make_shared<M>(device, std::move(membership));
       Member::Open(member);
       return member;
     };
-    return {instantiate, execute, marker, &S::id, &info, S::OpNames, device, join};
+    return {call, marker, S::OpNames, device, join};
   }
 };
 

@@ -2,6 +2,7 @@
 #include "core/site.h"
 #include "cpu/device.h"
 #include "cpu/marker.h"
+#include "cpu/refusal.h"
 #include "cpu/site_number.h"
 #include "cpu/worker.h"
 
@@ -11,6 +12,7 @@ namespace {
 struct Site : SiteOf<Site, Context> {
   using SiteOf::SiteOf;
   const uint64_t number = NumberOf(*this);
+  Gate gate;
 };
 
 // A call that runs after its handler has returned, and so keeps its own copy of the shapes.
@@ -33,12 +35,13 @@ void Complete(const Site* site, int ordinal, ffi::Promise promise, ffi::Error er
 
 // A call of a group never blocks here, and completes on its own rank's thread. Either would
 // deadlock beside XLA's collectives.
-ffi::Future Execute(int32_t ordinal, Site* site, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    ffi::Dictionary) {
+ffi::Future Execute(int32_t ordinal, ffi::RunId run_id, Site* site, ffi::RemainingArgs args,
+                    ffi::RemainingRets rets, ffi::Dictionary) {
   TakeFromXla(site);
   TakeFromXla(TokenOfDevice(ordinal));
   ffi::Promise promise;
   ffi::Future future(promise);
+  if (site->gate.Holds(run_id.run_id, promise)) return future;
   bool queued = false;
   ffi::Error error = Guard(site->name, [&] {
     if (auto member = Member::Find(site->key, ordinal)) {
@@ -61,6 +64,7 @@ XLA_FFI_DEFINE_HANDLER(kInstantiate, Site::Instantiate, ffi::Ffi::BindInstantiat
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::DeviceOrdinal>()
+                           .Ctx<ffi::RunId>()
                            .Ctx<ffi::State<Site>>()
                            .RemainingArgs()
                            .RemainingRets()
@@ -69,8 +73,8 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
 }  // namespace
 
 const Backend& backend() {
-  static const Backend instance =
-      Backend::Of<Site, Device, Worker>(kInstantiate, kExecute, MarkerHandler());
+  static const Backend instance = Backend::Of<Site, Device, Worker>(
+      Handlers::Of<Site>(kInstantiate, kExecute), MarkerHandlers());
   return instance;
 }
 

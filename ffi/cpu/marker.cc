@@ -1,36 +1,59 @@
 #include "cpu/marker.h"
 
-#include "core/site.h"
+#include "core/marker.h"
+#include "cpu/refusal.h"
 
 namespace jx::cpu {
 namespace {
 
+struct Marker : MarkerOf<Marker> {
+  using MarkerOf::MarkerOf;
+};
+
 // XLA starts a program of several devices only when the last one has ended on all of them. So no
 // rank is in a call, and each can reset or close by itself.
-ffi::Error Execute(int32_t ordinal, std::string_view step, int64_t key, int64_t, ffi::RemainingArgs,
-                   ffi::RemainingRets) {
-  return Guard(step, [&] {
-    const std::shared_ptr<Member> member = Member::Find(key, ordinal);
-    if (!member) return;
-    const std::vector<int>& ordinals = member->membership().ordinals;
-    for (int peer : ordinals) TakeFromXla(TokenOfDevice(peer));
-    if (step == "reset") member->Reset();
-    if (step == "close") member->Close(nullptr);
-    for (int peer : ordinals) HandToXla(TokenOfDevice(peer));
-  });
+void ChangeGroup(const Marker& marker, int ordinal) {
+  const std::shared_ptr<Member> member = Member::Find(marker.key, ordinal);
+  if (!member) return;
+  const std::vector<int>& ordinals = member->membership().ordinals;
+  for (int peer : ordinals) TakeFromXla(TokenOfDevice(peer));
+  if (marker.step == Marker::kReset) member->Reset();
+  if (marker.step == Marker::kClose) member->Close(nullptr);
+  for (int peer : ordinals) HandToXla(TokenOfDevice(peer));
 }
 
+ffi::Future Execute(int32_t ordinal, ffi::RunId run, Marker* marker, ffi::RemainingArgs args,
+                    ffi::RemainingRets, ffi::Dictionary) {
+  TakeFromXla(marker);
+  ffi::Error error = Guard({}, [&] {
+    if (marker->step < Marker::kStart) return ChangeGroup(*marker, ordinal);
+    marker->Admit(run.run_id, ordinal);
+    marker->CheckPlacement(run.run_id, ordinal,
+                           [&] { return *args.get<ffi::BufferR0<ffi::U32>>(0)->typed_data(); });
+  });
+  HandToXla(marker);
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  if (error.success()) {
+    promise.SetAvailable();
+  } else {
+    Refuse(run.run_id, marker->devices(), std::move(error), std::move(promise));
+  }
+  return future;
+}
+
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Marker::Instantiate, ffi::Ffi::BindInstantiate().Attrs());
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::DeviceOrdinal>()
-                           .Attr<std::string_view>("step")
-                           .Attr<int64_t>("key")
-                           .Attr<int64_t>("devices")
+                           .Ctx<ffi::RunId>()
+                           .Ctx<ffi::State<Marker>>()
                            .RemainingArgs()
-                           .RemainingRets());
+                           .RemainingRets()
+                           .Attrs());
 
 }  // namespace
 
-XLA_FFI_Handler* MarkerHandler() { return kExecute; }
+Handlers MarkerHandlers() { return Handlers::Of<Marker>(kInstantiate, kExecute); }
 
 }  // namespace jx::cpu

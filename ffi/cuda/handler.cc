@@ -75,8 +75,8 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
 }  // namespace
 
 const Backend& backend() {
-  static const Backend instance =
-      Backend::Of<Site, Device, Member>(kInstantiate, kExecute, MarkerHandler());
+  static const Backend instance = Backend::Of<Site, Device, Member>(
+      Handlers::Of<Site>(kInstantiate, kExecute), MarkerHandlers());
   return instance;
 }
 

@@ -1,18 +1,18 @@
-// A marker is never part of a graph, so its handler runs each time. It waits for no kernel.
 #include "cuda/marker.h"
 
-#include "core/site.h"
+#include "core/marker.h"
+#include "core/rendezvous.h"
 #include "cuda/device.h"
-#include "cuda/rendezvous.h"
 
 namespace jx::cuda {
 namespace {
 
 using namespace std::chrono_literals;
 
-// A device that never comes has failed in XLA, which ends the process if the others do not return
-// within 10 s. They go on, since their kernels have deadlines.
-constexpr auto kGraphPatience = 5s;
+struct Marker : MarkerOf<Marker> {
+  using MarkerOf::MarkerOf;
+};
+
 // The thread of a device can be held up in loading an earlier program.
 constexpr auto kResetPatience = 1h;
 
@@ -29,36 +29,58 @@ void JoinStreams(Occasion occasion, int devices, CUstream stream) {
   }
 }
 
-ffi::Error Execute(CUstream stream, int32_t ordinal, ffi::RunId run, std::string_view step,
-                   int64_t key, int64_t devices, ffi::RemainingArgs, ffi::RemainingRets) {
-  return Guard(step, [&] {
-    if (step == "meet") Rendezvous({run.run_id, 0}, devices, kGraphPatience, nullptr);
-    const std::shared_ptr<Member> member = Member::Find(key, ordinal);
-    if (!member) return;
-    if (step == "close") member->Close(stream);
-    if (step == "reset") {
-      Current current(static_cast<Device&>(member->device()).context());
-      // No buffer is cleared while a peer may write to it, nor written before it is clear.
-      JoinStreams({run.run_id, 1}, devices, stream);
-      member->Reset(stream);
-      JoinStreams({run.run_id, 2}, devices, stream);
+void ChangeGroup(const Marker& marker, Occasion occasion, int ordinal, CUstream stream) {
+  const std::shared_ptr<Member> member = Member::Find(marker.key, ordinal);
+  if (!member) return;
+  if (marker.step == Marker::kClose) member->Close(stream);
+  if (marker.step == Marker::kReset) {
+    Current current(static_cast<Device&>(member->device()).context());
+    // No buffer is cleared while a peer may write to it, nor written before it is clear.
+    JoinStreams(occasion, marker.devices(), stream);
+    member->Reset(stream);
+    JoinStreams(occasion, marker.devices(), stream);
+  }
+}
+
+// It waits for all that is on the stream, so only a program's first run does it.
+uint32_t ReadWord(const ffi::AnyBuffer& buffer, int ordinal, CUstream stream) {
+  Current current(DeviceAt<Device>(ordinal).context());
+  uint32_t word;
+  JX_DRIVER(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(&word),
+            reinterpret_cast<CUdeviceptr>(buffer.untyped_data()), sizeof word, stream);
+  JX_DRIVER(cuStreamSynchronize, stream);
+  return word;
+}
+
+ffi::Error Execute(CUstream stream, int32_t ordinal, ffi::RunId run, Marker* marker,
+                   ffi::RemainingArgs args, ffi::RemainingRets, ffi::Dictionary) {
+  return Guard({}, [&] {
+    const Occasion occasion{run.run_id, marker};
+    if (marker->step < Marker::kStart) return ChangeGroup(*marker, occasion, ordinal, stream);
+    // Building a CUDA graph can wait for a kernel on another device, which may be waiting for that
+    // very graph. So no device launches until all have built theirs, which XLA does before this.
+    if (marker->step == Marker::kStart && marker->devices() > 1) {
+      Rendezvous(occasion, marker->devices(), kStartPatience, nullptr);
     }
+    marker->Admit(run.run_id, ordinal);
+    marker->CheckPlacement(run.run_id, ordinal,
+                           [&] { return ReadWord(*args.get<ffi::AnyBuffer>(0), ordinal, stream); });
   });
 }
 
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Marker::Instantiate, ffi::Ffi::BindInstantiate().Attrs());
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::PlatformStream<CUstream>>()
                            .Ctx<ffi::DeviceOrdinal>()
                            .Ctx<ffi::RunId>()
-                           .Attr<std::string_view>("step")
-                           .Attr<int64_t>("key")
-                           .Attr<int64_t>("devices")
+                           .Ctx<ffi::State<Marker>>()
                            .RemainingArgs()
-                           .RemainingRets());
+                           .RemainingRets()
+                           .Attrs());
 
 }  // namespace
 
-XLA_FFI_Handler* MarkerHandler() { return kExecute; }
+Handlers MarkerHandlers() { return Handlers::Of<Marker>(kInstantiate, kExecute); }
 
 }  // namespace jx::cuda

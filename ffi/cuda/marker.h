@@ -1,10 +1,10 @@
-// The CUDA handler of markers: see jax_ext/_setup/markers.py.
+// The CUDA handler of markers: see core/marker.h.
 #pragma once
 
-#include "xla/ffi/api/c_api.h"
+#include "core/site.h"
 
 namespace jx::cuda {
 
-XLA_FFI_Handler* MarkerHandler();
+Handlers MarkerHandlers();
 
 }  // namespace jx::cuda

@@ -1,8 +1,13 @@
 // The module, with what set-up needs: memory, members of groups, and back ends.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+
 #include <bit>
 #include <thread>
 
 #include "core/build.h"
+#include "core/marker.h"
 #include "core/site.h"
 #include "cuda/machine.h"
 #include "python/bindings.h"
@@ -112,6 +117,11 @@ void BindMembers(nb::module_& m) {
       .def_prop_ro("waited_at", &Member::waited_at)
       .def("failure", &Member::failure);
 
+  m.def("first_failure", Member::FirstFailure);
+  m.def("set_marker_hooks", [](int process, decltype(MarkerHooks::explain) explain,
+                               decltype(MarkerHooks::check_placement) check_placement) {
+    MarkerHooks::Get() = {process, explain, check_placement};
+  });
   m.def("has_sites", SiteCount::Any);
   m.def("hide_if_unused", Member::HideIfUnused);
   m.def("thread_hash", [](pthread_t thread) {
@@ -132,13 +142,16 @@ void BindMembers(nb::module_& m) {
 
 void BindBackends(nb::module_& m) {
   auto capsule = [](auto* pointer) { return nb::capsule(reinterpret_cast<const void*>(pointer)); };
+  nb::class_<Handlers>(m, "Handlers")
+      .def_prop_ro("instantiate", [=](Handlers& h) { return capsule(h.instantiate); })
+      .def_prop_ro("execute", [=](Handlers& h) { return capsule(h.execute); })
+      .def_prop_ro("state_id", [=](Handlers& h) { return capsule(h.state_id); })
+      .def_prop_ro("state_info", [=](Handlers& h) { return capsule(h.state_info); });
+
   nb::class_<Backend>(m, "Backend")
-      .def_prop_ro("instantiate", [=](Backend& b) { return capsule(b.instantiate); })
-      .def_prop_ro("execute", [=](Backend& b) { return capsule(b.execute); })
-      .def_prop_ro("marker", [=](Backend& b) { return capsule(b.marker); })
-      .def_prop_ro("site_id", [=](Backend& b) { return capsule(b.site_id); })
+      .def_ro("call", &Backend::call)
+      .def_ro("marker", &Backend::marker)
       .def_prop_ro("ops", [](Backend& b) { return b.ops(); })
-      .def_prop_ro("site_info", [=](Backend& b) { return capsule(b.site_info); })
       .def(
           "device", [](Backend& b, int ordinal) -> Device& { return b.device(ordinal); },
           nb::rv_policy::reference)

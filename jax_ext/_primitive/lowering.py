@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jax_ext import _runtime
 from jax_ext._primitive.attributes import call_attributes, site_attributes
 from jax_ext._primitive.call import CallParams, Named
-from jax_ext._primitive.placement import mesh_of, require_placement
+from jax_ext._primitive.placement import names_its_devices, require_placement
 from jax_ext._primitive.prologue import add_prologue
 from jax_ext._primitive.signature import Signature
 from jax_ext._setup.gates import add_gates
@@ -45,9 +45,13 @@ def lower(
         add_gates(module_context, group)
         module_context.add_keepalive(group)
         waits = group.spans_processes or static.settings.get("wait", False)
-        add_prologue(module_context, mesh_of(op, ctx), platform, waits_for_others=waits)
+        add_prologue(ctx, group, platform, waits_for_others=waits)
         if group.spans_processes:
             attributes |= site_attributes(module_context, platform)
+        if platform == "cpu" and not names_its_devices(ctx):
+            # XLA:CPU starts calls as their operands get ready. This one is the marker's too.
+            operands, attributes["ordered"] = (*operands, stablehlo.partition_id()), 1
+            ctx = ctx.replace(avals_in=[*ctx.avals_in, jax.core.ShapedArray((), np.uint32)])
     # The side effect is XLA's alone: a JAX effect would take jit off its fast path.
     call = jax.ffi.ffi_lowering(
         _runtime.target(op, platform),

@@ -17,7 +17,7 @@ from jax_ext._primitive.axes import require_bound
 from jax_ext._primitive.batching import register_batching
 from jax_ext._primitive.call import CallParams, Named, flatten
 from jax_ext._primitive.lowering import lower
-from jax_ext._primitive.placement import ask_for_devices, fully_manual
+from jax_ext._primitive.placement import fully_manual
 from jax_ext._primitive.signature import Signature
 from jax_ext._setup.group import Group
 from jax_ext._spec.unreduced import require_summed
@@ -70,7 +70,6 @@ class Op:
         primitive.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[primitive] = self._refuse_gradient
         register_batching(primitive, self._batch)
-        ask_for_devices(primitive)
         for platform in _runtime.PLATFORMS:
             rule = functools.partial(lower, self._signature, self._result_types, platform)
             # JAX's cache would give equal calls the same site number.

@@ -1,62 +1,22 @@
-"""Which devices a program is being lowered for, and whether its calls may run there.
+"""Which devices a call is being lowered for.
 
-JAX reuses a lowering under another mesh of the same shape, whose placement was never checked,
-unless one of its primitives asks for the devices. But it refuses a program with two meshes if one
-does. So ours ask only where the program does not name its devices: if it does, JAX holds every
-later call to them.
+JAX holds a program to the devices of a `Mesh` that one of its shard_maps names. Any other lowering
+it may reuse on other devices, so the program's first run checks those: see prologue.py.
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jax_ext._compat import dispatch, subjaxprs, weakref_lru_cache
+from jax_ext._compat import get_concrete_mesh
+from jax_ext._setup import placement
 from jax_ext._setup.group import Group
-from jax_ext._setup.mesh import reshaped, slices
-
-_ours: set[Primitive] = set()
-
-
-class _Program(threading.local):
-    """The one that this thread is lowering."""
-
-    named: Mesh | None = None
-
-
-_program = _Program()
-
-
-def ask_for_devices(primitive: Primitive) -> None:
-    _ours.add(primitive)
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
-
-
-@weakref_lru_cache
-def _asking(jaxpr: Any) -> frozenset[Primitive]:
-    own = frozenset(eqn.primitive for eqn in jaxpr.eqns)
-    own &= dispatch.prim_requires_devices_during_lowering
-    return own.union(*map(_asking, subjaxprs(jaxpr)))
-
-
-def _needs_devices(jaxpr: Any) -> bool:
-    """JAX calls it just before it lowers a program. Without our calls, the answer is JAX's own."""
-    asking = _asking(jaxpr)
-    if asking & _ours:
-        shardings = (sharding for sharding, _ in dispatch.get_intermediate_shardings(jaxpr))
-        meshes = (each.mesh for each in shardings if isinstance(each, NamedSharding))
-        _program.named = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
-        if _program.named is not None:
-            asking -= _ours
-    return bool(asking)
-
-
-dispatch.jaxpr_has_prim_requiring_devices = _needs_devices  # type: ignore[assignment]
+from jax_ext._setup.mesh import reshaped
 
 
 def fully_manual(primitive: Primitive, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,39 +42,27 @@ def fully_manual(primitive: Primitive, rule: Callable[..., Any]) -> Callable[...
     return lower
 
 
-def mesh_of(op: str, ctx: Any) -> Mesh:
-    """The mesh that a call was traced under, over the program's devices.
+def mesh_of(ctx: Any) -> Mesh | AbstractMesh:
+    """The mesh that a call was traced under, with the program's devices if those are known.
 
     A nested shard_map knows no devices, or has those of `jax.set_mesh` in that mesh's shape.
     """
-    known = ctx.module_context.axis_context.mesh
-    known = known if isinstance(known, Mesh) else _program.named
-    if known is None:
-        raise ValueError(
-            f"{op} cannot tell which devices an AbstractMesh stands for. Give shard_map the "
-            "Mesh, or use jax.set_mesh."
-        )
-    return reshaped(known, ctx.avals_out[0].sharding.mesh)
+    known, traced = ctx.module_context.axis_context.mesh, ctx.avals_out[0].sharding.mesh
+    return reshaped(known, traced) if isinstance(known, Mesh) else traced
+
+
+def names_its_devices(ctx: Any) -> bool:
+    """Under `jax.set_mesh`, a lowering cannot tell a named mesh from the one that is set."""
+    return isinstance(ctx.module_context.axis_context.mesh, Mesh) and get_concrete_mesh().empty
 
 
 def require_placement(op: str, group: Group | None, ctx: Any) -> None:
-    """Raises unless the program puts each rank on the device that holds its buffer."""
-    axis_context = ctx.module_context.axis_context
+    """Raises if the program is known to put a rank on another device than its buffer's."""
     if group is None:
-        if getattr(axis_context, "num_devices", 1) > 1:
+        if getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
             raise ValueError(
                 f"{op} works on one device's arrays, and jit would gather sharded ones for it. "
                 "Call it inside jax.shard_map."
             )
-        return
-    mesh = mesh_of(op, ctx)
-    if strangers := set(slices(mesh, group.axes)) - set(group.slices):
-        raise ValueError(
-            f"{op} runs under a mesh with the group {strangers.pop()} along {group.axes}, but was "
-            f"set up for {group.slices}. Use the mesh that the workspace or link was made with."
-        )
-    if group.numbered and slices(mesh, group.axes) != group.slices:
-        raise ValueError(
-            f"{op} runs under a mesh with the replicas {slices(mesh, group.axes)}, but was set up "
-            f"for {group.slices}, in that order. Use the mesh that the link was made with."
-        )
+    elif isinstance(mesh := mesh_of(ctx), Mesh):
+        placement.require_placement(op, mesh, group.axes, group.slices, numbered=group.numbered)

@@ -47,11 +47,15 @@ def _describe(call: int) -> str:
 RESET, CLOSE = fingerprint("reset()"), fingerprint("close(), or exited")
 
 
-def explain(failure: Failure, ranks: Sequence[str], timeout: float) -> CollectiveError:
+def explain(
+    failure: Failure, ranks: Sequence[str], timeout: float, *, closed: bool = False
+) -> CollectiveError:
     rank, peer, call = ranks[failure.rank], ranks[failure.peer], _describe(failure.call)
-    remedy = "Every call fails until reset()."
+    remedy = "Every run raises until reset()."
     if failure.lost or failure.peer_call == CLOSE:
-        remedy = "Every call fails from now on: close the workspace."
+        remedy = "Every run raises from now on: close the workspace."
+    if closed:
+        remedy = "The results of that run, and of any later one, are not valid."
     if failure.lost and failure.rank == failure.peer:
         cause = f"{call} failed: {rank} was interrupted"
     elif failure.lost:

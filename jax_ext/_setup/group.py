@@ -15,12 +15,14 @@ from jax.sharding import Mesh
 
 from jax_ext import _runtime
 from jax_ext._compat import trace_state_clean
-from jax_ext._runtime import JaxDevice, Segment, native
+from jax_ext._runtime import Failure, JaxDevice, Segment, first_failure, native
 from jax_ext._setup import memory
 from jax_ext._setup.failures import explain
 from jax_ext._setup.members import Members, close_together, free_pinned_memory
 from jax_ext._setup.mesh import Axes, size_of, slices
+from jax_ext._setup.placement import misplacement
 from jax_ext._setup.processes import Process, ProcessTeam, is_local, meet, process_of
+from jax_ext._spec.errors import CollectiveError
 
 Attachments = Callable[[JaxDevice], Sequence[Segment]]
 PeersByDevice = dict[JaxDevice, tuple[JaxDevice, ...]]
@@ -40,6 +42,7 @@ class Group:
       timeout: the deadline of every wait, in seconds.
       attachments: gives, for a local device, further segments that its kernels see and keep alive.
       by_host: kernels exchange only among the ranks of one host, which `hosts` then lists.
+      raises: once it has failed or closed, a program that uses it raises as it starts.
       numbered: a program must have all the slices, in their order.
       one_shot_bytes: the largest message that an all-reduce sends in one shot, if the user chose.
       terms: whatever else its programs count on.
@@ -55,6 +58,7 @@ class Group:
         timeout: float,
         attachments: Attachments = lambda device: (),
         by_host: bool = False,
+        raises: bool = False,
         numbered: bool = False,
         one_shot_bytes: int | None = None,
         terms: object = None,
@@ -65,6 +69,9 @@ class Group:
         self.mesh, self.axes, self.nbytes, self.timeout = mesh, axes, nbytes, timeout
         self.slices, self.numbered = slices(mesh, axes), numbered
         self.size, self.one_shot_bytes = size_of(mesh, axes), one_shot_bytes
+        self.raises = raises
+        self._local = {_runtime.ordinal_of(d): d for d in mesh.devices.flat if is_local(d)}
+        _install_marker_hooks(mesh.devices.flat[0].client.process_index())
         team = meet(mesh.devices.flat, timeout, "a group")
         self.spans_processes = not team.alone
         self.members = Members(team)
@@ -122,7 +129,7 @@ class Group:
         for devices in self.slices:
             if len(own := list(filter(is_local, devices))) == 1 and own[0].platform == "cpu":
                 self.members.lone += own
-        # It is a barrier, so no rank can post to a buffer that its owner has yet to prepare.
+        # It is a barrier, so no rank can send to a buffer that its owner has yet to prepare.
         memory.probe(team, self._peers_of, buffers)
 
     def __repr__(self) -> str:
@@ -133,15 +140,54 @@ class Group:
         return _group_of_stored_program, (self.key,)
 
     def check(self) -> None:
-        failures = self.members.failures()
-        self.members.require_open()
-        for device, failure in failures.items():
-            devices = next(devices for devices in self.slices if device in devices)
-            ranks = [f"rank {devices.index(d)} ({d})" for d in self._peers_of[device]]
-            raise explain(failure, ranks, self.timeout)
+        """`jx.jit` calls it before every step, so a healthy group costs one native call."""
+        failed = first_failure(self.key)
+        if failed or self.members.closed:
+            self.members.require_open()
+            # The failure is read again, in case a reset has run since.
+            if not self.members.is_resetting() and (failed := first_failure(self.key)):
+                raise self._report(*failed)
+
+    def raise_unreported(self) -> None:
+        """After `close`, raises a failure that neither `check` nor a program has raised."""
+        if self.members.last_failures and not self.members.reported:
+            device, failure = next(iter(self.members.last_failures.items()))
+            raise self._report(_runtime.ordinal_of(device), failure, closed=True)
+
+    def _report(self, ordinal: int, failure: Failure, *, closed: bool = False) -> CollectiveError:
+        # A run that was queued ahead of a reset does not speak for the next failure.
+        self.members.reported = not self.members.is_resetting()
+        device = self._local[ordinal]
+        devices = next(devices for devices in self.slices if device in devices)
+        ranks = [f"rank {devices.index(d)} ({d})" for d in self._peers_of[device]]
+        return explain(failure, ranks, self.timeout, closed=closed)
 
     def close(self) -> None:
         close_together(self.members)
+
+
+@functools.cache
+def _install_marker_hooks(process: int) -> None:
+    _runtime.set_marker_hooks(process, _explain_run, _check_placement)
+
+
+def _explain_run(key: int, ordinal: int, failure: Failure | None) -> str:
+    """Why a program may not start. XLA's threads call this and the next: see ffi/core/marker.h."""
+    group = _groups.get(key)
+    if group and failure:
+        return str(group._report(ordinal, failure))
+    if group and ordinal not in group._local:
+        return _check_placement(key, [], {ordinal: -1}, False)
+    return "the workspace is closed. Trace the program again with a new one."
+
+
+def _check_placement(
+    key: int, places: list[int], partitions: dict[int, int], complete: bool
+) -> str:
+    if (group := _groups.get(key)) is None:
+        return ""  # Its calls find it closed.
+    devices = {group._local.get(ordinal): partition for ordinal, partition in partitions.items()}
+    return misplacement(group.slices, places, devices, numbered=group.numbered, complete=complete)
 
 
 def _group_of_stored_program(key: int) -> Group:

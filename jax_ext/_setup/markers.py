@@ -12,10 +12,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jax_ext._compat import execution_stream_id, known_threads
-from jax_ext._runtime import JaxDevice, marker_target, platform_of, thread_hash
+from jax_ext._runtime import BUILD, JaxDevice, marker_target, platform_of, thread_hash
 
 MarkerStep = Literal["pass", "reset", "close"]
 
@@ -65,7 +66,7 @@ def _compile(step: MarkerStep, mesh: Mesh, key: int) -> Callable[[], jax.Array]:
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(), out_specs=spec, check_vma=False)
     def jax_ext_marker() -> jax.Array:
-        return call(step=step, key=key, devices=mesh.size)
+        return call(build=BUILD, step=step, key=key, devices=np.array([mesh.size], np.int64))
 
     return jax_ext_marker.lower().compile()
 

@@ -41,6 +41,8 @@ class Members:
 
     Attributes:
       lone: the CPU devices that can be a program's only local one.
+      reported: the present failure has been raised.
+      last_failures: the failures that the members had when they closed.
       before_close, after_close: callbacks, each run once however the group ends.
       at_exit: callbacks that end its waits, which could hold up another group's closing.
     """
@@ -50,6 +52,8 @@ class Members:
         self.by_device: dict[JaxDevice, Member] = {}
         self.ranks: dict[JaxDevice, int] = {}
         self.lone: list[JaxDevice] = []
+        self.reported = False
+        self.last_failures: dict[JaxDevice, Failure] = {}
         self.before_close: list[Callable[[], object]] = []
         self.after_close: list[Callable[[], object]] = []
         self.at_exit: list[Callable[[], object]] = []
@@ -57,9 +61,13 @@ class Members:
         self._reset: Any = None  # The result of the last reset's marker.
         _living.add(self)
 
+    def is_resetting(self) -> bool:
+        """Whether a reset is queued, and has yet to run."""
+        return (reset := self._reset) is not None and not markers.has_run(reset)
+
     def failures(self) -> dict[JaxDevice, Failure]:
         """None that a queued reset is about to clear."""
-        if (reset := self._reset) is not None and not markers.has_run(reset):
+        if self.is_resetting():
             return {}
         return {d: failure for d, each in self.by_device.items() if (failure := each.failure())}
 
@@ -82,6 +90,7 @@ class Members:
             if not is_needed and not self.failures():
                 return None
             self._reset = reset = markers.enqueue("reset", list(self.by_device), self.key)
+            self.reported = False
         Task(reset.block_until_ready).wait(keeps_waiting(others_than([self])))
         return None
 
@@ -97,6 +106,7 @@ class Members:
                 if any(gather(bool(refused or self.failures())).values()):
                     for member in self.by_device.values():
                         member.reset()
+                    self.reported = False
                     gather()
             except BaseException as error:
                 # Some buffers may be clear and others not, so no call may run again.
@@ -158,6 +168,7 @@ class Members:
                 self.before_close.pop(0)()
             try:
                 self._end_calls()
+                self.last_failures |= self.failures()
                 if not error:
                     for member in self.by_device.values():
                         member.announce(CLOSE)

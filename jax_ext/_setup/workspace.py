@@ -82,6 +82,7 @@ class Workspace:
             self._axes,
             nbytes=self._nbytes,
             timeout=timeout,
+            raises=True,
             one_shot_bytes=one_shot_bytes,
             vet=vet,
         )
@@ -114,9 +115,10 @@ class Workspace:
 
     def check(self) -> None:
         """Raises `CollectiveError` with the first cause if a call has failed. It never waits."""
-        self._require_open()
         if self._group:
             self._group.check()
+        else:
+            self._require_open()
 
     def reset(self) -> None:
         """Waits for queued calls and forgets any failure. Compiled programs stay valid."""
@@ -126,19 +128,30 @@ class Workspace:
             self._group.members.reset()
 
     def close(self) -> None:
-        """Waits for queued calls and frees the buffers. Programs that use them fail from now on."""
+        """Waits for queued calls and frees the buffers. Programs that use them raise from now on.
+
+        Raises:
+          CollectiveError: a call has failed, and nothing has raised that yet. The workspace is
+            closed all the same.
+        """
         require_outside_trace("Workspace.close()")
         self._closed = True
         if self._group:
             self._group.close()
+            self._group.raise_unreported()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._group and isinstance(error, KeyboardInterrupt):
             self._group.members.interrupt()
-        self.close()
+        try:
+            self.close()
+        except CollectiveError as failure:
+            if error is None:
+                raise
+            error.add_note(f"Closing the workspace found a failure: {failure}")
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a Workspace owns device memory, and cannot be pickled")

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from all_reduce_model import BF16, F16, F32, MIB, ranks_of
-from helpers import mesh_of, put
+from helpers import mesh_of, put, raises_at_start
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
@@ -74,8 +74,10 @@ def test_another_mesh_is_refused(order):
             return mapped(put(np.ones(mesh.size, F32), mesh, P("tp")), ws).tolist()
 
     assert run(ranks_of(2).mesh) == [2]
-    with pytest.raises(ValueError, match="Use the mesh that the workspace"):
-        run(mesh_of(len(order), order=order))
+    for _ in range(2):
+        with raises_at_start("Use the mesh that the workspace"):
+            run(mesh_of(len(order), order=order))
+    assert run(ranks_of(2).mesh) == [2]
 
 
 def test_a_group_of_another_size_is_refused():

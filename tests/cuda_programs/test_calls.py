@@ -175,6 +175,24 @@ def test_the_devices_meet_once_before_all_else(cuda_mesh, ws, hides_latency):
     assert set(launches) <= {"s8[]", "s32[]"}  # Itself, and a loop's counter.
 
 
+@pytest.mark.parametrize("hides_latency", [False, True])
+def test_the_check_of_placement_comes_before_all_else(cuda_mesh, ws, hides_latency):
+    def body(x):
+        def layer(x, _):
+            return jx.all_reduce(jnp.tanh(x), ws), None
+
+        return lax.scan(layer, jnp.sin(jx.all_reduce(x, ws)), length=TURNS)[0]
+
+    mapped = jax.shard_map(body, in_specs=P(), out_specs=P())
+    options = {"xla_gpu_enable_latency_hiding_scheduler": hides_latency}
+    with jax.sharding.use_abstract_mesh(cuda_mesh.abstract_mesh):
+        x = jax.ShapeDtypeStruct(*X, sharding=NamedSharding(cuda_mesh, P()))
+        text = jax.jit(mapped, compiler_options=options).lower(x).compile().as_text()
+    before = text.split("ENTRY")[1].rpartition('"jx_marker"')[0]
+    launches = re.findall(r"= (\S+) (?:fusion|while|copy|custom-call)\(", before)
+    assert [shape for shape in launches if shape != "s32[]"] == ["s8[]"] * 2  # The two markers.
+
+
 def test_gathered_rows_never_reach_xlas_top_k_kernel_by_columns(cuda_mesh):
     """That kernel ignores its operand's layout."""
 

@@ -70,7 +70,7 @@ def test_a_donated_cache_is_never_copied(cuda_mesh, kind):
     arguments = (cache, P(None, None, "tp")), (np.zeros(8, np.int32), P()), (np.int32(0), P())
     with jx.KVLink(layout, layout, capacity=8) as link:
         text = compiled(step, cuda_mesh, mesh, *arguments, donate_argnums=0)
-    assert launches(text) == {"custom-call": 2}
+    assert launches(text) == {"custom-call": 2, "partition-id": 1}  # For the check of placement.
     assert "input_output_alias={ {0}: (0, {}" in text
 
 

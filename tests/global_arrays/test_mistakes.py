@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from global_arrays.rig import grid, normal, workspace
-from helpers import devices_of, mesh_of, put
+from helpers import devices_of, mesh_of, put, raises_at_start
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
@@ -97,6 +97,6 @@ def test_a_nested_shard_map_on_other_devices_is_refused():
     with workspace(mesh) as ws:
         specs = {"in_specs": P(), "out_specs": P()}
         inner = jax.shard_map(lambda x: jx.merge_logits(x, ws), axis_names={"tp"}, **specs)
-        jax.jit(jax.shard_map(inner, mesh=mesh, axis_names={"dp"}, **specs)).lower(X)
-        with pytest.raises(ValueError, match="Use the mesh that"):
-            jax.jit(jax.shard_map(inner, mesh=other, axis_names={"dp"}, **specs)).lower(X)
+        jax.jit(jax.shard_map(inner, mesh=mesh, axis_names={"dp"}, **specs))(X).block_until_ready()
+        with raises_at_start("Use the mesh that"):
+            jax.jit(jax.shard_map(inner, mesh=other, axis_names={"dp"}, **specs))(X).tolist()

@@ -126,7 +126,7 @@ def test_merge_fragments_refuses_vmap():
         "beam_step",
     ],
 )
-def test_a_missing_rank_gives_minus_one_and_nan_until_reset(ranks, op):
+def test_a_missing_rank_gives_minus_one_and_nan(ranks, op):
     group, logits = ranks(2, timeout=0.5), np.zeros((3, 4000), np.float32)
 
     def unless_absent(x, absent):
@@ -139,12 +139,11 @@ def test_a_missing_rank_gives_minus_one_and_nan_until_reset(ranks, op):
     program = group.map(unless_absent, check_vma=False)
     good = jax.device_get(program(logits, -1))
     group.ws.check()
-    for absent in (1, -1):
-        for result in jax.tree.leaves(jax.device_get(program(logits, absent))):
-            void = -1 if result.dtype == np.int32 else np.nan
-            np.testing.assert_array_equal(result[0], np.full_like(result[0], void))
-        with pytest.raises(jx.CollectiveError, match="rank 1"):
-            group.ws.check()
+    for result in jax.tree.leaves(jax.device_get(program(logits, 1))):
+        void = -1 if result.dtype == np.int32 else np.nan
+        np.testing.assert_array_equal(result[0], np.full_like(result[0], void))
+    with pytest.raises(jx.CollectiveError, match="rank 1"):
+        group.ws.check()
     group.ws.reset()
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(program(logits, -1)), good)
 

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import jax
+from helpers import raises_at_start
 from processes import steps
 from processes.jobs import Job, state
 
@@ -19,9 +20,11 @@ def test_a_kill_during_a_call_is_named_long_before_the_timeout():
         assert set(job.run(steps.call)) == {"[3.0]"}
 
         def call_until_failure():
-            while steps.call() == "[3.0]":
+            while (values := steps.call()) == "[3.0]":
                 pass
-            return steps.call()
+            with raises_at_start("whose process has died"):
+                steps.call()
+            return values
 
         survivors = job.start(call_until_failure, on=[0, 1])
         job.start(call_until_failure, on=[2])

@@ -107,7 +107,7 @@ def test_only_members_take_part(job):
     def program_text():
         x = jax.ShapeDtypeStruct((4, 8), jnp.float32)
         text = steps.mapped(lambda x: jx.all_reduce(x, state.ws)).lower(x).as_text()
-        return text.split("key=")[1].split(";")[0]
+        return text.split("key = ")[1].split()[0]
 
     job.run(steps.make)
     assert len(set(job.run(program_text))) == 1

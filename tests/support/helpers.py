@@ -56,6 +56,11 @@ def assert_same_bits(got, want):
     np.testing.assert_array_equal(got.view(bits), want.view(bits))
 
 
+def raises_at_start(message):
+    """For a run that jax_ext refuses. jit's fast path turns XLA's error into a `ValueError`."""
+    return pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message)
+
+
 def slowly(x):
     """`x`, after work that lasts long enough for the host to get ahead of it."""
     size = 2048 if on_gpu() else 256

@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from helpers import devices_of, put
+from helpers import devices_of, put, raises_at_start
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -80,8 +80,8 @@ def test_another_mesh_is_still_refused():
     mesh, other = explicit_mesh(devices_of(4)), explicit_mesh(devices_of(4)[::-1])
     with (
         jx.Workspace(mesh, "tp", nbytes=1) as ws,
-        pytest.raises(ValueError, match="Use the mesh that"),
+        raises_at_start("Use the mesh that"),
     ):
         specs = {"in_specs": P(None, "tp"), "out_specs": P()}
         f = jax.vmap(jax.shard_map(lambda x: jx.all_reduce(x, ws), mesh=other, **specs))
-        jax.jit(f).lower(put(X, other, P("dp", None, "tp")))
+        jax.jit(f)(put(X, other, P("dp", None, "tp"))).block_until_ready()

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from all_reduce_model import BF16, F32, MIB, Ranks, copies, stamp
-from helpers import assert_same_bits, devices_of, run_python
+from helpers import assert_same_bits, devices_of, raises_at_start, run_python
 from jax import lax
 
 import jax_ext as jx
 
-TIMEOUT = 2
+TIMEOUT = 1
 
 
 def unchecked(ranks, body):
@@ -45,11 +45,11 @@ def a_rank_skips(warm):
     if warm:
         assert_same_bits(program(x, nobody), want)
     assert is_nan(program(x, last), on=slice(3))
-    with pytest.raises(jx.CollectiveError, match=r"all_reduce\(.*timed out.* 2 s for rank 3"):
+    with pytest.raises(jx.CollectiveError, match=r"all_reduce\(.*timed out.* 1 s for rank 3"):
         ranks.ws.check()
-    # With a wait each, these would outlast the child's deadline.
-    for _ in range(100):
-        assert is_nan(program(x, nobody))
+    for _ in range(3):
+        with raises_at_start("for rank 3"):
+            copies(program(x, nobody))
     ranks.ws.reset()
     assert_same_bits(program(x, nobody), want)
     assert_works(ranks)
@@ -119,6 +119,22 @@ def every_kernel_shows_a_failure():
         assert is_nan(result, on=slice(1, None))
 
 
+def a_refused_run_leaves_no_device_in_a_psum():
+    """With this many independent operations, XLA:CPU starts some beside the marker."""
+    ranks = Ranks(4, timeout=0.1)
+
+    def body(xs):
+        ys = [jnp.sin(x) for x in xs]
+        return ys, jx.all_reduce(lax.psum(ys[-1], "tp"), ranks.ws)
+
+    program, xs = unchecked(ranks, body), [np.ones((4, 1024), F32)] * 40
+    failing = skipping(ranks, lambda x: jx.all_reduce(x, ranks.ws))
+    failing(xs[0], np.arange(4) == 3).block_until_ready()
+    for _ in range(20):
+        with raises_at_start("for rank 3"):
+            jax.block_until_ready(program(xs))
+
+
 def an_old_program_after_close():
     old = Ranks(4, timeout=TIMEOUT)
     program = old.program(lambda x: [jx.all_reduce(x + i, old.ws) for i in range(6)])
@@ -130,10 +146,8 @@ def an_old_program_after_close():
 
     new = Ranks(4, timeout=TIMEOUT)
     for _ in range(3):
-        try:
-            assert all(is_nan(result) for result in program(x))
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            assert "the workspace is closed" in str(error)
+        with raises_at_start("the workspace is closed"):
+            jax.block_until_ready(program(x))
         assert_works(new)
     with pytest.raises(jx.CollectiveError, match="closed"):
         old.ws.check()
@@ -161,6 +175,11 @@ CASES = [
 def test_in_a_child(case):
     devices_of(4)
     assert run_python(__file__, case.__name__).stdout == "done\n"
+
+
+@pytest.mark.xla_collectives
+def test_a_refused_run_leaves_no_device_in_a_psum():
+    test_in_a_child(a_refused_run_leaves_no_device_in_a_psum)
 
 
 if __name__ == "__main__":

@@ -49,8 +49,11 @@ def test_reset_beside_callers(has_failed):
     def call(first):
         for i in range(first, first + 100):
             (x, want), may_fail = stamp(i, 2, 64), has_failed and not reset.is_set()
-            got = agreed(program(x))
-            if not (may_fail and np.isnan(got.astype(F32)).all()):
+            try:
+                got = agreed(program(x))
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                assert may_fail and "timed out" in str(error)
+            else:
                 assert_same_bits(got, want)
 
     with ThreadPoolExecutor(3) as pool:
@@ -156,7 +159,8 @@ def test_close_can_be_interrupted_and_called_again():
     threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         ranks.ws.close()
-    ranks.ws.close()
+    with pytest.raises(jx.CollectiveError, match="timed out"):
+        ranks.ws.close()
     assert waiting.is_ready()
     assert held() <= before
 

@@ -5,13 +5,18 @@
 #include <memory>
 #include <vector>
 
-namespace jx::cuda {
+namespace jx {
 
-using Occasion = std::pair<int64_t, int>;  // XLA's number of the run, and a step within it.
+// XLA's number of the run, and an address that stands for the purpose of the meeting.
+using Occasion = std::pair<int64_t, const void*>;
+
+// At the start of a run. A device that never comes has failed in XLA, which ends the process if the
+// others do not return within 10 s. They go on, since their kernels have deadlines.
+inline constexpr std::chrono::seconds kStartPatience{5};
 
 // Returns what each of `count` threads has brought, or nothing if they do not all come in time.
 std::vector<std::shared_ptr<void>> Rendezvous(Occasion occasion, int count,
                                               std::chrono::seconds patience,
                                               std::shared_ptr<void> brought);
 
-}  // namespace jx::cuda
+}  // namespace jx

@@ -1,11 +1,11 @@
-#include "cuda/rendezvous.h"
+#include "core/rendezvous.h"
 
 #include <atomic>
 #include <map>
 #include <mutex>
 #include <thread>
 
-namespace jx::cuda {
+namespace jx {
 namespace {
 
 struct Meeting {
@@ -44,4 +44,4 @@ std::vector<std::shared_ptr<void>> Rendezvous(Occasion occasion, int count,
   return meeting->brought;
 }
 
-}  // namespace jx::cuda
+}  // namespace jx
