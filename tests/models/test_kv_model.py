@@ -1,4 +1,4 @@
-"""Every state of the models of a KV link's slots and lock, as they are and with a fault planted."""
+"""Every state of the models of a KV link's slots, lock and reset, with and without a fault."""
 
 import re
 
@@ -45,6 +45,33 @@ def test_a_planted_fault_is_found(fault, tmp_path):
         pytest.param(4, "invalid end state", marks=pytest.mark.slow),
     ],
 )
-def test_the_lock_of_three_parties(fault, complaint, tmp_path):
+def test_the_lock_of_three_clients(fault, complaint, tmp_path):
     error = first_error("kv_lock.pml", tmp_path, FAULT=fault)
     assert re.search(complaint, str(error)) if fault else error is None
+
+
+RESET_COMPLAINTS = {
+    "OLD_SOURCE_NOT_FENCED_OFF": "request_is_whole",
+    "REPAIR_WITHOUT_THE_LOCK": "request_is_whole|nothing_leaks",
+    "KEEP_ALL_THAT_IS_READY": "request_is_whole",
+    "KEEP_ALL_THAT_HAS_A_RECORD": "request_is_whole",
+    "FREE_WHAT_IS_BEING_READ": "request_is_whole",
+    "KEEP_NOTHING": "whole_requests_are_kept",
+    "LEAVE_WHAT_IS_BEING_WRITTEN": "nothing_leaks",
+}
+
+
+def test_a_reset_holds_wherever_the_source_dies(tmp_path):
+    assert first_error("kv_reset.pml", tmp_path, FAULT=0) is None
+
+
+@pytest.mark.parametrize(
+    ("number", "fault"),
+    [
+        pytest.param(number, fault, marks=[pytest.mark.slow] * (number != 4))
+        for number, fault in enumerate(RESET_COMPLAINTS, 1)
+    ],
+)
+def test_a_fault_planted_in_the_reset_is_found(number, fault, tmp_path):
+    error = first_error("kv_reset.pml", tmp_path, FAULT=number)
+    assert re.search(RESET_COMPLAINTS[fault], str(error)), error
