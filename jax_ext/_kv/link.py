@@ -9,7 +9,6 @@ from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Pending
 from jax_ext._kv.endpoint import Endpoint
 from jax_ext._kv.indices import checked_wait, entries_of, one_number
 from jax_ext._kv.layout import KVLayout
-from jax_ext._kv.receipts import own_copies
 from jax_ext._kv.state import LinkState
 from jax_ext._setup.group import require_outside_trace
 from jax_ext._setup.memory import Unreachable
@@ -95,9 +94,8 @@ class KVLink:
         side = self._side("KVLink.recv", TARGET)
         wait = checked_wait("KVLink.recv", wait)
         entries = entries_of("KVLink.recv", pages, request, None, side.replicas)
-        requests = own_copies(entries.request)
         cache, status, receipt = side.receive(cache, entries, wait)
-        self._state.receipts.add(requests, receipt)
+        self._state.receipts.add(entries.request, receipt)
         return cache, status
 
     def pending(self, *, replica: Any = None) -> list[Pending]:

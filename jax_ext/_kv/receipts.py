@@ -14,11 +14,12 @@ from jax_ext._setup.markers import has_run
 class Receipts:
     def __init__(self) -> None:
         # Of each receive that may still be queued, its requests and one of its results.
-        self._queued: deque[tuple[list[Any], Any]] = deque()
+        self._queued: deque[tuple[Any, Any]] = deque()
         self._lock = threading.Lock()
 
-    def add(self, requests: list[Any], result: Any) -> None:
-        """Both must be ours alone: the caller may change or donate what it has given, or gets."""
+    def add(self, requests: Any, result: Any) -> None:
+        """`result` must be ours alone, since the caller may donate what it gets."""
+        requests = requests.copy() if isinstance(requests, np.ndarray) else requests
         with self._lock:
             while self._queued and has_run(self._queued[0][1]):
                 self._queued.popleft()
@@ -29,13 +30,17 @@ class Receipts:
             queued = list(self._queued)
         for requests, result in queued:
             with contextlib.suppress(RuntimeError):  # The caller of `recv` gets that.
-                if any(request in each for each in jax.device_get(requests)):
+                if not has_run(result) and _may_have(requests, request):
                     result.block_until_ready()
 
 
-def own_copies(requests: Any) -> list[Any]:
-    """Of the ids of this process's replicas."""
+def _may_have(requests: Any, request: int) -> bool:
+    """Ids on a device are not copied, since that would cost as much as a small receive. If the
+    caller has donated them since, they may have been any."""
     if isinstance(requests, np.ndarray):
-        return [requests.copy()]
-    shards = {str(shard.index): shard.data for shard in requests.addressable_shards}
-    return [jax.device_put(x, x.sharding, may_alias=False) for x in shards.values()]
+        return request in requests
+    try:
+        shards = jax.device_get([shard.data for shard in requests.addressable_shards])
+    except RuntimeError:
+        return True
+    return any(request in each for each in shards)

@@ -217,10 +217,14 @@ def test_a_request_on_the_device_under_another_mesh(rig):
         assert status_of(rig.link.recv(rig.target.cache, [0], request=request)[1]) == Status.OK
 
 
-def test_release_follows_a_queued_receive_of_its_request(rig):
+@pytest.mark.parametrize("place", ["host", "device", "deleted"])
+def test_release_follows_a_queued_receive_of_its_request(rig, place):
     assert rig.send([0], 1) == Status.OK
     busy = rig.target.program(lambda cache: (jax.tree.map(slowly, cache), ()), donate=False)
-    _, status = rig.link.recv(busy(rig.target.cache)[0], [0], request=1, wait=False)
+    request = 1 if place == "host" else jax.device_put(np.int32(1), rig.target.mesh.devices[0])
+    _, status = rig.link.recv(busy(rig.target.cache)[0], [0], request=request, wait=False)
+    if place == "deleted":
+        request.delete()
     rig.link.release(1)
     assert status_of(status) == Status.OK
 
