@@ -207,7 +207,6 @@ class Kv:
     MAX_REPLICAS: int
     MAX_OWNERS: int
     MAX_ENTRIES: int
-    WINDOW: int
     NOTE_WORDS: int
     MAX_METADATA: int
     MAX_LOOPS: int

@@ -175,7 +175,6 @@ void BindKv(nb::module_& m) {
   c.def_static("set_gates", [](int64_t link, const std::vector<int64_t>& workspaces) {
     kv::Gates::Set(link, workspaces.data(), workspaces.size());
   });
-  c.attr("WINDOW") = kv::kWindow;
   c.attr("NOTE_WORDS") = sizeof(kv::Note) / sizeof(int32_t);
   c.def_static("inbox_bytes", kv::Inbox::Bytes);
   c.def_static("work_shape", [](size_t pieces) {

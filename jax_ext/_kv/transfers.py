@@ -48,14 +48,14 @@ def _results(
     if side == SOURCE:
         pages = count * min(length, max(capacity))
         pieces, notes = min(pages, most), max(min(pages, max(capacity)), count)
-        listed = min(min(count, Kv.WINDOW) * length, max(capacity))  # The most that are evicted.
+        listed = min(pages, max(capacity))  # The most that are evicted.
     else:
         if count > 1 and pool * subpages[TARGET] >= 2**31:
             raise ValueError("recv_kv: a pool of 2**31 tokens takes one request in a call.")
         pieces = min(count * length * subpages[TARGET], most)
         notes = count * min(-(-length * subpages[TARGET] // subpages[SOURCE]), max(capacity))
         # Each entry of a window has a set of its own, and then one set has all the pieces.
-        listed = length if count == 1 else max(min(count, Kv.WINDOW) * (length + 1), pieces)
+        listed = length if count == 1 else max(count * (length + 1), pieces)
     return scratch(listed=listed, pieces=pieces) | {
         "status": operands["request"].shape,
         "notes": (notes, Kv.NOTE_WORDS),

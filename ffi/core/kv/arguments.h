@@ -8,7 +8,6 @@
 namespace jx::kv {
 
 inline constexpr int32_t kIdle = -1;
-inline constexpr int kWindow = 256;  // Entries that one scan of the directory serves.
 
 // A call's requests, each of which has a status.
 struct Entries {

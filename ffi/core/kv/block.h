@@ -7,6 +7,7 @@ namespace jx::kv {
 
 template <class B>
 concept KvBlockLike = BlockLike<B> && requires(int32_t* at, int32_t expected, int32_t desired) {
+  { +B::kWindow } -> std::same_as<int>;  // The most entries that one scan of a directory serves.
   // The block's one object of a plain type, in its quickest memory. It starts as anything.
   { B::template Shared<int32_t>() } -> std::same_as<int32_t&>;
   // Both are atomic within the block, and return the old value.

@@ -30,11 +30,11 @@ JX_DEVICE int32_t NewTargetPages(const Transfer& t, int32_t entry, int32_t posit
 template <KvBlockLike Block>
 JX_DEVICE void PublishEntries(const Transfer& t, const Directory& directory, uint64_t ticket) {
   struct Few {
-    Totals of[kWindow];
+    Totals of[Block::kWindow];
   };
   const int32_t count = t.entries.count;
-  Totals* totals =
-      count <= kWindow ? Block::template Shared<Few>().of : reinterpret_cast<Totals*>(t.notes);
+  Totals* totals = count <= Block::kWindow ? Block::template Shared<Few>().of
+                                           : reinterpret_cast<Totals*>(t.notes);
   ForEach<Block>(0, count, [&](int32_t entry) { totals[entry] = {}; });
   directory.Publish<Block>(ticket, count, [&](int32_t index, const Slot& slot) {
     const int32_t entry = slot.age() - ticket;

@@ -37,7 +37,8 @@ JX_DEVICE bool LookUp(const Directory& directory, const Window<Block>& window) {
 
 // For one thread. It stops at an id that is in use, whose status depends on what has been evicted.
 template <KvBlockLike Block>
-JX_DEVICE Demand DemandFrom(const Transfer& t, const Window<Block>& window, int32_t begin) {
+JX_DEVICE Demand DemandFrom(const Transfer& t, const Window<Block>& window, int32_t begin,
+                            int32_t limit) {
   const int32_t most = Max(t.capacity[kDevice], t.capacity[kHost]);
   Demand demand{0, most};
   JX_NO_UNROLL
@@ -45,7 +46,7 @@ JX_DEVICE Demand DemandFrom(const Transfer& t, const Window<Block>& window, int3
     const Entry& entry = window[i];
     const int32_t size = Max(entry.listed, 1);
     if (entry.status != kPending || entry.is_bad || size > most) continue;
-    if (entry.is_present || demand.total + size > most) break;
+    if (entry.is_present || (demand.total && demand.total + size > limit)) break;
     if (!entry.is_in_ring) demand = {demand.total + size, Min(demand.least, size)};
   }
   return demand;
@@ -54,7 +55,7 @@ JX_DEVICE Demand DemandFrom(const Transfer& t, const Window<Block>& window, int3
 // For one thread. Gives the entries from `begin` on their statuses, up to one that must evict.
 template <KvBlockLike Block>
 JX_DEVICE Admitted Admit(const Transfer& t, const Directory& directory, const Window<Block>& window,
-                         int32_t begin) {
+                         int32_t begin, int32_t limit) {
   Ledger& ledger = LedgerOf<Block>();
   const Room before = FreeRoom<Block>(directory), all{t.capacity[kDevice], t.capacity[kHost]};
   Room room = before;
@@ -80,8 +81,9 @@ JX_DEVICE Admitted Admit(const Transfer& t, const Directory& directory, const Wi
     ledger.requests++;
     ledger.overflows += entry.on_host;
   }
-  return {
-      i, {before.device - room.device, before.host - room.host}, DemandFrom<Block>(t, window, i)};
+  return {i,
+          {before.device - room.device, before.host - room.host},
+          DemandFrom<Block>(t, window, i, limit)};
 }
 
 // Gives slots to a run's entries in one tier. A note has an entry and a position. A barrier.
@@ -112,13 +114,15 @@ JX_DEVICE void Reserve(const Transfer& t, const Directory& directory, const Wind
                        uint64_t ticket) {
   Ledger& ledger = LedgerOf<Block>();
   Admitted& run = Block::template Shared<Admitted>();
-  bool in_batches = true, any_in_use = true;
+  const int32_t most = Max(t.capacity[kDevice], t.capacity[kHost]);
+  int32_t limit = most;  // Of the slots that one eviction tries to free for several entries.
+  bool any_in_use = true;
   JX_NO_UNROLL
   for (int32_t begin = 0; begin < window.count();) {
     // An eviction can change only the marks of ids that are in use. Every way back here is a
     // barrier.
     if (any_in_use) any_in_use = LookUp<Block>(directory, window);
-    if (Block::Thread() == 0) run = Admit<Block>(t, directory, window, begin);
+    if (Block::Thread() == 0) run = Admit<Block>(t, directory, window, begin, limit);
     Block::Sync();
     const int32_t end = run.end;
     auto has_got = [&](Status status, int32_t request) {
@@ -135,13 +139,11 @@ JX_DEVICE void Reserve(const Transfer& t, const Directory& directory, const Wind
     }
     begin = end;
     if (end == window.count()) continue;
-    const int32_t size = Max(window[end].listed, 1);
-    const Demand demand = in_batches ? run.next : Demand{size, size};
-    if (MakeRoom<Block>(t, directory, demand)) continue;
-    if (demand.total > size) {
-      in_batches = false;
-      continue;
-    }
+    const Demand demand = run.next;
+    const bool is_for_several = demand.total > demand.least;
+    const bool has_room = MakeRoom<Block>(t, directory, demand);
+    limit = has_room ? Min(demand.total + demand.total / 2 + 1, most) : demand.total / 2;
+    if (has_room || is_for_several) continue;
     if (Block::Thread() == 0) {
       window[end].status = kFull;
       ledger.refusals++;

@@ -25,9 +25,10 @@ class Window {
  public:
   // Those that are for `queue` start as kPending. A barrier.
   JX_DEVICE Window(const Transfer& t, int32_t queue, int32_t first)
-      : t_(t), first_(first), count_(Min(+kWindow, t.entries.count - first)) {
+      : t_(t), first_(first), count_(Min(+Block::kWindow, t.entries.count - first)) {
+    while (buckets_ < kSparseness * count_) buckets_ *= 2;
     Block::Sync();
-    ForEach<Block>(0, kBuckets, [&](int32_t at) { stored().buckets[at] = -1; });
+    ForEach<Block>(0, buckets_, [&](int32_t at) { stored().buckets[at] = -1; });
     ForEachEntry([&](int32_t i, Entry& entry) {
       const int32_t request = t.entries.requests[first + i];
       entry = {kIdle, kElsewhere};
@@ -35,12 +36,10 @@ class Window {
       entry = {request, kPending, 0, 0, request < 0 || t.HasBadQueue(first + i)};
     });
     Block::Sync();
-    if (count_ > 1) EndAtRepeat();
     ForEachEntry([&](int32_t i, const Entry& entry) {
-      if (entry.request < 0) return;
-      uint32_t at = Home(entry.request);
-      while (Block::AtomicCas(&stored().buckets[at], -1, i) != -1) at = (at + 1) % kBuckets;
+      if (entry.request >= 0) Insert(i, entry.request);
     });
+    if (count_ > 1) EndAtRepeat();
     ForEachPage(0, count_, [&](int32_t i, int32_t, int32_t page) {
       Block::AtomicIncrement(&(*this)[i].listed);
       if (!t.pages.InPool(page)) (*this)[i].is_bad = true;
@@ -55,9 +54,9 @@ class Window {
   // The entry with this id, or -1.
   JX_DEVICE int32_t Find(int32_t request) const {
     JX_NO_UNROLL
-    for (uint32_t at = Home(request);; at = (at + 1) % kBuckets) {
+    for (uint32_t at = Home(request);; at = Next(at)) {
       const int32_t i = stored().buckets[at];
-      if (i < 0 || (*this)[i].request == request) return i;
+      if (i < 0 || (*this)[i].request == request) return i < count_ ? i : -1;
     }
   }
 
@@ -91,25 +90,36 @@ class Window {
   }
 
  private:
-  static constexpr int kBucketBits = 11, kBuckets = 1 << kBucketBits;
+  static constexpr int kSparseness = 8;  // Most searches are for an id that is not there.
 
   struct Stored {
-    Entry at[kWindow];
-    int32_t buckets[kBuckets];  // A hash table of the entries by id. -1 is empty.
+    Entry at[Block::kWindow];
+    // A hash table of the first entry with each id. -1 is empty.
+    int32_t buckets[kSparseness * Block::kWindow];
   };
 
   static JX_DEVICE Stored& stored() { return Block::template Shared<Stored>(); }
-  static JX_DEVICE uint32_t Home(uint32_t id) { return id * 0x9e3779b1 >> (32 - kBucketBits); }
+  JX_DEVICE uint32_t Home(uint32_t id) const { return uint64_t(id * 0x9e3779b1) * buckets_ >> 32; }
+  JX_DEVICE uint32_t Next(uint32_t at) const { return (at + 1) & (buckets_ - 1); }
+
+  JX_DEVICE void Insert(int32_t i, int32_t request) const {
+    uint32_t at = Home(request);
+    JX_NO_UNROLL
+    for (int32_t expected = -1;;) {
+      const int32_t held = Block::AtomicCas(&stored().buckets[at], expected, i);
+      if (held == expected) return;
+      const bool is_same_id = (*this)[held].request == request;
+      if (is_same_id && held < i) return;
+      expected = is_same_id ? held : -1;
+      if (!is_same_id) at = Next(at);
+    }
+  }
 
   JX_DEVICE void EndAtRepeat() {
+    Block::Sync();
     int32_t cut = 0;
     ForEachEntry([&](int32_t i, const Entry& entry) {
-      if (cut) return;  // This thread has found an earlier one.
-      bool repeats = false;
-      for (int32_t earlier = 0; earlier < i; earlier++) {
-        repeats |= (*this)[earlier].request == entry.request;
-      }
-      if (repeats && entry.request >= 0) cut = Max(cut, count_ - i);
+      if (entry.request >= 0 && Find(entry.request) != i) cut = Max(cut, count_ - i);
     });
     count_ -= Largest<Block>(cut);
   }
@@ -117,6 +127,7 @@ class Window {
   const Transfer& t_;
   const int32_t first_;
   int32_t count_;
+  int32_t buckets_ = 64;  // In use.
 };
 
 }  // namespace jx::kv

@@ -2,11 +2,14 @@
 #pragma once
 
 #include "core/kv/block.h"
+#include "core/kv/work.h"
 #include "cpu/block.h"
 
 namespace jx::cpu {
 
 struct KvBlock : Block {
+  static constexpr int kWindow = kv::kMaxEntries;
+
   template <class T>
   static T& Shared() {
     static thread_local T object;

@@ -9,6 +9,8 @@ namespace jx::cuda {
 inline constexpr unsigned kKvThreads = 512;
 
 struct KvBlock : Block {
+  static constexpr int kWindow = 256;  // It takes 13 KiB of shared memory.
+
   template <class T>
   static JX_DEVICE T& Shared() {
     __shared__ T object;
