@@ -16,14 +16,18 @@ from jax_ext._rewrite.lower import Lowering
 from jax_ext._rewrite.passes.batch_gathers import batch_gathers
 from jax_ext._rewrite.passes.fuse_matmuls import fuse_matmuls
 from jax_ext._rewrite.passes.fuse_norms import fuse_norms, fuse_norms_early
+from jax_ext._rewrite.passes.gather_for_sorts import gather_for_sorts
 from jax_ext._rewrite.passes.infer_shardings import infer_shardings
 from jax_ext._rewrite.passes.insert_gathers import insert_gathers
 from jax_ext._rewrite.passes.join_sums import join_sums
 from jax_ext._rewrite.passes.lift_sums import lift_sums
 from jax_ext._rewrite.passes.note_leftovers import note_leftovers
+from jax_ext._rewrite.passes.reduce_shards import reduce_shards
+from jax_ext._rewrite.passes.replace_sorts import replace_sorts
 from jax_ext._rewrite.passes.replicate_residual import replicate_residual, restore_results
 from jax_ext._rewrite.passes.rotate_scans import rotate_scans
 from jax_ext._rewrite.passes.scatter_sums import scatter_sums
+from jax_ext._rewrite.passes.shard_samplers import shard_samplers
 from jax_ext._rewrite.passes.split_sums import split_sums, split_sums_early
 from jax_ext._rewrite.passes.top_k import fuse_top_k
 from jax_ext._rewrite.target import Target
@@ -43,9 +47,13 @@ PASSES: tuple[Pass, ...] = (
     rotate_scans,
     fuse_norms,
     # The other collectives, which might have been part of a norm.
+    replace_sorts,
+    gather_for_sorts,
+    shard_samplers,
     split_sums,
     fuse_norms,
     scatter_sums,
+    reduce_shards,
     fuse_top_k,
     # Gathers, among them those that the ops above need.
     insert_gathers,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import pytest
+import samplers
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from rewrite_model import BF16, B, D, F, V, array, block, decoder, mesh_with, rms, workspace
@@ -54,6 +55,10 @@ def psum_then_norm(mesh):
     return lambda x, w: rms(summed(x, w), 1), (x, w)
 
 
+def top_p(x):
+    return samplers.by_threshold()(x, 0.9, None)
+
+
 def rows_sharded(mesh):
     return lambda x, w: lax.with_sharding_constraint(x @ w, P("tp")), block(mesh)[1][:2]
 
@@ -76,6 +81,14 @@ def logits(function):
         ("join_sums", parallel_blocks, {"AddPartials": 1, "AllReduce": -1}),
         ("rotate_scans", lambda m: decoder(m, loop="scan"), {"Carry": 4, "Constrain": -1}),
         ("split_sums", logits(lambda x: x.sum(-1)), {"LocalSum": 1, "AllReduce": 1}),
+        ("replace_sorts", logits(top_p), {"Cutoff": 1}),
+        ("gather_for_sorts", logits(lambda x: jnp.sort(x).argmax(-1)), {"AllGather": 1}),
+        (
+            "shard_samplers",
+            logits(lambda x: (lax.with_sharding_constraint(x, P()) / 2).argmax(-1)),
+            {"OnShards": 1},
+        ),
+        ("reduce_shards", logits(lambda x: x.max(-1)), {"Reduce": 1}),
         ("fuse_top_k", logits(lambda x: x.argmax(-1)), {"ArgMax": 1}),
         (
             "insert_gathers",

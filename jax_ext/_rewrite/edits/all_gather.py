@@ -9,6 +9,7 @@ from jax_ext._rewrite.analysis.matmuls import replicated_copy
 from jax_ext._rewrite.analysis.patterns import FLOATS
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Sharding, Value
 from jax_ext._rewrite.ir.notes import Became, leave
+from jax_ext._rewrite.ir.op import Result
 from jax_ext._rewrite.ir.sharding import conformed, sharding_of
 from jax_ext._rewrite.ops.all_gather import AllGather
 from jax_ext._rewrite.target import Target
@@ -23,7 +24,13 @@ def gathered(target: Target, graph: Graph, user: Node, value: Value) -> Value | 
         return conformed(origin, copy, aval)
     dims = sharding_of(value)
     dim, *others = target.sharded_dims(dims)
-    reason = gather_objection(target, origin, value, dims)
+    is_returned = any(
+        isinstance(n.op, Result) for n in (user, *(u for v in user.outputs for u in v.users))
+    )
+    # Nothing is left for XLA to hide a gather of the returned logits behind.
+    reason = gather_objection(
+        target, origin, value, dims, any_size=is_returned and dim == len(dims) - 1
+    )
     if others or dims[dim][-len(target.axes) :] != target.axes:
         reason = f"its last axes along one dimension are not {target.axes}"
     if reason:
@@ -36,7 +43,9 @@ def gather_of(value: Value) -> str:
     return f"a gather of {value.dtype}{list(value.shape)}"
 
 
-def gather_objection(target: Target, origin: Origin, value: Value, dims: Sharding) -> str | None:
+def gather_objection(
+    target: Target, origin: Origin, value: Value, dims: Sharding, *, any_size: bool = False
+) -> str | None:
     if not value.size or not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
         return "it has no numbers"
     if (
@@ -47,7 +56,7 @@ def gather_objection(target: Target, origin: Origin, value: Value, dims: Shardin
         return f"all_gather has no derivative in {value.dtype}"
     nbytes = shard_bytes(target, origin, value, dims)
     large = f"a rank's {nbytes} bytes are not a small array" if nbytes > SMALL_BYTES else None
-    return target.objection(origin, nbytes, (value.shape, dims)) or large
+    return target.objection(origin, nbytes, (value.shape, dims)) or (None if any_size else large)
 
 
 def shard_bytes(target: Target, origin: Origin, value: Value, dims: Sharding) -> int:

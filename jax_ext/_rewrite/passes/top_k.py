@@ -14,10 +14,12 @@ from jax import Array, lax
 from jax_ext._logits.cutoff import argmax
 from jax_ext._logits.top_k import top_k
 from jax_ext._rewrite.analysis.patterns import is_float
+from jax_ext._rewrite.edits.shards import sharded_input
 from jax_ext._rewrite.ir.graph import Graph, Node, add, replace
 from jax_ext._rewrite.ir.notes import Became, leave
-from jax_ext._rewrite.ir.op import Global, PerRank
+from jax_ext._rewrite.ir.op import PerRank
 from jax_ext._rewrite.ir.sharding import conformed, sharding_of
+from jax_ext._rewrite.ops.rows import PadRows
 from jax_ext._rewrite.target import Target
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.logits_arguments import LONGEST_LIST
@@ -34,7 +36,7 @@ def fuse_top_k(target: Target, program: Graph) -> None:
 
 
 def _fuse(target: Target, graph: Graph, node: Node) -> None:
-    (x,), origin, what = node.inputs, node.origin, node.name
+    x, origin, what = sharded_input(node), node.origin, node.name
     dims, last = sharding_of(x), len(x.shape) - 1
     (axis,) = node.params["axes"] if what == "argmax" else [node.params.get("axis", last)]
     k, vocab = node.params.get("k", 1), x.shape[-1]
@@ -66,14 +68,6 @@ def _fuse(target: Target, graph: Graph, node: Node) -> None:
         if old.users:
             replace(old, conformed(origin, value, old.aval))
     return None
-
-
-@dataclass(frozen=True)
-class PadRows(Global):
-    padding: int
-
-    def lower(self, *args: Array) -> list[Array]:
-        return [jnp.pad(args[0], [(0, 0)] * (args[0].ndim - 1) + [(0, self.padding)])]
 
 
 @dataclass(frozen=True)
