@@ -32,7 +32,7 @@ def model(table, ids, up, down, gain):
     x = jnp.take(table, ids, axis=0)
     y = rms(x + rms(x, gain) @ up @ down, 1)
     logits = y @ table.T
-    return logits.argmax(-1), logits.max(-1)
+    return logits.argmax(-1), logits.prod(-1)
 
 
 def test_a_line_for_each_site():
@@ -46,7 +46,7 @@ def test_a_line_for_each_site():
         f"{__file__}:{first + 1}: a lookup became all_reduce_norm, with its RMS norm",
         f"{__file__}:{first + 2}: a matmul became all_reduce_norm, with its residual and RMS norm",
         f"{__file__}:{first + 4}: argmax became top_k",
-        f"{__file__}:{first + 4}: reduce_max over a sharded axis is left to XLA, because jax_ext "
+        f"{__file__}:{first + 4}: reduce_prod over a sharded axis is left to XLA, because jax_ext "
         "has no op for it",
     ]
 
