@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 try:
-    from jax._src import shard_map
+    from jax._src import pjit, shard_map
     from jax._src.config import _check_vma
     from jax._src.core import get_axis_env, remove_explicit_mesh_axis_names, trace_state_clean
     from jax._src.distributed import global_state
@@ -27,6 +27,8 @@ __all__ = [
     "checks_vma",
     "coordinator",
     "execution_stream_id",
+    "forget_argument_trees",
+    "forget_eager_programs",
     "get_axis_env",
     "get_concrete_mesh",
     "remove_explicit_mesh_axis_names",
@@ -49,6 +51,22 @@ def uses_gspmd() -> bool:
     """Whether programs are lowered without Shardy. A jax that has only Shardy ignores the flag."""
     has_choice = hasattr(shard_map, "_shard_map_lowering_shardy")
     return has_choice and not jax.config.values["jax_use_shardy_partitioner"]
+
+
+def forget_argument_trees() -> None:
+    """Empties a memo of tracing, which would keep any workspace that was an argument of a jit."""
+    _clear(pjit, "_process_in_axis_resources")
+
+
+def forget_eager_programs() -> None:
+    """From jax 0.12, an eager shard_map keeps a program for each op, and so the op's workspace."""
+    _clear(shard_map, "_eager_jit")
+
+
+def _clear(module: object, cache: str) -> None:
+    """A jax that lacks the cache keeps nothing in it."""
+    if hasattr(module, cache):
+        getattr(module, cache).cache_clear()
 
 
 def coordinator() -> Any:

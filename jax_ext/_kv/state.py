@@ -52,6 +52,8 @@ class LinkState:
             for side, group in groups.items()
             if directory
         }
+        for group in groups.values():
+            group.belongs_to(self)
         self.receipts = Receipts()
         self.nixl: NixlTransport | None = None
         self.rate: float | None = None

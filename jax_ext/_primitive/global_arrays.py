@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -79,7 +80,9 @@ def run(
     if not region.made_manual:
         return per_rank(**arguments)
     arrays, flat_specs, settings = {}, [], []
-    for name, value in sorted(arguments.items()):
+    owner = "ws" if "ws" in arguments else "link"
+    program, stand_in = _program_of(arguments[owner])
+    for name, value in sorted({**arguments, owner: stand_in}.items()):
         if name not in specs and not isinstance(value, jax.Array):
             settings.append((name, type(value), value))
             continue
@@ -89,7 +92,7 @@ def run(
     splits, tree = jax.tree.flatten(results)
     call = _Call(per_rank, region, tuple(settings), tuple(flat_specs), tuple(splits), tree)
     with jax.disable_jit(False):
-        return _program(call, arrays)
+        return program(call, arrays)
 
 
 def _operand(name: str, spec: PartitionSpec, value: Any) -> Any:
@@ -98,7 +101,26 @@ def _operand(name: str, spec: PartitionSpec, value: Any) -> Any:
     return array if spec.unreduced else whole(name, array)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+_programs: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def _program_of(owner: Any) -> tuple[Any, Any]:
+    """A jit of `_program` that is freed with a workspace or link, and what to pass it for that.
+
+    JAX keeps a jit's traces, and all that they refer to, as long as the jit. So they get a second
+    object with the owner's attributes: the owner itself would never be dropped.
+    """
+    if owner not in _programs:
+
+        def jax_ext_op(call: _Call, arrays: dict[str, Any]) -> Any:
+            return _program(call, arrays)
+
+        stand_in = object.__new__(type(owner))
+        stand_in.__dict__ = owner.__dict__
+        _programs[owner] = jax.jit(jax_ext_op, static_argnums=0, inline=True), stand_in
+    return _programs[owner]
+
+
 def _program(call: _Call, arrays: dict[str, Any]) -> Any:
     region, mesh = call.region, call.region.mesh.abstract_mesh
     tree: Any

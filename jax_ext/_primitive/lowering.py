@@ -9,6 +9,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_ext import _runtime
+from jax_ext._compat import forget_argument_trees
 from jax_ext._primitive.attributes import call_attributes, site_attributes
 from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.placement import names_its_devices, require_placement
@@ -44,6 +45,7 @@ def lower(
     if group:
         add_gates(module_context, group)
         module_context.add_keepalive(group)
+        forget_argument_trees()
         waits = group.spans_processes or static.settings.get("wait", False)
         add_prologue(ctx, group, platform, waits_for_others=waits)
         if group.spans_processes:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from jax.sharding import Mesh
 
 from jax_ext import _runtime
-from jax_ext._compat import trace_state_clean
+from jax_ext._compat import forget_argument_trees, forget_eager_programs, trace_state_clean
 from jax_ext._runtime import Failure, JaxDevice, Segment, first_failure, native
 from jax_ext._setup import memory
 from jax_ext._setup.failures import explain
@@ -65,6 +65,7 @@ class Group:
         vet: Callable[[ProcessTeam, PeersByDevice], None] = lambda team, peers_of: None,
     ) -> None:
         _refuse_concurrent_graphs(mesh)
+        forget_argument_trees()  # For those that were traced, and never lowered.
         free_pinned_memory()
         self.mesh, self.axes, self.nbytes, self.timeout = mesh, axes, nbytes, timeout
         self.slices, self.numbered = slices(mesh, axes), numbered
@@ -139,6 +140,10 @@ class Group:
         """For `serialize_executable`, which stores all that a program keeps alive."""
         return _group_of_stored_program, (self.key,)
 
+    def belongs_to(self, owner: object) -> None:
+        """Once the workspace or link is dropped, only its user's programs keep the group."""
+        weakref.finalize(owner, _owner_is_gone, self.members).atexit = False
+
     def check(self) -> None:
         """`jx.jit` calls it before every step, so a healthy group costs one native call."""
         failed = first_failure(self.key)
@@ -164,6 +169,11 @@ class Group:
 
     def close(self) -> None:
         close_together(self.members)
+
+
+def _owner_is_gone(members: Members) -> None:
+    if not members.closed and _runtime.has_sites(members.key):
+        forget_eager_programs()
 
 
 @functools.cache

@@ -95,6 +95,8 @@ class Workspace:
                 self._group = make(by_host=True) if mesh.is_multi_process else None
             message = f'jax_ext uses transport="{self.transport}", because {reason}'
             warnings.warn(message, stacklevel=2)
+        if self._group:
+            self._group.belongs_to(self)
 
     @property
     def nbytes(self) -> int:

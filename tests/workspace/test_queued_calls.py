@@ -111,14 +111,50 @@ def in_a_gradient_of_a_scan(mesh, ws):
     )
 
 
-@pytest.mark.parametrize("use", [in_a_program, in_a_gradient_of_a_scan])
+def as_an_argument(mesh, ws):
+    body = jax.shard_map(jx.all_reduce, mesh=mesh, in_specs=(P("tp"), P()), out_specs=P())
+    return jax.jit(body)(put(np.ones(2, F32), mesh, P("tp")), ws)
+
+
+def eagerly(mesh, ws):
+    body = jax.shard_map(lambda x: jx.all_reduce(x, ws), mesh=mesh, in_specs=P("tp"), out_specs=P())
+    return body(put(np.ones(2, F32), mesh, P("tp")))
+
+
+def eagerly_on_global_arrays(mesh, ws):
+    return jx.merge_logits(put(np.ones((1, 2), F32), mesh, P(None, "tp")), ws)
+
+
+def in_a_gradient_on_global_arrays(mesh, ws):
+    gradient = jax.grad(lambda logits: jx.log_probs(logits, np.zeros(1, int), ws).sum())
+    return jax.jit(gradient)(put(np.ones((1, 2), F32), mesh, P(None, "tp")))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        in_a_program,
+        in_a_gradient_of_a_scan,
+        as_an_argument,
+        eagerly,
+        eagerly_on_global_arrays,
+        in_a_gradient_on_global_arrays,
+    ],
+)
 def test_a_workspace_that_is_dropped_with_its_program_is_freed(use):
     mesh = mesh_of(2)
     jx.Workspace(mesh, "tp", nbytes=MIB).close()
     gc.collect()
     before = held()
-    results = [use(mesh, jx.Workspace(mesh, "tp", nbytes=MIB)) for _ in range(2)]
-    assert settles(lambda: held() <= before)
+    groups = []
+
+    def workspace():
+        ws = jx.Workspace(mesh, "tp", nbytes=MIB)
+        groups.append(weakref.ref(ws._group))
+        return ws
+
+    results = [use(mesh, workspace()) for _ in range(2)]
+    assert settles(lambda: not any(group() for group in groups) and held() <= before)
     assert_same_bits(*results)
 
 
