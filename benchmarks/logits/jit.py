@@ -3,7 +3,7 @@
     tests/split_gpu/split-gpu 4 python -m benchmarks.logits.jit
 
 "whole" has the logits on every rank already, so it is spared the gather that a model would need.
-"gathered" includes one, by `merge_logits`. "wrong" counts the rows in which `jx.jit` draws another
+"gathered" includes one, by `merge_logits`. "wrong" counts the rows in which `jx.jit` ever draws another
 token, which rounding can cause.
 """
 
@@ -60,12 +60,12 @@ CONTENDERS = ["jx.jit", "whole", "gathered"]
 
 
 def repeated(sampler, calls, x, key):
-    def step(tokens):
-        # The barrier orders the calls, and keeps XLA from taking them out of the loop.
-        logits, words, tokens = lax.optimization_barrier((x, key, tokens))
-        return lax.optimization_barrier((sampler(logits, words), tokens))[0]
+    def step(carry):
+        # The barrier orders the calls, and keeps XLA from merging them or moving them off the loop.
+        logits, words, total = lax.optimization_barrier((x, *carry))
+        return words + 1, total + sampler(logits, words)
 
-    return chain(step, jnp.zeros(len(x), jnp.int32), calls, unroll=4)
+    return chain(step, (key, jnp.zeros(len(x), jnp.int32)), calls, unroll=4)[1]
 
 
 def calls_for(rows):
