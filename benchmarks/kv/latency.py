@@ -21,6 +21,7 @@ from benchmarks.harness import report
 from benchmarks.kv.caches import Cache
 
 TRIPS = 256
+CACHES = "list", "stacked"
 
 
 def median_times(methods, target):
@@ -158,10 +159,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=jax.device_count() // 2)
     parser.add_argument("--pages", type=int, nargs="+", default=[1, 16, 256])
+    parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES)
     parser.add_argument("--layers", type=int, default=80)
     parser.add_argument("--json", metavar="FILE")
     options = parser.parse_args()
-    rows = [row for stacked in (False, True) for row in rows_of(stacked, options)]
+    rows = [row for kind in options.caches for row in rows_of(kind == "stacked", options)]
     report(f"KV latency, {options.ranks} to {options.ranks} ranks", rows, options.json)
 
 

@@ -30,7 +30,7 @@ CASES = {
     "4 to 4, to pages of 64": ({"ranks": 4}, {"ranks": 4, "page_size": 64}),
     "4 to 4, to pages of 4": ({"ranks": 4}, {"ranks": 4, "page_size": 4}),
 }
-REQUESTS, ENTRIES = 24, 32
+REQUESTS = 24
 ENTRY_CALLS = {2: 300, 8: 150, 32: 60, 80: 30}  # By layers.
 
 
@@ -115,19 +115,18 @@ def scaling(options):
 
 def entries(options):
     """Calls of one-page requests. With few layers the calls cost more than the bytes."""
-    for layers, calls in ENTRY_CALLS.items():
+    for layers in options.entry_layers:
+        calls = ENTRY_CALLS[layers]
         sides = pair(options, *CASES["4 to 4"], layers=layers, pool_tokens=1024)
-        one, many = (entry_times(*sides, count, calls) for count in (1, ENTRIES))
-        yield {
-            "layers": layers,
-            "send 1 us": one[0],
-            f"send {ENTRIES} us": many[0],
-            "send ratio": many[0] / one[0],
-            "recv 1 us": one[1],
-            f"recv {ENTRIES} us": many[1],
-            "recv ratio": many[1] / one[1],
-            "wrong": one[2] + many[2],
-        }
+        for count in options.entries:
+            send, recv, wrong = entry_times(*sides, count, calls)
+            yield {
+                "layers": layers,
+                "requests": count,
+                "send us": send,
+                "recv us": recv,
+                "wrong": wrong,
+            }
 
 
 def entry_times(source, target, count, calls):
@@ -161,6 +160,10 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
     parser.add_argument("--modes", nargs="+", choices=["put", "get"], default=["put", "get"])
     parser.add_argument("--layers", type=int, default=80)
+    parser.add_argument("--entries", type=int, nargs="+", default=[1, 32])
+    parser.add_argument(
+        "--entry-layers", type=int, nargs="+", choices=ENTRY_CALLS, default=list(ENTRY_CALLS)
+    )
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--json", type=Path, metavar="FOLDER")
     options = parser.parse_args()
