@@ -16,7 +16,7 @@ from jax_ext._runtime import HostQueue, JaxDevice, Kv, Segment, native
 from jax_ext._setup import memory
 from jax_ext._setup.group import Group
 from jax_ext._setup.members import close_together
-from jax_ext._setup.processes import Process, ProcessTeam, is_local, meet, process_of
+from jax_ext._setup.processes import Process, ProcessTeam, is_local, process_of, rendezvous
 from jax_ext._setup.room import Need, least_nbytes, require_memory
 from jax_ext._setup.topology import warn_unless_promised
 
@@ -69,7 +69,7 @@ def wire(
     held = [side for side in sorted(devices) if any(map(is_local, devices[side]))]
     if not held:
         return Wiring(None, {})
-    team = team or _meet(config, devices)
+    team = team or _rendezvous(config, devices)
     groups: dict[int, Group] = {}
     try:
         with team.all_or_none():
@@ -101,8 +101,8 @@ def report_deaths(team: ProcessTeam, directory: Directory, devices: Devices) -> 
     team.on_death(report)
 
 
-def _meet(config: LinkConfig, devices: Devices) -> ProcessTeam:
-    team = meet([*devices[SOURCE], *devices[TARGET]], config.timeout, "a KVLink")
+def _rendezvous(config: LinkConfig, devices: Devices) -> ProcessTeam:
+    team = rendezvous([*devices[SOURCE], *devices[TARGET]], config.timeout, "a KVLink")
     with team.all_or_none():
         shared = {name: value for name, value in config._asdict().items() if name != "timeout"}
         team.agree(**{"the link's devices": [[d.id for d in devices[s]] for s in (0, 1)]}, **shared)

@@ -21,7 +21,7 @@ from jax_ext._setup.failures import explain
 from jax_ext._setup.members import Members, close_together, free_pinned_memory
 from jax_ext._setup.mesh import Axes, size_of, slices
 from jax_ext._setup.placement import misplacement
-from jax_ext._setup.processes import Process, ProcessTeam, is_local, meet, process_of
+from jax_ext._setup.processes import Process, ProcessTeam, is_local, process_of, rendezvous
 from jax_ext._spec.errors import CollectiveError
 
 Attachments = Callable[[JaxDevice], Sequence[Segment]]
@@ -73,7 +73,7 @@ class Group:
         self.raises = raises
         self._local = {_runtime.ordinal_of(d): d for d in mesh.devices.flat if is_local(d)}
         _install_marker_hooks(mesh.devices.flat[0].client.process_index())
-        team = meet(mesh.devices.flat, timeout, "a group")
+        team = rendezvous(mesh.devices.flat, timeout, "a group")
         self.spans_processes = not team.alone
         self.members = Members(team)
         self.gates: weakref.WeakSet[Group] | None = None  # Of a link's source: see `gates`.

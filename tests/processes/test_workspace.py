@@ -173,12 +173,12 @@ def test_processes_that_disagree_on_size_are_all_told(job):
 
 def test_processes_that_disagree_on_version_are_all_told(job):
     def make_as_another_build():
-        version = processes.meeting.BUILD
-        processes.meeting.BUILD = 0 if jax.process_index() == 1 else version
+        version = processes.bootstrap.BUILD
+        processes.bootstrap.BUILD = 0 if jax.process_index() == 1 else version
         try:
             steps.make()
         finally:
-            processes.meeting.BUILD = version
+            processes.bootstrap.BUILD = version
 
     for message in job.errors(make_as_another_build):
         assert "disagree on the build" in message

@@ -27,7 +27,7 @@ from jax_ext._setup.processes import (
     OtherJob,
     ProcessTeam,
     TcpChannel,
-    meet,
+    rendezvous,
 )
 from jax_ext._setup.topology import warn_unless_promised
 from jax_ext._spec.errors import CollectiveError
@@ -183,7 +183,7 @@ class Peer:
         team, line, side, devices = other.team, other.line, self._side, self._layout._devices
         if other.is_near:
             team.close()
-            team = meet(devices, config.timeout, "a link to another host")
+            team = rendezvous(devices, config.timeout, "a link to another host")
         if state:
             with contextlib.closing(team), team.all_or_none():
                 _connect(state, team, line)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from jax_ext._runtime import BUILD, JaxDevice, platform_of
 from jax_ext._setup.processes.address import Address
-from jax_ext._setup.processes.meeting import meet
+from jax_ext._setup.processes.bootstrap import rendezvous
 from jax_ext._setup.processes.message import MAX_BYTES, ChannelClosed, Deadline, Message
 from jax_ext._setup.processes.sockets import Listener, SocketChannel, dial
 from jax_ext._setup.processes.tcp import TcpChannel, TcpListener
@@ -54,7 +54,7 @@ def listen(
     is_first = _first(devices).number == devices[0].client.process_index()
     if isinstance(address.place, str) or address.place[1]:
         return address.listen() if is_first else None, address
-    team = meet(devices, timeout, "a KVListener")
+    team = rendezvous(devices, timeout, "a KVListener")
     with team.all_or_none(), contextlib.ExitStack() as stack:
         listener = stack.enter_context(contextlib.closing(address.listen())) if is_first else None
         port = team.gather(isinstance(listener, TcpListener) and listener.port)[_first(devices)]
@@ -143,11 +143,11 @@ def _join(
     timeout: float,
     listener: Listener | None,
 ) -> OtherJob | None:
-    team, first = meet(devices, timeout, "a link to another job"), _first(devices)
+    team, first = rendezvous(devices, timeout, "a link to another job"), _first(devices)
     with team.all_or_none():
         if len(team.neighbours) < len(set(map(process_of, devices))):
             raise ValueError("a link between jobs needs each job's processes on one host")
-        team.agree(**{"the layout and terms": offer})
+        team.agree(**{"the layout and options": offer})
         listeners = team.gather(listener and listener.name)
         ours = {
             "version": BUILD,

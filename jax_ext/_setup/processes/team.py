@@ -87,10 +87,10 @@ class ProcessTeam:
         """The first complaint that any process has. It is a barrier."""
         return next(filter(None, self.gather(complaint).values()), None)
 
-    def agree(self, **terms: object) -> None:
-        """Raises in every process unless all have the same terms, compared in order."""
-        gathered = self.gather({name: _brief(value) for name, value in terms.items()})
-        for name in terms:
+    def agree(self, **config: object) -> None:
+        """Raises in every process unless all have the same config, compared in order."""
+        gathered = self.gather({name: _brief(value) for name, value in config.items()})
+        for name in config:
             values = {process: theirs.get(name) for process, theirs in gathered.items()}
             if len(set(values.values())) > 1:
                 listed = ", ".join(f"{process} has {value}" for process, value in values.items())

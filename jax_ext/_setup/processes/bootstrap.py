@@ -3,7 +3,7 @@
 For each pair, the lower process posts the random name of its socket in the job's store. The higher
 one tries that socket, and posts back whether it got through. Whether two processes share a host is
 thus found by trying. An offer is removed once taken or given up, so nothing is counted, and a
-meeting that failed can be tried again.
+rendezvous that failed can be tried again.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from jax_ext._setup.processes.sockets import Listener, dial
 from jax_ext._setup.processes.team import Process, ProcessTeam, is_local, late, process_of
 
 
-def meet(devices: Iterable[JaxDevice], timeout: float, purpose: str) -> ProcessTeam:
+def rendezvous(devices: Iterable[JaxDevice], timeout: float, purpose: str) -> ProcessTeam:
     """A process that has none of the devices is a team by itself."""
     devices = list(devices)
     me = Process(devices[0].client.process_index())
