@@ -3,8 +3,8 @@
     tests/split_gpu/split-gpu 4 python -m benchmarks.logits.jit
 
 "whole" has the logits on every rank already, so it is spared the gather that a model would need.
-"gathered" includes one, by `merge_logits`. "wrong" counts the rows in which `jx.jit` ever draws another
-token, which rounding can cause.
+"gathered" includes one, by `merge_logits`. "wrong" counts the rows in which `jx.jit` ever
+draws another token, which rounding can cause.
 """
 
 import argparse
