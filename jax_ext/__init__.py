@@ -34,7 +34,7 @@ from jax_ext._logits import (
     trace_beams,
     verify,
 )
-from jax_ext._rewrite import Jitted, jit
+from jax_ext._rewrite import Jitted, install, jit, uninstall, workspaces
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.errors import CollectiveError
 from jax_ext._spec.results import (
@@ -79,6 +79,7 @@ __all__ = [
     "connect_kv",
     "copy_pages",
     "fork_pages",
+    "install",
     "jit",
     "log_probs",
     "matmul_all_reduce",
@@ -94,5 +95,7 @@ __all__ = [
     "share_pages",
     "top_k",
     "trace_beams",
+    "uninstall",
     "verify",
+    "workspaces",
 ]

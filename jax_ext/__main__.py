@@ -1,4 +1,4 @@
-"""`python -m jax_ext check | bench | soak`."""
+"""`python -m jax_ext run | check | bench | soak`."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from jax_ext._commands import bench, check, soak
+from jax_ext._commands import bench, check, run, soak
 from jax_ext._commands.ranks import line
 from jax_ext._runtime import MAX_RANKS
 
@@ -22,6 +22,7 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m jax_ext")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("run", help=run.__doc__)
     added = {}
     for module in check, bench, soak:
         name = module.__name__.rpartition(".")[2]
@@ -41,9 +42,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        return run.main(sys.argv[2:])
     parser = _parser()
     options = vars(parser.parse_args())
-    run, ranks = options.pop("run"), options.pop("ranks")
+    command, ranks = options.pop("run"), options.pop("ranks")
     # These two matter only where there is no GPU. With fewer threads, queued programs can hang.
     jax.config.update("jax_num_cpu_devices", ranks or _CPU_RANKS)
     os.environ.setdefault("PJRT_NPROC", str(max(2 * (ranks or _CPU_RANKS), os.cpu_count() or 1)))
@@ -51,7 +54,7 @@ def main() -> None:
     if ranks and ranks > len(devices):
         parser.error(f"--ranks is {ranks}, but there are only {len(devices)} devices")
     try:
-        passed = run(line(devices[: ranks or MAX_RANKS]), **options)
+        passed = command(line(devices[: ranks or MAX_RANKS]), **options)
     except (OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")
     sys.exit(0 if passed else 1)

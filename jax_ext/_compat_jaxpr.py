@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.experimental.layout import Format
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
@@ -27,13 +28,14 @@ _BODIES = {
 _LIBRARIES = re.compile(r"/(jax/_src|flax|equinox|haiku|einops)/")
 _PIPELINE = "builtin.module(sdy-propagation-pipeline)"
 _TAG = "jax_ext.tag"
+_A_JIT: Any = jax.jit(lambda: None)
 
 
 def _private(module: str) -> Any:
     return importlib.import_module(f"jax._src.{module}")
 
 
-def fast_dispatch(fun: Any, plain: Any, choose: Callable[..., Any]) -> Callable[..., Any]:
+def fast_dispatch(fun: Any, plain: Any, choose: Callable[..., Any]) -> Any:
     """Runs the jit that `choose` gives for the arguments, and asks once for each signature.
 
     This is jit's own C++ cache, whose signature has the arguments' shardings. `plain` is a jit of
@@ -42,7 +44,7 @@ def fast_dispatch(fun: Any, plain: Any, choose: Callable[..., Any]) -> Callable[
     native, info = _private("lib")._jax, plain._jit_info
     if not callable(plain._cache_miss):
         raise TypeError("jit has no _cache_miss")
-    dispatch: Callable[..., Any] = native.pjit(
+    dispatch: Any = native.pjit(
         plain.__name__,
         fun,
         lambda *args, **kwargs: choose(*args, **kwargs)._cache_miss(*args, **kwargs),
@@ -53,7 +55,51 @@ def fast_dispatch(fun: Any, plain: Any, choose: Callable[..., Any]) -> Callable[
         _private("interpreters.pxla").cc_shard_arg,
         native.PjitFunctionCache(),
     )
+    dispatch._fun = fun  # With which `jax.debug_nans` looks for the op that gave a NaN.
     return dispatch
+
+
+def options_of(jitted: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The function and the options of a `jax.jit`, or None for anything else."""
+    if type(jitted) is not type(_A_JIT):
+        return None
+    info = jitted._jit_info
+
+    def placed(side: str) -> Any:
+        shardings, layouts = (getattr(info, f"{side}_{x}_leaves") for x in ("shardings", "layouts"))
+        leaves = [
+            sharding
+            if layout is None
+            else Format(layout, sharding if isinstance(sharding, jax.sharding.Sharding) else None)
+            for sharding, layout in zip(shardings, layouts, strict=True)
+        ]
+        return getattr(info, f"{side}_shardings_treedef").unflatten(leaves)
+
+    names = ["static_argnums", "static_argnames", "donate_argnums", "donate_argnames"]
+    names += ["keep_unused", "device", "backend", "inline"]
+    options = {name: getattr(info, name) for name in names}
+    options["compiler_options"] = dict(info.compiler_options_kvs)
+    options = {name: value for name, value in options.items() if value}
+    if not (info.device or info.backend):
+        options |= {"in_shardings": placed("in"), "out_shardings": placed("out")}
+    return jitted._fun, options
+
+
+def outside_traces() -> Any:
+    """A context in which JAX runs ops at once, though a jit is tracing the caller."""
+    return _private("core").eval_context()
+
+
+def devices_of(sharding: Any) -> tuple[Any, ...]:
+    """In their order. It is empty for None, and for a sharding over an abstract mesh."""
+    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    return () if sharding is None or is_abstract else tuple(sharding._device_assignment)
+
+
+def names_a_mesh(traced: Any) -> bool:
+    """Whether anything inside the program has a sharding of its own."""
+    found = _private("dispatch").get_intermediate_shardings(opened(traced.jaxpr)[0])
+    return any(sharding.num_devices > 1 for sharding, _ in found)
 
 
 def is_staging() -> bool:
@@ -103,6 +149,11 @@ def declared_shardings(eqn: Any) -> tuple[list[Any], list[Any]]:
         return [s if isinstance(s, NamedSharding) else None for s in given]
 
     return named("in_shardings", len(eqn.invars)), named("out_shardings", len(eqn.outvars))
+
+
+def donated(eqn: Any) -> list[Any]:
+    flags = eqn.params.get("donated_invars", ())
+    return [atom for atom, flag in zip(eqn.invars, flags, strict=False) if flag]
 
 
 def bodies(eqn: Any) -> list[Any]:
@@ -173,10 +224,10 @@ def is_library_code(jaxpr: Any) -> bool:
     return bool(_LIBRARIES.search(jaxpr.debug_info.func_src_info or ""))
 
 
-def file_and_line(eqn: Any) -> str:
-    frames = list(_private("source_info_util").user_frames(eqn.source_info.traceback))
-    frames = [frame for frame in frames if not _LIBRARIES.search(frame.file_name)] or frames
-    return f"{frames[0].file_name}:{frames[0].start_line}" if frames else "<unknown>"
+def frames(eqn: Any) -> list[tuple[str, str, int]]:
+    """The file, function and line of each call outside JAX, from the innermost."""
+    found = _private("source_info_util").user_frames(eqn.source_info.traceback)
+    return [(frame.file_name, frame.function_name, frame.start_line) for frame in found]
 
 
 @functools.cache

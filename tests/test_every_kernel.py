@@ -163,7 +163,15 @@ def a_missing_rank(ranks, timeout):
         assert np.isnan(jax.device_get(jax.jit(mapped)(np.arange(ranks, dtype=np.float32)))[0])
 
 
+def a_marked_result(ranks, dtype):
+    mesh = mesh_of(ranks)
+    with jx.Workspace(mesh, "tp", timeout=20) as ws:
+        x = put(np.ones((3, ranks), np.float32), mesh, P(None, "tp"))
+        assert jx.jit(lambda x: x.sum(-1).astype(dtype), ws)(x).tolist() == [ranks] * 3
+
+
 TOUR = [
+    (a_marked_result, 2, "int8"),
     (a_missing_rank, 2, 0.2),
     (products_and_shares, 2, "float16"),
     *((logits, *case) for case in [(4104, "bfloat16"), (1001, "float32"), (333, "float16")]),
@@ -185,7 +193,7 @@ def test_a_trace_of_the_tour_names_every_kernel(tmp_path):
         return {found[1] for line in lines if (found := re.search(r"jx::.*?(\w+)[<(]", line))}
 
     with jax.profiler.trace(tmp_path):
-        for function, *arguments in TOUR[:11]:
+        for function, *arguments in TOUR[:12]:
             function(*arguments)
     trace = jax.profiler.ProfileData.from_file(str(max(tmp_path.rglob("*.xplane.pb"))))
     lines = [line for plane in trace.planes if "/device:" in plane.name for line in plane.lines]

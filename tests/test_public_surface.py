@@ -25,7 +25,7 @@ def functions():
 def test_keywords_have_names_and_results_have_public_types(function):
     kinds = {parameter.kind for parameter in inspect.signature(function).parameters.values()}
     # jx.jit only passes keywords on, to jax.jit and to the caller's function.
-    assert inspect.Parameter.VAR_KEYWORD not in kinds or function.__module__ == jx.jit.__module__
+    assert inspect.Parameter.VAR_KEYWORD not in kinds or "._rewrite." in function.__module__
     result = typing.get_type_hints(function)["return"]
     if getattr(result, "__module__", "").startswith("jax_ext"):
         assert getattr(jx, result.__name__) is result

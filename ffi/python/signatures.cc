@@ -7,6 +7,7 @@
 #include "core/all_gather/signature.h"
 #include "core/all_reduce/signature.h"
 #include "core/call.h"
+#include "core/failure/signature.h"
 #include "core/kv/signature.h"
 #include "core/logits/signature.h"
 #include "python/bindings.h"

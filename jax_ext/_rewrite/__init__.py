@@ -1,5 +1,8 @@
 """`jx.jit`: a small compiler that gives a program's collectives to our ops. See `pipeline.py`."""
 
-from jax_ext._rewrite.jit import Jitted, jit
+from jax_ext._rewrite.install import install, uninstall
+from jax_ext._rewrite.jit import jit
+from jax_ext._rewrite.jitted import Jitted
+from jax_ext._rewrite.workspaces import workspaces
 
-__all__ = ["Jitted", "jit"]
+__all__ = ["Jitted", "install", "jit", "uninstall", "workspaces"]

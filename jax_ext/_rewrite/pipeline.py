@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_ext._rewrite.ir.graph import Graph, serials
+from jax_ext._rewrite.ir.op import PerRank, Sealed
 from jax_ext._rewrite.ir.printer import show
 from jax_ext._rewrite.lower import Lowering
 from jax_ext._rewrite.passes.batch_gathers import batch_gathers
@@ -19,9 +20,11 @@ from jax_ext._rewrite.passes.fuse_norms import fuse_norms, fuse_norms_early
 from jax_ext._rewrite.passes.gather_for_sorts import gather_for_sorts
 from jax_ext._rewrite.passes.infer_shardings import infer_shardings
 from jax_ext._rewrite.passes.insert_gathers import insert_gathers
-from jax_ext._rewrite.passes.join_sums import join_sums
+from jax_ext._rewrite.passes.join_sums import finish_joins, join_sums
 from jax_ext._rewrite.passes.lift_sums import lift_sums
+from jax_ext._rewrite.passes.mark_failures import mark_failures
 from jax_ext._rewrite.passes.note_leftovers import note_leftovers
+from jax_ext._rewrite.passes.prove_uniform import prove_uniform
 from jax_ext._rewrite.passes.reduce_shards import reduce_shards
 from jax_ext._rewrite.passes.replace_sorts import replace_sorts
 from jax_ext._rewrite.passes.replicate_residual import replicate_residual, restore_results
@@ -35,7 +38,8 @@ from jax_ext._rewrite.target import Target
 Pass = Callable[[Target, Graph], None]
 
 PASSES: tuple[Pass, ...] = (
-    # How each value is sharded.
+    # Which values are the same on all ranks, and how each is sharded.
+    prove_uniform,
     replicate_residual,
     infer_shardings,
     # All-reduces, each brought to its norm.
@@ -53,6 +57,7 @@ PASSES: tuple[Pass, ...] = (
     split_sums,
     fuse_norms,
     scatter_sums,
+    finish_joins,
     reduce_shards,
     fuse_top_k,
     # Gathers, among them those that the ops above need.
@@ -61,11 +66,15 @@ PASSES: tuple[Pass, ...] = (
     restore_results,
     # Matmuls.
     fuse_matmuls,
+    # What a failed call leaves behind, and what is left to XLA.
+    mark_failures,
     note_leftovers,
 )
 
-ON_ONE_RANK: tuple[Pass, ...] = ()
-"""The passes that also run for a workspace of one rank, which has no collectives."""
+ON_ONE_RANK: tuple[Pass, ...] = (fuse_matmuls,)
+"""The passes that also run for a workspace of one rank. None is made for their sake alone."""
+
+_ON_FIRST_TARGET = (replicate_residual, infer_shardings)  # Shardings are inferred once.
 
 checks: list[Callable[[Graph], None]] = []
 """Run after every pass. The tests put the verifier here."""
@@ -83,17 +92,19 @@ class _PassFailed(Exception):
     """Its argument is the pass, and its cause is what the pass raised."""
 
 
-def rewrite(name: str, read: Callable[[], Graph], target: Target, args: Sequence[Any]) -> Rewritten:
-    """Runs the passes on `read()`, and traces the result on `args`.
+def rewrite(
+    name: str, read: Callable[[], Graph], targets: Sequence[Target], args: Sequence[Any]
+) -> Rewritten:
+    """Runs the passes on `read()` for each target in turn, and traces the result on `args`.
 
     A pass that fails may leave the graph half edited, so the others run again on a new one.
     """
-    passes = [run for run in PASSES if target.axes or run in ON_ONE_RANK]
+    passes = list(PASSES)
     failures: dict[str, str] = {}
     while True:
         program = read()
         try:
-            return Rewritten(program, _attempt(name, passes, target, program, args), failures)
+            return Rewritten(program, _attempt(name, passes, targets, program, args), failures)
         except _PassFailed as error:
             (failed,) = error.args
             failures[failed.__name__] = "".join(traceback.format_exception(error.__cause__))
@@ -101,13 +112,21 @@ def rewrite(name: str, read: Callable[[], Graph], target: Target, args: Sequence
 
 
 def _attempt(
-    name: str, passes: Sequence[Pass], target: Target, program: Graph, args: Sequence[Any]
+    name: str,
+    passes: Sequence[Pass],
+    targets: Sequence[Target],
+    program: Graph,
+    args: Sequence[Any],
 ) -> Sequence[Any] | None:
     if program.result.origin.eqn is None:
         return None
     dump, starts = _dumper(name), []
     dump("read", program)
-    for run in passes:
+    for target, run in itertools.product(targets, passes):
+        if run is passes[0] and target is not targets[0]:
+            _seal(program)
+        if not _applies(run, target, is_first=target is targets[0]):
+            continue
         starts.append((next(serials), run))
         try:
             run(target, program)
@@ -129,6 +148,19 @@ def _attempt(
             raise _PassFailed(makers[-1]) from error
         raise
     return results
+
+
+def _applies(run: Pass, target: Target, *, is_first: bool) -> bool:
+    if run in ON_ONE_RANK:
+        return target.has_workspace
+    return bool(target.axes) and (is_first or run not in _ON_FIRST_TARGET)
+
+
+def _seal(program: Graph) -> None:
+    for _, node in program.walk():
+        node.replicated = ()
+        if node.op.is_kernel and isinstance(node.op, PerRank) and not isinstance(node.op, Sealed):
+            node.op = Sealed(node.op)
 
 
 def _dumper(name: str) -> Callable[[str, Graph], object]:

@@ -1,10 +1,9 @@
 """The workspace as the passes see it."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jax_ext import _compat_jaxpr as compat
@@ -12,26 +11,58 @@ from jax_ext._primitive.region import dimensions, spec_of
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Placement, Sharding, Value, add
 from jax_ext._rewrite.ir.op import PerRank
 from jax_ext._rewrite.ir.sharding import axes_in, retyped, sharding_of, without
-from jax_ext._setup.mesh import slices
+from jax_ext._setup.mesh import Axes, reshaped, size_of, slices
 from jax_ext._setup.workspace import Workspace
 
 
+class Context(NamedTuple):
+    """What all the targets of one program share."""
+
+    meshes: Sequence[Any]  # The program's, of which the first says most about its devices.
+    devices: set[tuple[Any, ...]]  # Of each argument that is committed to some, in their order.
+    max_bytes: int
+    transformed: bool  # Under grad or vmap, which will see the rewritten program.
+
+
+class Unavailable(Exception):
+    """Why our kernels cannot run over some axes."""
+
+
 class Target:
-    """`meshes` are the program's, which all have their devices in one order."""
+    """The groups of devices along `axes` of `mesh`, and the workspace that serves them.
+
+    `make` gives that workspace or raises `Unavailable`. It is called when a pass first needs it.
+    """
 
     def __init__(
-        self, ws: Workspace, meshes: Sequence[Any], max_bytes: int, transformed: bool
+        self, context: Context, mesh: Mesh, axes: Axes, make: Callable[[], Workspace]
     ) -> None:
-        own_mesh, self.all_axes = ws._mesh, ws._axes
-        self._groups = set(slices(own_mesh, self.all_axes))
-        concrete = [mesh for mesh in meshes if isinstance(mesh, Mesh)]
-        named = [mesh for mesh in concrete if set(self.all_axes) <= set(mesh.axis_names)]
-        self.ws, self.mesh = ws, [*named, *concrete, own_mesh][0]
+        self.all_axes, self._make, self._devices = axes, make, context.devices
+        self._groups, self.size = set(slices(mesh, axes)), size_of(mesh, axes)
+        concrete = [each for each in context.meshes if isinstance(each, Mesh)]
+        named = [each for each in concrete if set(axes) <= set(each.axis_names)]
+        fitting = [each for each in named if set(slices(each, axes)) <= self._groups]
+        self.mesh = [*fitting, *named, *concrete, mesh][0]
         # An abstract mesh stands for the devices of `jax.set_mesh`, and otherwise for none.
-        self._is_set, self._all_concrete = compat.is_mesh_set(), len(concrete) == len(meshes)
-        self.max_bytes, self.transformed = max_bytes, transformed
-        self.axes: tuple[Any, ...] = tuple(a for a in self.all_axes if own_mesh.shape[a] > 1)
+        self._is_set = compat.is_mesh_set()
+        self._all_concrete = len(concrete) == len(context.meshes)
+        self.max_bytes, self.transformed = context.max_bytes, context.transformed
+        self.axes: tuple[Any, ...] = tuple(a for a in axes if [*fitting, mesh][0].shape[a] > 1)
         self._meshes: dict[Any, bool] = {}
+        self._ws: Workspace | None = None
+
+    @property
+    def ws(self) -> Workspace:
+        self._ws = self._ws or self._make()
+        return self._ws
+
+    @property
+    def has_workspace(self) -> bool:
+        """Whether a pass has needed it yet."""
+        return self._ws is not None
+
+    def owns(self, node: Node) -> bool:
+        return bool(node.placement and node.placement.ws is self._ws)
 
     def mesh_at(self, origin: Origin) -> Any:
         mesh = compat.mesh_of(origin.eqn)
@@ -40,11 +71,14 @@ class Target:
     def _has_groups(self, mesh: Any) -> bool:
         """Whether the mesh has the workspace's groups along the workspace's axes."""
         if mesh not in self._meshes:
-            self._meshes[mesh] = False
-            if mesh.size == self.mesh.size and set(self.all_axes) <= set(mesh.axis_names):
-                devices = np.reshape(self.mesh.devices, mesh.axis_sizes)
-                concrete = Mesh(devices, mesh.axis_names)
-                self._meshes[mesh] = set(slices(concrete, self.all_axes)) <= self._groups
+            self._meshes[mesh] = (
+                mesh.size == self.mesh.size
+                and self._devices <= {tuple(self.mesh.devices.flat)}
+                and set(self.all_axes) <= set(mesh.axis_names)
+                # The passes take a sum over `self.axes` to be one over the whole group.
+                and tuple(a for a in self.all_axes if mesh.shape[a] > 1) == self.axes
+                and set(slices(reshaped(self.mesh, mesh), self.all_axes)) <= self._groups
+            )
         return self._meshes[mesh]
 
     def sharding(self, origin: Origin, dims: Iterable[Any]) -> NamedSharding:
@@ -95,6 +129,19 @@ class Target:
             return "only jax.set_mesh could say which devices the mesh here stands for"
         if self.is_manual(origin) and not set(self.axes) <= set(mesh.manual_axes):
             return "only some of the workspace's axes are manual here"
+        if reason := self.inexpressible(origin, *arrays):
+            return reason
+        if nbytes > self.max_bytes:
+            return f"a rank's message of {nbytes} bytes is over max_bytes={self.max_bytes}"
+        try:
+            self._ws = self.ws if nbytes else self._ws
+        except Unavailable as reason:
+            return str(reason)
+        return None
+
+    def inexpressible(self, origin: Origin, *arrays: tuple[Sequence[int], Sharding]) -> str | None:
+        """Why a shard_map cannot take these shapes and shardings."""
+        mesh = self.mesh_at(origin)
         for shape, dims in arrays:
             axes = axes_in(dims)
             if len(set(axes)) < len(axes) or not set(axes) <= set(mesh.axis_names):
@@ -102,8 +149,6 @@ class Target:
             for size, d in zip(shape, dims, strict=True):
                 if size % math.prod(mesh.shape[axis] for axis in d):
                     return f"the shape {tuple(shape)} is not sharded evenly by {spec_of(dims)}"
-        if nbytes > self.max_bytes:
-            return f"a rank's message of {nbytes} bytes is over max_bytes={self.max_bytes}"
         return None
 
     def per_rank(
@@ -143,7 +188,7 @@ class Target:
         aval = like.aval
         if mesh.explicit_axes:
             aval = aval.update(sharding=NamedSharding(mesh, spec_of(() for _ in like.shape)))
-        shape = (1 if manual else self.ws.size, *like.shape)
+        shape = (1 if manual else self.size, *like.shape)
         return retyped(aval, dims, shape, dtype=dtype, weak_type=False), dims
 
 

@@ -1,6 +1,7 @@
 """What `explain` says, what is left to XLA, and the warnings."""
 
 import inspect
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from rewrite_model import (
     assert_close,
     block,
     census,
+    decoder,
     mesh_with,
     rms,
     workspace,
@@ -26,6 +28,7 @@ from rewrite_model import (
 
 import jax_ext as jx
 from jax_ext import _compat_jaxpr
+from jax_ext._rewrite.source import Frame, line_in
 
 
 def model(table, ids, up, down, gain):
@@ -42,13 +45,38 @@ def test_a_line_for_each_site():
     first = inspect.getsourcelines(model)[1]
     lines = jx.jit(model, workspace(mesh)).explain(*args).splitlines()
     assert lines.pop(0).endswith(f": a gather of float32[{D}] became all_gather")
-    assert lines == [
-        f"{__file__}:{first + 1}: a lookup became all_reduce_norm, with its RMS norm",
-        f"{__file__}:{first + 2}: a matmul became all_reduce_norm, with its residual and RMS norm",
-        f"{__file__}:{first + 4}: argmax became top_k",
-        f"{__file__}:{first + 4}: reduce_prod over a sharded axis is left to XLA, because jax_ext "
-        "has no op for it",
+    rows, logits = f"(float32[{B}, {D}])", f"(float32[{B}, {V}])"
+    assert [line.removeprefix(f"{__file__}:") for line in lines] == [
+        f"{first + 1}: a lookup became all_reduce_norm, with its RMS norm {rows}",
+        f"{first + 2}: a matmul became all_reduce_norm, with its residual and RMS norm {rows}",
+        f"{first + 4}: argmax became top_k {logits}",
+        f"{first + 4}: reduce_prod over a sharded axis is left to XLA, because jax_ext has no op "
+        f"for it {logits}",
+        f"{first + 4}: XLA runs its own all-reduce (f32[{B}])",
+        "In all: 4 rewritten, 1 not rewritten, and 1 of XLA's collectives in the compiled program.",
     ]
+
+
+def test_repeated_layers_are_one_line():
+    function, args = decoder(mesh_with(), layers=3)
+    _, layers, totals = jx.jit(function, workspace(mesh_with())).explain(*args).splitlines()
+    assert layers.endswith(f"its residual and RMS norm (float32[{B}, 3, {D}], 6 times)")
+    assert totals.startswith("In all: 7 rewritten, 0 not rewritten, and 0 of XLA's")
+
+
+@pytest.mark.parametrize(
+    ("files", "shown"),
+    [
+        (["{site}/flax/linen/linear.py:dot", "/app/model.py:mlp", "/app/main.py:step"], 1),
+        (["{ours}/_all_reduce/sum.py:all_reduce", "/app/model.py:mlp"], 1),
+        (["{site}/llm/layers.py:Einsum.__call__", "{site}/llm/block.py:Mlp.__call__"], 1),
+        (["{site}/llm/block.py:Mlp.__call__", "{ours}/_rewrite/jit.py:call", "/app/a.py:main"], 0),
+    ],
+)
+def test_the_line_is_the_user_s_own_or_else_the_model_s(files, shown):
+    places = {"site": "/venv/lib/python3.12/site-packages", "ours": Path(jx.__file__).parent}
+    stack = [Frame(*file.format(**places).split(":"), 7) for file in files]
+    assert line_in(stack) == f"{stack[shown].file}:7"
 
 
 def test_max_bytes_is_a_rank_s_message():
@@ -187,7 +215,7 @@ def test_a_second_mesh_for_experts():
     args = array(experts, (2, D, D), P("expert")), *args
     step = jx.jit(function, workspace(mesh))
     assert_close(step(*args), jax.jit(function)(*args))
-    assert census(step.lower(*args).compile()) == {"all_reduce_norm": 1, "all-reduce": 1}
+    assert census(step.lower(*args).compile()) == {"all_reduce_norm": 1, "all_reduce": 1}
     assert_close(jx.jit(function, workspace(mesh))(*args), jax.jit(function)(*args))
 
 
@@ -203,5 +231,5 @@ def test_a_weight_that_no_layer_uses_is_not_gathered():
 
     mesh = mesh_with()
     args = *block(mesh)[1][:2], array(mesh, (2, F, D), P(None, "tp"))
-    (line,) = jx.jit(function, workspace(mesh)).explain(*args).splitlines()
-    assert line.endswith("a matmul became all_reduce")
+    line, _ = jx.jit(function, workspace(mesh)).explain(*args).splitlines()
+    assert line.endswith("a matmul became all_reduce (float32[4, 48])")

@@ -214,3 +214,31 @@ def test_under_vmap():
         step = jx.jit(function, workspace(mesh))
         got = jax.vmap(step, (0, None, None))(jnp.stack([residual, 2 * residual]), x, w)
         assert_close(list(got), [step(residual, x, w), step(2 * residual, x, w)])
+
+
+def test_debug_nans_names_the_op(mesh):
+    x, w, _, _ = block(mesh)[1]
+    step, bad = jx.jit(lambda x, w: jnp.sin(x) @ w, workspace(mesh)), x + np.inf
+    with jax.debug_nans(True):
+        step(x, w)
+        with pytest.raises(FloatingPointError, match="sin"):
+            step(bad, w)
+
+
+@jax.tree_util.register_pytree_node_class
+class Box:
+    def __init__(self, value):
+        self.value = jnp.asarray(value)
+
+    def tree_flatten(self):
+        return [self.value], None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+def test_a_result_whose_constructor_needs_arrays(mesh):
+    x, w, _, _ = block(mesh)[1]
+    got = jx.jit(lambda x, w: Box(x @ w), workspace(mesh))(x, w)
+    assert_close(got.value, on_host(jnp.matmul, (x, w)))

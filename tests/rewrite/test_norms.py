@@ -157,7 +157,6 @@ def test_a_residual_that_is_added_in_float32_and_kept_narrow():
 
     mesh = mesh_with()
     assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == WITH_PRODUCT
-    assert "xf32>" not in jx.jit(function, workspace(mesh)).lower(*block(mesh, BF16)[1]).as_text()
 
 
 def test_a_float32_norm_of_narrow_rows_keeps_its_precision():

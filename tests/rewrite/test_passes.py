@@ -68,6 +68,11 @@ def residual_sharded(mesh):
     return function, (*args[:2], array(mesh, (B, D), P(None, "tp")), args[3])
 
 
+def joined_then_added(mesh):
+    x, w, residual, _ = block(mesh, BF16)[1]
+    return lambda x, w, v, r: r + x @ w + (2 * x) @ v, (x, w, w, residual)
+
+
 def logits(function):
     return lambda mesh: (function, (array(mesh, (B, V), P(None, "tp")),))
 
@@ -96,6 +101,7 @@ def logits(function):
             {"AllGather": 1},
         ),
         ("batch_gathers", lambda m: decoder(m, layers=1, split_gains=True), {"AllGather": -2}),
+        ("mark_failures", logits(lambda x: x.argmax(-1) + 1), {"MarkIfFailed": 1}),
         ("restore_results", residual_sharded, {"Constrain": 2}),
     ],
 )
@@ -111,6 +117,7 @@ def test_the_ops_that_a_pass_makes(around, name, make, made):
         ("lift_sums", psum_then_norm, r"(?m)^  %\d+: \S+ \S+ = AllReduce"),
         ("fuse_norms_early", block, r"AllReduce.*norm=RMS norm.*'residual', 'weight'"),
         ("fuse_norms", lambda m: decoder(m, loop="scan"), r"(?m)^  %.*AllReduce.*norm=RMS norm"),
+        ("finish_joins", joined_then_added, r"AllReduce.*'residual'"),
         ("scatter_sums", rows_sharded, r"AllReduce.*scatter_dim=0"),
         ("fuse_matmuls", lambda m: block(m, BF16), "MatmulAllReduce"),
     ],

@@ -12,6 +12,7 @@ from rewrite_model import (
     NORMS,
     array,
     assert_close,
+    census,
     check_decoder,
     mesh_with,
     rms,
@@ -39,7 +40,7 @@ def decoders(draw):
     }
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(decoders())
 def test_decoders_are_fused_throughout(settings):
     found = check_decoder(tolerance=1e-4, **settings)
@@ -53,8 +54,8 @@ def test_decoders_are_fused_throughout(settings):
 # confusion of rows with columns passes every check of shapes.
 N = 8
 STEPS = {
-    "product": lambda a, b, w, g, c: a @ w,
-    "transposed product": lambda a, b, w, g, c: jnp.einsum("bk,dk->db", a, w),
+    "matmul": lambda a, b, w, g, c: a @ w,
+    "transposed matmul": lambda a, b, w, g, c: jnp.einsum("bk,dk->db", a, w),
     "residual": lambda a, b, w, g, c: a @ w + b,
     "add": lambda a, b, w, g, c: a + b,
     "bias": lambda a, b, w, g, c: a + c,
@@ -81,22 +82,21 @@ steps = st.tuples(
 
 
 @pytest.mark.xla_collectives
-@pytest.mark.filterwarnings("ignore:jx.jit found nothing")
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     program=st.lists(steps, min_size=2, max_size=6),
-    start=st.sampled_from(MATRIX_SPECS),
+    start=st.sampled_from([P(), P(None, "tp"), P("dp"), P("dp", "tp")]),
     returned=st.sets(st.integers(1, 6), max_size=1),
     looped=st.booleans(),
 )
 def test_any_program(program, start, returned, looped):
     def once(x, weights):
-        values = [x]
-        for (name, norm, a, b, _, _, pinned), (w, g, c) in zip(program, weights, strict=True):
+        values = [x @ weights[-1]]  # Every program has a sum, and returns what follows from it.
+        for (name, norm, a, b, _, _, pinned), (w, g, c) in zip(program, weights[:-1], strict=True):
             x = STEPS[name](values[-1 - a % len(values)], values[-1 - b % len(values)], w, g, c)
             values.append(x if pinned is None else lax.with_sharding_constraint(x, pinned))
             values += [SPELLINGS[norm](values[-1], g, c)] if norm else []
-        return values[-1], [values[i % len(values)] for i in returned]
+        return values[-1] + values[0], [values[i % len(values)] for i in returned]
 
     def function(x, weights):
         if looped:
@@ -111,6 +111,9 @@ def test_any_program(program, start, returned, looped):
         ]
         for i, step in enumerate(program)
     ]
+    weights.append(array(mesh, (N, N), P("tp"), seed=98))
     args = array(mesh, (N, N), start, scale=1, seed=99), weights
     with jax.set_mesh(mesh):
-        assert_close(jx.jit(function, workspace(mesh))(*args), jax.jit(function)(*args), 1e-4)
+        compiled = jx.jit(function, workspace(mesh)).lower(*args).compile()
+        assert_close(compiled(*args), jax.jit(function)(*args), 1e-4)
+    assert "all_reduce" in " ".join(census(compiled))

@@ -50,7 +50,7 @@ def test_every_layer_and_the_lookup(style):
         ({}, 0),
         ({"norm": "gpt2", "bias": True, "rows": (1,)}, 0),
         ({"norm": "gemma", "post": True, "dtype": BF16}, 1),
-        ({"int8": True, "dtype": BF16, "stream_dtype": F32}, 1),
+        ({"int8": True, "dtype": BF16, "stream_dtype": F32}, 0),
     ],
     ids=["llama", "gpt2", "gemma", "int8"],
 )

@@ -104,8 +104,9 @@ def array(mesh, shape, spec=WHOLE, dtype=F32, *, scale=None, seed=0):
 
 
 def census(compiled):
-    """XLA's collectives, which have a hyphen, and our calls."""
-    return dict(collections.Counter(a or b for a, b in _EXCHANGES.findall(compiled.as_text())))
+    """XLA's collectives, which have a hyphen, and our calls that exchange with other ranks."""
+    names = (a or b for a, b in _EXCHANGES.findall(compiled.as_text()))
+    return dict(collections.Counter(name for name in names if name != "mark_failed"))
 
 
 def assert_close(got, want, tolerance=None):

@@ -16,6 +16,7 @@ from jax_ext._rewrite.analysis.patterns import (
     vector_in,
     with_offset,
 )
+from jax_ext._rewrite.analysis.soundness import is_uniform
 from jax_ext._rewrite.ir.graph import Node, Value
 from jax_ext._rewrite.ir.sharding import varying
 
@@ -139,7 +140,7 @@ class _Terms:
             by_row = self.is_full(out) and value.shape in ((*out.shape[:-1], 1), ())
             return self.known[value] if by_row or value.shape == out.shape else None
         vector = vector_in(value) if self.is_full(out) else None
-        if not vector or vector.size != self._width:
+        if not vector or vector.size != self._width or not is_uniform(vector, self._axes):
             return None
         # One call gives `h` too, which would come to vary as the vector does.
         return algebra.symbol(vector) if varying(vector.aval) <= varying(self._h.aval) else None

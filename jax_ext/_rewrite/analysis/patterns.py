@@ -57,6 +57,13 @@ def is_row_sum(node: Node) -> bool:
     return node.name == "reduce_sum" and len(node.inputs[0].shape) - 1 in node.params["axes"]
 
 
+def reduced_dims(node: Node) -> list[int]:
+    """The dimensions of its first input along which a reduction, a sort or a top-k works."""
+    params, keys = node.params, ("axis", "dimension", "reduction_dimension")
+    along = params.get("axes", [params[key] for key in keys if key in params] or [-1])
+    return [dim % len(node.inputs[0].shape) for dim in along]
+
+
 def position_in(user: Node, value: Value, axes: Any) -> int | None:
     """Which input of `user` the value becomes, if that is its only use."""
     value = last_copy(value, axes)

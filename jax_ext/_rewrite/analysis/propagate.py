@@ -44,7 +44,8 @@ def propagate(target: Target, program: Graph, hidden: Sequence[Value]) -> dict[V
             for value in _of_interest(target, node):
                 watched[value] = watched.get(value, False) or node.name in _PLACING
     for value, sharding in zip(program.result.inputs, program.result.op.shardings, strict=True):
-        if sharding and sharding.mesh.auto_axes:
+        is_integer = is_ordinary(value) and jnp.issubdtype(value.dtype, jnp.integer)
+        if (sharding and sharding.mesh.auto_axes) or (is_integer and target.mesh.auto_axes):
             watched.setdefault(value, False)
     numbers = {value: i for i, value in enumerate(filter(_can_be_tagged, watched))}
     if not numbers:

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
+from jax_ext._rewrite.analysis import soundness
 from jax_ext._rewrite.analysis.patterns import (
     FLOATS,
 )
@@ -42,15 +41,6 @@ def sum_objection(
     )
 
 
-def sent_dtype(x: Any, op: AllReduce, has_residual: bool, total: Any, normed: Any) -> Any:
-    """Partial sums are never narrowed, and no result is coarser than the program's."""
-    if total == x:
-        enough = normed == x
-    else:
-        enough = total == jnp.float32 and normed == x and has_residual and op.rounded_to <= {x}
-    return x if enough else jnp.dtype(jnp.float32)
-
-
 def put_all_reduce(
     target: Target,
     graph: Graph,
@@ -60,6 +50,7 @@ def put_all_reduce(
     results: list[Value],
 ) -> Node:
     """Has a new node give `results`: the new residual, and its norm if the op has one."""
+    soundness.require(list(operands.present().values())[1:], target.axes)
     total, kept = results[0], target.scattered(op.sharding, op.scatter_dim)
     own = {"x": sharding_of(operands.x), "residual": kept}
     inputs = [(v, own.get(name, unsharded(len(v.shape)))) for name, v in operands.present().items()]
@@ -67,7 +58,8 @@ def put_all_reduce(
     outputs += [(target.replicated_type(normed), op.sharding) for normed in results[1:]]
     dtype = operands.x.dtype
     if op.norm or op.post_norm:
-        dtype = sent_dtype(dtype, op, bool(operands.residual), total.dtype, results[-1].dtype)
+        dtypes = total.dtype, results[-1].dtype
+        dtype = soundness.sent_dtype(dtype, op.rounded_to, bool(operands.residual), *dtypes)
     op = dataclasses.replace(
         op, operands=tuple(operands.present()), sent_dtype=dtype, sum_dtype=total.dtype
     )

@@ -1,13 +1,14 @@
 """The epilogues that an `AllReduce` could take in, and the operands that it would then have."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jax_ext._rewrite.analysis import soundness
 from jax_ext._rewrite.analysis.epilogues import Epilogue, epilogues
 from jax_ext._rewrite.analysis.norms import Norm, find_norm
 from jax_ext._rewrite.analysis.patterns import (
@@ -15,8 +16,7 @@ from jax_ext._rewrite.analysis.patterns import (
     is_same,
     unwidened,
 )
-from jax_ext._rewrite.edits.all_reduce import sent_dtype
-from jax_ext._rewrite.edits.linear_steps import sharding_after, stepped_partials
+from jax_ext._rewrite.edits.linear_steps import sharding_after, stepped_dtype, stepped_partials
 from jax_ext._rewrite.ir.graph import (
     Graph,
     Node,
@@ -39,8 +39,7 @@ from jax_ext._setup.workspace import Workspace
 
 def options(target: Target, graph: Graph, node: Node) -> Iterator[tuple[Epilogue, AllReduce]]:
     """For a plain all-reduce: each epilogue, longest first, with the op that would do it."""
-    may_scale = graph.check_vma or not target.is_manual(node.origin)
-    for epilogue in epilogues(node.output, target.axes, may_scale=may_scale):
+    for epilogue in epilogues(node.output, target.axes):
         dims = sharding_after(target, node, epilogue)
         if dims and not dims[-1]:
             op = dataclasses.replace(
@@ -76,57 +75,75 @@ def _scatter_dim(target: Target, origin: Origin, total: Value, dims: Sharding) -
 
 
 def norm_after(
-    target: Target, node: Node, op: AllReduce, total: Value, residual: bool
+    target: Target, node: Node, op: AllReduce, total: Value, partial: Any, residual: bool
 ) -> Norm | None:
     """The norm of `total` that the all-reduce could take in, if its op were `op`."""
     norm = find_norm(total, target.axes)
     if not norm or (op.post_norm and op.post_norm.variance != norm.config.variance):
         return None
-    dtype = sent_dtype(node.inputs[0].dtype, op, residual, total.dtype, norm.result.dtype)
+    dtype = soundness.sent_dtype(partial, op.rounded_to, residual, total.dtype, norm.result.dtype)
     nbytes = target.local_size(node.origin, total.shape, op.sharding) * dtype.itemsize
     return norm if nbytes <= target.max_bytes else None
+
+
+def partial_dtype(node: Node, epilogue: Epilogue) -> Any:
+    """The dtype of the `x` that `epilogue_operands` gives."""
+    return soundness.FLOAT32 if epilogue.early else stepped_dtype(node, epilogue)
 
 
 def epilogue_operands(
     target: Target, graph: Graph, node: Node, epilogue: Epilogue, op: AllReduce
 ) -> Operands[Value]:
-    end, bias, residual = epilogue.end, None, None
+    end, origin, residual = epilogue.end, node.origin, epilogue.residual
     partials = stepped_partials(target, graph, node, epilogue)
-    if epilogue.biases:
-        bias = _total(target, graph, node, epilogue.biases, end, end.shape[-1:], unsharded(1))
-    if epilogue.residuals:
-        terms = [unwidened(value, target.axes) for value in epilogue.residuals]
-        dims = target.scattered(op.sharding, op.scatter_dim)
-        residual = _total(target, graph, node, terms, end, end.shape, dims)
-    return Operands(partials, bias, epilogue.post.weight if epilogue.post else None, residual)
+    if epilogue.early:
+        terms = [unwidened(value, target.axes) for value in epilogue.early]
+        soundness.require(terms, target.axes)
+        inputs = [(partials, sharding_of(partials)), *(_term(v, op.sharding) for v in terms)]
+        stacked = target.stacked_type(origin, end, op.sharding, soundness.FLOAT32)
+        added = target.per_rank(graph, origin, AddOnLastRank(), inputs, [stacked])
+        added.replicated, partials = range(1, len(inputs)), added.output
+    if residual:
+        terms = [unwidened(value, target.axes) for value in (*epilogue.late, residual)]
+        residual = _residual(target, graph, origin, terms, end, op)
+    post_weight = epilogue.post.weight if epilogue.post else None
+    return Operands(partials, epilogue.bias, post_weight, residual)
 
 
-def _total(
-    target: Target,
-    graph: Graph,
-    node: Node,
-    terms: Sequence[Value],
-    like: Value,
-    shape: tuple[int, ...],
-    dims: Sharding,
+def _residual(
+    target: Target, graph: Graph, origin: Origin, terms: list[Value], end: Value, op: AllReduce
 ) -> Value:
-    """One operand of `shape` from terms that broadcast to it."""
-    if len(terms) == 1 and terms[0].shape[-len(shape) :] == shape:
+    """One operand of the sum's shape, from terms that broadcast to it."""
+    if len(terms) == 1 and terms[0].shape == end.shape:
         return terms[0]
-    dtypes = {term.dtype for term in terms}
-    dtype = dtypes.pop() if dtypes == {like.dtype} else jnp.dtype(jnp.float32)
-
-    def own(term: Value) -> Sharding:
-        if len(term.shape) != len(shape):
-            return unsharded(len(term.shape))
-        return tuple(d if size > 1 else () for size, d in zip(term.shape, dims, strict=True))
-
-    aval = retyped(like.aval, dims, shape, dtype=dtype, weak_type=False)
-    inputs = [(term, own(term)) for term in terms]
-    op = AddUp(target.local_shape(node.origin, shape, dims), dtype)
-    total = target.per_rank(graph, node.origin, op, inputs, [(aval, dims)])
+    soundness.require(terms, target.axes)
+    dims = target.scattered(op.sharding, op.scatter_dim)
+    dtype = terms[0].dtype if len(terms) == 1 else soundness.FLOAT32
+    outputs = [(retyped(end.aval, dims, dtype=dtype, weak_type=False), dims)]
+    add_up = AddUp(target.local_shape(origin, end.shape, dims), dtype)
+    total = target.per_rank(graph, origin, add_up, [_term(v, dims) for v in terms], outputs)
     total.replicated = () if target.sharded_dims(dims) else range(len(terms))
+    total.output.differs = frozenset().union(*(term.differs or () for term in terms))
     return total.output
+
+
+def _term(value: Value, dims: Sharding) -> tuple[Value, Sharding]:
+    """An addend, and the sharding with which it broadcasts to a sum that is sharded by `dims`."""
+    if len(value.shape) != len(dims):
+        return value, unsharded(len(value.shape))
+    return value, tuple(d if size > 1 else () for size, d in zip(value.shape, dims, strict=True))
+
+
+@dataclass(frozen=True)
+class AddOnLastRank(PerRank):
+    """Adds terms to the last rank's partial sum, which is the last that the kernel adds."""
+
+    def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
+        total = partial = shards[0][0].astype(jnp.float32)
+        for term in shards[1:]:
+            term = term.ravel() if term.ndim != total.ndim and term.ndim else term
+            total = total + jnp.broadcast_to(term.astype(jnp.float32), total.shape)
+        return [jnp.where(lax.axis_index(ws._axes) == ws.size - 1, total, partial)[None]]
 
 
 @dataclass(frozen=True)
@@ -135,6 +152,5 @@ class AddUp(PerRank):
     dtype: Any
 
     def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
-        is_bias = len(self.shape) == 1
-        first, *others = (x.astype(self.dtype).reshape(-1 if is_bias else x.shape) for x in shards)
-        return [jnp.broadcast_to(sum(others, first), self.shape)]
+        first, *others = (jnp.broadcast_to(x.astype(self.dtype), self.shape) for x in shards)
+        return [sum(others, first)]

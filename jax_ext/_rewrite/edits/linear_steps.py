@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
-
+from jax_ext._rewrite.analysis import soundness
 from jax_ext._rewrite.analysis.epilogues import Epilogue
 from jax_ext._rewrite.ir.graph import (
     Graph,
@@ -21,12 +20,9 @@ from jax_ext._rewrite.target import Target
 
 def sharding_after(target: Target, node: Node, epilogue: Epilogue) -> Sharding | None:
     """Of the sum after the epilogue's steps, or None if the partial sums cannot take them."""
-    op = all_reduce_of(node)
-    dims: Sharding | None = op.sharding
+    dims: Sharding | None = all_reduce_of(node).sharding
     for step, value in epilogue.steps:
-        # A scaled partial sum could overflow where the sum does not. A lookup has just one.
-        risky = node.inputs[0].dtype == jnp.float16 and op.source != "a lookup"
-        if dims is None or (risky and step.name in ("mul", "div", "reduce_sum")):
+        if dims is None:
             return None
         dims = _after(target, step, value, dims)
     return dims
@@ -49,20 +45,32 @@ def _after(target: Target, step: Node, value: Value, dims: Sharding) -> Sharding
     return None if target.objection(step.origin, 0, (shape, tuple(moved))) else tuple(moved)
 
 
+def _dtype_after(node: Node, step: Node, dtype: Any) -> Any:
+    if step.name not in ("mul", "div"):
+        return soundness.FLOAT32 if step.name == "reduce_sum" else dtype
+    has_one_term = bool(node.inputs[0].node and node.inputs[0].node.name == "LocalLookup")
+    return soundness.scaled_dtype(dtype, step.output.dtype, has_one_term=has_one_term)
+
+
+def stepped_dtype(node: Node, epilogue: Epilogue) -> Any:
+    dtype = node.inputs[0].dtype
+    for step, _ in epilogue.steps:
+        dtype = _dtype_after(node, step, dtype)
+    return dtype
+
+
 def stepped_partials(target: Target, graph: Graph, node: Node, epilogue: Epilogue) -> Value:
     partials, dims = node.inputs[0], all_reduce_of(node).sharding
     for step, value in epilogue.steps:
         after = _after(target, step, value, dims)
         assert after is not None
         before, dims = dims, after
-        dtype = partials.dtype if partials.dtype == step.output.dtype else jnp.dtype(jnp.float32)
+        dtype = _dtype_after(node, step, partials.dtype)
         if step.name not in ("mul", "div"):
-            rounds = step.name == "reduce_sum"
-            partials = _rearranged(
-                target, step, partials, dims, dtype if rounds else partials.dtype
-            )
+            partials = _rearranged(target, step, partials, dims, dtype)
             continue
         factor = step.inputs[step.inputs[0] is value]
+        soundness.require([factor], target.axes)
         own = tuple(d if size > 1 else () for size, d in zip(factor.shape, before, strict=False))
         inputs = [(partials, sharding_of(partials)), (factor, own)]
         stacked = target.stacked_type(step.origin, step.output, dims, dtype)

@@ -115,7 +115,7 @@ class Shards:
         return self.target.objection(origin, nbytes, (shape, dims))
 
     def _padding(self, x: Value) -> int:
-        return -x.shape[-1] % self.target.ws.size  # Only Auto axes shard unevenly.
+        return -x.shape[-1] % self.target.size  # Only Auto axes shard unevenly.
 
     def per_row(
         self, origin: Origin, op: PerRank, inputs: list[Value], dims: Sharding, types: list[Any]

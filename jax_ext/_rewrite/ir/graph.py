@@ -24,6 +24,8 @@ class Value:
     number: float | None = None  # What every element is, if that is known.
     sharding: Sharding | None = None  # None if it is not known.
     scatter_dim: int | None = None  # Along which the model shards a residual's rows.
+    # The manual axes along which ranks may hold different numbers, or None if that is not known.
+    differs: frozenset[Any] | None = None
     users: list["Node"] = field(default_factory=list)  # Once for each use.
 
     @property
@@ -51,10 +53,11 @@ class Origin:
     shown: Any  # The equation whose file and line a report gives.
     names: Any  # JAX's name stack.
     order: int
+    aval: Any = None  # The type that a report gives.
 
     def moved_to(self, to: "Origin") -> "Origin":
         """For a node that runs at `to`, and is still reported here."""
-        return Origin(to.eqn, self.shown, to.names, to.order)
+        return Origin(to.eqn, self.shown, to.names, to.order, self.aval)
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,7 @@ def add(op: Op, origin: Origin, inputs: Iterable[Value], avals: Iterable[Any]) -
 
 def replace(old: Value, new: Value) -> None:
     """Gives `new` to all users of `old`, but for the node that makes `new`."""
+    new.differs = old.differs if new.differs is None else new.differs
     for user in dict.fromkeys(old.users):
         for i, value in enumerate(user.inputs):
             if value is old and user is not new.node:

@@ -14,6 +14,7 @@ class Op:
     """A node's static part. Equal ops on equal types are traced once."""
 
     is_kernel: ClassVar[bool] = False  # Whether it lowers to a call of jax_ext.
+    fails_to_minus_one: ClassVar[bool] = False  # Whether its integers are -1 after any failure.
 
     @property
     def name(self) -> str:
@@ -38,6 +39,21 @@ class PerRank(Op):
 
     def lower(self, ws: Workspace, *shards: Array) -> Sequence[Array]:
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Sealed(PerRank):
+    """A finished call of one workspace, which the passes for the next workspace do not match."""
+
+    is_kernel = True
+
+    op: PerRank
+
+    def describe(self) -> str:
+        return self.op.describe()
+
+    def lower(self, ws: Workspace, *shards: Array) -> Sequence[Array]:
+        return self.op.lower(ws, *shards)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,4 +101,5 @@ class Result(Op):
     """Its inputs are a graph's outputs."""
 
     shardings: tuple[Any, ...] = ()  # The program's `out_shardings`, with None where it has none.
+    donated: tuple[int, ...] = ()  # The program's inputs that are donated.
     restored: tuple[tuple[int, Any], ...] = ()  # Outputs that a pass replicated, as they were.

@@ -50,7 +50,13 @@ class Reader:
             atoms = [*eqn.invars, *eqn.outvars]
             pairs = zip(atoms, itertools.chain(*compat.declared_shardings(eqn)), strict=True)
             declared |= {id(atom): sharding for atom, sharding in pairs}
-        graph.result.op = Result(tuple(declared.get(id(v)) for v in jaxpr.outvars))
+        donated = {id(atom) for eqn in jaxpr.eqns for atom in compat.donated(eqn)}
+        graph.result.op = Result(
+            tuple(declared.get(id(v)) for v in jaxpr.outvars),
+            tuple(i for i, v in enumerate(tracers) if id(v) in donated),
+        )
+        if graph.result.origin.eqn:  # The last equation may be under a mesh of its own.
+            graph.result.origin = replace(graph.result.origin, eqn=jaxpr.eqns[-1])
         return graph, list(tracers.values()), [declared.get(id(v)) for v in tracers]
 
     def _graph(
@@ -82,7 +88,9 @@ class Reader:
 
         for eqn in jaxpr.eqns:
             name, inputs = eqn.primitive.name, list(map(read, eqn.invars))
-            origin = Origin(eqn, eqn, eqn.source_info.name_stack, next(self._orders))
+            origin = Origin(
+                eqn, eqn, eqn.source_info.name_stack, next(self._orders), _shown_type(eqn)
+            )
             if caller:
                 shown = caller.shown if in_library else eqn
                 origin = replace(origin, shown=shown, names=caller.names + origin.names)
@@ -127,6 +135,15 @@ def _op(eqn: Any) -> Op:
     if (name := eqn.primitive.name) in _CONTROL_FLOW:
         return _CONTROL_FLOW[name](**compat.structure(eqn))
     return Primitive(name, eqn.params)
+
+
+def _shown_type(eqn: Any) -> Any:
+    """That of the result, or of the array from which the equation chooses or takes a statistic."""
+    reduces = eqn.primitive.name.startswith(
+        ("reduce_m", "reduce_prod", "arg", "top_k", "approx_top_k")
+    )
+    atoms = eqn.invars if reduces else eqn.outvars
+    return atoms[0].aval if atoms else None
 
 
 def _narrows(eqn: Any) -> bool:

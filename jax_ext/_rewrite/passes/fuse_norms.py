@@ -2,14 +2,12 @@
 
 import dataclasses
 
-import jax.numpy as jnp
-
 from jax_ext._rewrite.analysis.norms import Norm
 from jax_ext._rewrite.analysis.patterns import (
     last_copy,
 )
 from jax_ext._rewrite.edits.all_reduce import put_all_reduce
-from jax_ext._rewrite.edits.epilogue import epilogue_operands, norm_after, options
+from jax_ext._rewrite.edits.epilogue import epilogue_operands, norm_after, options, partial_dtype
 from jax_ext._rewrite.ir.graph import (
     Graph,
     Node,
@@ -37,11 +35,14 @@ def _fuse(target: Target, graph: Graph, node: Node, *, may_wait: bool) -> None:
     if not is_plain(node):  # It has all of its epilogue but the norm.
         op = all_reduce_of(node)
         operands = op.named(node.inputs)
-        if norm := norm_after(target, node, op, node.output, bool(operands.residual)):
+        if norm := norm_after(
+            target, node, op, node.output, operands.x.dtype, bool(operands.residual)
+        ):
             _with_norm(target, graph, node.origin, op, operands, node.output, norm)
         return
     for epilogue, op in options(target, graph, node):
-        if norm := norm_after(target, node, op, epilogue.end, bool(epilogue.residuals)):
+        partial = partial_dtype(node, epilogue)
+        if norm := norm_after(target, node, op, epilogue.end, partial, bool(epilogue.residual)):
             operands = epilogue_operands(target, graph, node, epilogue, op)
             _with_norm(target, graph, node.origin, op, operands, epilogue.end, norm)
             return
@@ -59,11 +60,6 @@ def _with_norm(
     total: Value,
     norm: Norm,
 ) -> None:
-    # vLLM's norm adds in float32, and keeps the sum only in the narrow type that it came in.
-    narrow = {value.dtype for value in (operands.x, operands.residual) if value}
-    if len(norm.others) == 1 and (cast := norm.others[0]).name == "convert_element_type":
-        is_kept = cast.inputs[0] is total and narrow == {cast.output.dtype} == {norm.result.dtype}
-        total = cast.output if is_kept and total.dtype == jnp.float32 else total
     operands = operands._replace(weight=norm.weight, norm_bias=norm.bias)
     op = dataclasses.replace(op, norm=norm.config)
     put_all_reduce(target, graph, origin, op, operands, [total, norm.result])

@@ -2,11 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
+from jax_ext._rewrite.analysis import soundness
 from jax_ext._rewrite.analysis.epilogues import Epilogue
 from jax_ext._rewrite.analysis.patterns import (
     PLACEMENTS,
@@ -15,7 +14,7 @@ from jax_ext._rewrite.analysis.patterns import (
     last_copy,
 )
 from jax_ext._rewrite.edits.all_reduce import put_all_reduce
-from jax_ext._rewrite.edits.epilogue import options
+from jax_ext._rewrite.edits.epilogue import epilogue_operands, options
 from jax_ext._rewrite.edits.linear_steps import sharding_after, stepped_partials
 from jax_ext._rewrite.ir.graph import (
     Graph,
@@ -43,19 +42,32 @@ def join_sums(target: Target, program: Graph) -> None:
             node = _with_another(target, graph, node)
 
 
+def finish_joins(target: Target, program: Graph) -> None:
+    """Gives a joined all-reduce that met no norm its addends, which it adds in float32.
+
+    Joining regrouped them, so in a 16-bit type they could now overflow or cancel.
+    """
+    for graph, node in program.walk():
+        if is_plain(node) and node.inputs[0].dtype != node.output.dtype:
+            for epilogue, op in options(target, graph, node):
+                if epilogue.addends and not epilogue.post:
+                    operands = epilogue_operands(target, graph, node, epilogue, op)
+                    put_all_reduce(target, graph, node.origin, op, operands, [epilogue.end])
+
+
 @dataclass(frozen=True)
 class AddPartials(Global):
-    dtype: Any
+    """Adds two sums' partial sums."""
 
     def lower(self, *args: Array) -> list[Array]:
-        return [args[0].astype(self.dtype) + args[1].astype(self.dtype)]
+        return [args[0].astype(soundness.FLOAT32) + args[1].astype(soundness.FLOAT32)]
 
 
 def _with_another(target: Target, graph: Graph, node: Node) -> Node | None:
     if not (epilogue := _plain_epilogue(target, graph, node)):
         return None
     # An addend may be replaced on the way, so it goes by its place.
-    places = [(user, user.inputs.index(v)) for v in epilogue.residuals if (user := v.only_user)]
+    places = [(user, user.inputs.index(v)) for v in epilogue.addends if (user := v.only_user)]
     for meeting, i in places:
         for other in _sources(meeting.inputs[i]):
             if joined := _joined(target, graph, node, epilogue, other, meeting, i):
@@ -64,9 +76,6 @@ def _with_another(target: Target, graph: Graph, node: Node) -> Node | None:
 
 
 def _plain_epilogue(target: Target, graph: Graph, node: Node) -> Epilogue | None:
-    # In float16 a rank's two partial sums could overflow where the sums do not.
-    if node.inputs[0].dtype == jnp.float16:
-        return None
     return next(
         (epilogue for epilogue, _ in options(target, graph, node) if not epilogue.post), None
     )
@@ -120,8 +129,8 @@ def _joined(
         stepped_partials(target, graph, node, epilogue),
         stepped_partials(target, graph, other, others),
     )
-    aval = max((part.aval for part in partials), key=lambda aval: aval.dtype.itemsize)
-    both = add(AddPartials(aval.dtype), node.origin, partials, [aval])
+    aval = partials[0].aval.update(dtype=soundness.FLOAT32)
+    both = add(AddPartials(), node.origin, partials, [aval])
     both.output.sharding = sharding_of(partials[0])
     both.notes = [Joined(other.origin, all_reduce_of(other).source, "the sum that it is added to")]
     op = dataclasses.replace(all_reduce_of(node), sharding=dims)

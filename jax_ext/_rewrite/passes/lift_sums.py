@@ -44,7 +44,7 @@ def _out_of_shard_map(target: Target, graph: Graph, node: Node, inner: Node) -> 
     """Has a shard_map that returns a sum return the partial sums, and adds them outside."""
     (body,), op = node.bodies, node.op
     assert isinstance(op, ShardMap)
-    steps = linear_steps(inner.output, target.axes, may_scale=body.check_vma)
+    steps = linear_steps(inner.output, target.axes)
     i, dims = position_in(body.result, steps.end, target.axes), sharding_after(target, inner, steps)
     if i is None or dims is None or not (total := node.outputs[i]).users:
         return

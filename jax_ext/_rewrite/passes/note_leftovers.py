@@ -1,5 +1,7 @@
 """Records, for `explain`, the collectives for which no pass had an op."""
 
+from jax_ext._rewrite.analysis.dataflow import named_axes
+from jax_ext._rewrite.analysis.patterns import reduced_dims
 from jax_ext._rewrite.analysis.propagate import UNMATCHED
 from jax_ext._rewrite.ir.graph import Graph, Node
 from jax_ext._rewrite.ir.notes import Stays, leave
@@ -15,15 +17,12 @@ def note_leftovers(target: Target, program: Graph) -> None:
 
 
 def _note(target: Target, node: Node) -> None:
-    params = node.params
     if node.name.startswith("jax_ext_"):
-        node.notes.append(Stays(node.origin, f"a call of {node.name.removeprefix('jax_ext_')}"))
+        node.notes = [Stays(node.origin, f"a call of {node.name.removeprefix('jax_ext_')}")]
     elif node.name in _COLLECTIVES:
-        named = params.get("axes", params.get("axis_name"))
-        if set(named if isinstance(named, tuple) else [named]) & set(target.axes):
+        if set(named_axes(node)) & set(target.axes):
             leave(node, node.name, "jax_ext has no op for it")
-    elif node.name in UNMATCHED:
-        keys = ("axis", "dimension", "reduction_dimension")
-        along = params.get("axes") or [params[key] for key in keys if key in params]
-        if set(along) & set(target.sharded_dims(sharding_of(node.inputs[0]))):
+    elif node.name in UNMATCHED and node.output.size:
+        sharded = target.sharded_dims(sharding_of(node.inputs[0]))
+        if set(reduced_dims(node)) & set(sharded):
             leave(node, f"{node.name} over a sharded axis", "jax_ext has no op for it")

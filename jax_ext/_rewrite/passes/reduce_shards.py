@@ -44,7 +44,7 @@ def _reduce(target: Target, graph: Graph, node: Node) -> None:
     dims = tuple(d for i, d in enumerate(own) if i not in op.axes)
     nbytes = target.local_size(origin, node.output.shape, dims) * x.dtype.itemsize
     what = f"{node.name} over a sharded axis"
-    if nbytes * target.ws.size > SMALL_BYTES:
+    if nbytes * target.size > SMALL_BYTES:
         return None
     if reason := target.objection(origin, nbytes, (x.shape, own)):
         return leave(node, what, reason)

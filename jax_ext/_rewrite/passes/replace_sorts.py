@@ -46,7 +46,7 @@ def _replace(shards: Shards, node: Node, logits: Value) -> None:
     nodes = graph.nodes()
     sorts: list[Sort] = [s for s in map(as_sort, nodes) if s and s.logits is logits]
     ties = {sort.highest_id_first for sort in sorts} - {None}
-    if len(ties) > 1 or (ties == {True} and vocab % shards.target.ws.size):
+    if len(ties) > 1 or (ties == {True} and vocab % shards.target.size):
         return
     sampler = SortedRows(sorts)
     found = uses.uses_of(sampler, nodes)

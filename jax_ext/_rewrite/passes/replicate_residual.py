@@ -107,14 +107,11 @@ def _residual_after(target: Target, node: Node, seen: set[Value]) -> Value | Non
     if not set(target.axes) <= set(target.mesh_at(node.origin).auto_axes):
         return None
     for epilogue in epilogues(node.output, target.axes):
-        if epilogue.residuals and epilogue.end not in seen:
+        residuals = [value for value in epilogue.addends if value.shape == epilogue.end.shape]
+        if residuals and epilogue.end not in seen:
             user = last_copy(epilogue.end, target.axes).only_user
             # At the end of a scan's body, the norm to look at is that of the old residual.
-            normed = (
-                map(_source, epilogue.residuals)
-                if user and user.name == "Result"
-                else [epilogue.end]
-            )
+            normed = map(_source, residuals) if user and user.name == "Result" else [epilogue.end]
             if any(find_norm(value, target.axes) for value in normed):
                 return epilogue.end
     return None

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
+from jax_ext._rewrite.analysis import soundness
 from jax_ext._rewrite.analysis.patterns import (
     position_in,
+    unwidened,
 )
 from jax_ext._rewrite.edits.all_reduce import put_all_reduce
-from jax_ext._rewrite.edits.epilogue import epilogue_operands, norm_after, options
+from jax_ext._rewrite.edits.epilogue import epilogue_operands, norm_after, options, partial_dtype
 from jax_ext._rewrite.ir.graph import (
     Graph,
     Node,
@@ -59,7 +61,10 @@ def _rotate(target: Target, graph: Graph, node: Node, inner: Node) -> None:
         # The post-norm of the first iteration's zeros must be zero.
         if op.post_norm and op.post_norm.variance.eps < 1e-30:
             continue
-        if norm_after(target, inner, op, body.inputs[scan.consts + i], True):
+        carry = body.inputs[scan.consts + i]
+        if not soundness.is_uniform(carry, target.axes):
+            continue
+        if norm_after(target, inner, op, carry, partial_dtype(inner, epilogue), True):
             last = epilogue_operands(target, body, inner, epilogue, op)
             _carry(target, graph, node, i, inner.origin, op, last.present())
             return
@@ -84,6 +89,7 @@ def _carry(
     for name in ["x", *sorted({*last, "residual"} - {"x"})]:
         aval, dims = _carried_type(target, origin, name, last.get(name), old_input, op, body)
         inputs[name], outputs[name] = Value(aval, sharding=dims), Value(aval, node, sharding=dims)
+        inputs[name].differs = outputs[name].differs = None if name == "x" else old_input.differs
         replicated = name != "x" and not target.sharded_dims(dims)
         start = _placed(target, outside, starts.get(name), aval, dims, replicated)
         end = _placed(target, origin, last.get(name), aval, dims, replicated)
@@ -112,14 +118,22 @@ def _first_operands(
     for earlier in filter(is_plain, graph.nodes() if not op.post_norm else ()):
         for epilogue, own in options(target, graph, earlier):
             alike = own.sharding == op.sharding and not own.post_norm
-            alike &= "bias" in last or not epilogue.biases
-            dtypes = {v.dtype for v in (earlier.inputs[0], *epilogue.biases, *epilogue.residuals)}
-            dtypes |= {step.output.dtype for step, _ in epilogue.steps} | {epilogue.end.dtype}
-            exact = dtypes == {last["x"].dtype} == {node.inputs[at].dtype}
+            # The carries and the kernel have the loop's dtypes, which must lose nothing here.
+            carried = {name: value.dtype for name, value in last.items()}
+            carried["residual"] = _residual_dtype(last.get("residual"), node.inputs[at])
+            given = {"bias": epilogue.bias, "residual": epilogue.residual}
+            dtypes = {name: unwidened(v, target.axes).dtype for name, v in given.items() if v}
+            dtypes["x"] = partial_dtype(earlier, epilogue)
+            exact = all(n in carried and soundness.fits(d, carried[n]) for n, d in dtypes.items())
+            exact &= all(soundness.fits(dtype, carried["x"]) for dtype in own.rounded_to)
             if alike and exact and position_in(node, epilogue.end, target.axes) == at:
                 node.notes.append(Joined(earlier.origin, own.source, "the scan's first fused call"))
                 return epilogue_operands(target, graph, earlier, epilogue, op).present()
     return {"residual": node.inputs[at]}
+
+
+def _residual_dtype(residual: Value | None, carry: Value) -> Any:
+    return carry.dtype if not residual or residual.dtype == carry.dtype else soundness.FLOAT32
 
 
 def _carried_type(
@@ -132,7 +146,7 @@ def _carried_type(
     body: Graph,
 ) -> tuple[Any, Sharding]:
     if name == "residual":
-        dtype = carry.dtype if not value or value.dtype == carry.dtype else jnp.float32
+        dtype = _residual_dtype(value, carry)
         dims = target.scattered(op.sharding, op.scatter_dim)
         return retyped(carry.aval, dims, dtype=dtype, weak_type=False), dims
     assert value is not None

@@ -159,7 +159,7 @@ def _lookup(target: Target, graph: Graph, node: Node) -> Node | None:
 
 def _psum(target: Target, graph: Graph, node: Node) -> Node | None:
     named, sizes = node.params["axes"], target.mesh_at(node.origin).shape
-    if not set(named) & set(target.axes):
+    if not set(named) & set(target.axes) or not target.is_manual(node.origin):
         return None
     if node.params.get("axis_index_groups") is not None or len(node.inputs) != 1:
         raise _Left("it is over groups of its own, or of several arrays")

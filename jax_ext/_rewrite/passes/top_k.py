@@ -52,7 +52,7 @@ def _fuse(target: Target, graph: Graph, node: Node) -> None:
         return leave(node, what, f"k is {k} of {vocab}, and our top_k goes up to {LONGEST_LIST}")
     if what == "top_k" and target.transformed:
         return leave(node, what, "it is under a transformation, and our top_k has no derivative")
-    padding, rows = -vocab % target.ws.size, (*dims[:-1], ())
+    padding, rows = -vocab % target.size, (*dims[:-1], ())
     shape = (*x.shape[:-1], vocab + padding)
     nbytes = 8 * k * target.local_size(origin, x.shape[:-1], dims[:-1])
     if reason := target.objection(origin, nbytes, (shape, dims)):
@@ -72,7 +72,7 @@ def _fuse(target: Target, graph: Graph, node: Node) -> None:
 
 @dataclass(frozen=True)
 class ArgMax(PerRank):
-    is_kernel = True
+    is_kernel = fails_to_minus_one = True
 
     vocab: int
 
@@ -85,7 +85,7 @@ class ArgMax(PerRank):
 
 @dataclass(frozen=True)
 class TopK(PerRank):
-    is_kernel = True
+    is_kernel = fails_to_minus_one = True
 
     vocab: int
     k: int
