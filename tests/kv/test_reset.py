@@ -207,7 +207,7 @@ def test_close_ends_a_reset_that_waits_and_frees_the_address():
         resetting = pool.submit(rig.link.receiver.reset, 300)
         time.sleep(0.3)
         rig.link.receiver.close()
-        with pytest.raises((jx.CollectiveError, ValueError), match="is closed"):
+        with pytest.raises(jx.CollectiveError, match="the link is closed"):
             resetting.result(20)
         two_jobs.listen(rig.target, rig.link.address[1], capacity=1).close()
         with pytest.raises(jx.CollectiveError, match="the link is closed"):

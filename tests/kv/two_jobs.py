@@ -16,8 +16,8 @@ NIXL = pytest.param("nixl", marks=pytest.mark.nixl)
 both_transports = pytest.mark.parametrize("transport", ["peer", NIXL])
 
 
-def until(condition):
-    deadline = time.monotonic() + 20
+def until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)

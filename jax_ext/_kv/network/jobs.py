@@ -189,8 +189,8 @@ def _link(
     def rejoin(state: LinkState, wait: float) -> None:
         try:
             peer.join(rendezvous(peer.offer(state), wait, lambda: state.is_closed), state)
-        except TimeoutError:
-            state.open_directory()
+        except Exception:
+            state.open_directory()  # If a close has ended the wait, that is the error.
             raise
         stop_listening()
 

@@ -93,6 +93,7 @@ class TargetProxy(Proxy):
     def _on_landed(self, queue: int, age: int) -> None:
         self._flush()
         self._queues[queue].publish(age, self._granted.pop((queue, age)))
+        self._changes[queue] += 1  # This change needs no survey.
         self._tell("whole", queue, age)
 
     def _on_gone(self, queue: int, age: int) -> None:
