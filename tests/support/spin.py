@@ -1,4 +1,4 @@
-"""Runs the Spin model checker on a model in tests/models."""
+"""Runs the Spin model checker on a model in tests/protocols."""
 
 import re
 import shutil
@@ -22,7 +22,7 @@ def first_error(model, folder, **defines):
         return done.stdout
 
     flags = [f"-D{name}={int(value)}" for name, value in defines.items()]
-    run("spin", *flags, "-a", TESTS / "models" / model)
+    run("spin", *flags, "-a", TESTS / "protocols" / model)
     run("cc", "-O1", "-w", "-DSAFETY", "-DMEMLIM=2048", "pan.c", "-o", "pan")
     output = run("./pan", "-m100000", "-n")
     if error := re.search(r"^pan:1: (.*?)( \(at depth \d+\))?$", output, re.MULTILINE):

@@ -3,7 +3,7 @@
  * Each word that is stored flies by itself and lands at any later time, or in a `drain`. A process
  * that uses this has the variables me, step, i, failed and wrong. */
 #define ALL_WORDS (RANKS * BUFFER_WORDS)
-#define EMPTY 0
+#define SENTINEL 0
 #define PEER ((me + step) % RANKS)
 #define FOR_EACH_PEER for (step : 1 .. RANKS - 1)
 
@@ -26,7 +26,7 @@ inline land_own(at) {
 }
 
 inline store(at, value) {
-#ifdef POSTS_AFTER_FAILURE
+#ifdef SENDS_AFTER_FAILURE
   land_own(at);
   FLYING(me, at) = (value) + 1
 #else
@@ -64,7 +64,7 @@ inline read(at, wanted) {
 
 inline clear(at) {
 #ifndef NO_CLEARING
-  store(at, EMPTY)
+  store(at, SENTINEL)
 #else
   skip
 #endif

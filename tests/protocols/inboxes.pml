@@ -19,7 +19,7 @@ active [RANKS] proctype Rank() {
     FOR_EACH_PEER { atomic { store(INBOX(PEER, me), piece + 1) } }
     FOR_EACH_PEER { atomic { signal(FLAG(PEER, me)) } }
     FOR_EACH_PEER {
-      atomic { await(FLAG(me, PEER), memory[FLAG(me, PEER)] != EMPTY); clear(FLAG(me, PEER)) }
+      atomic { await(FLAG(me, PEER), memory[FLAG(me, PEER)] != SENTINEL); clear(FLAG(me, PEER)) }
     }
     FOR_EACH_PEER { atomic { read(INBOX(me, PEER), piece + 1) } }
     assert(!wrong)

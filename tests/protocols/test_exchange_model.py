@@ -1,11 +1,11 @@
 import pytest
 from spin import first_error
 
-ONE_SHOT, TWO_SHOT, FLAG, POSTED, SHARES = 1, 2, 4, 8, 16
+ONE_SHOT, TWO_SHOT, FLAG, SENT_AHEAD, SCATTER = 1, 2, 4, 8, 16
 PAIR = {"RANKS": 2, "WORDS": 2, "LAUNCHES": 4, "PROTOCOLS": ONE_SHOT | TWO_SHOT | FLAG}
 TRIO = PAIR | {"RANKS": 3, "WORDS": 1, "LAUNCHES": 3}
 IMPATIENT = PAIR | {"LAUNCHES": 3, "TIMEOUTS": 1}
-FUSED = IMPATIENT | {"PROTOCOLS": POSTED | SHARES}
+FUSED = IMPATIENT | {"PROTOCOLS": SENT_AHEAD | SCATTER}
 WRONG, DEADLOCK = "assertion violated", "invalid end state"
 
 pytestmark = pytest.mark.cpu_only
@@ -27,13 +27,13 @@ def test_every_mix_of_protocols_is_safe(size, tmp_path):
         ({"BANKS": 1}, ONE_SHOT),
         ({"BANKS": 1}, TWO_SHOT),
         ({"BANKS": 1}, FLAG),
-        ({"BANKS": 1}, POSTED),
-        ({"NO_CLEARING": 1, "LAUNCHES": 5}, SHARES),
+        ({"BANKS": 1}, SENT_AHEAD),
+        ({"NO_CLEARING": 1, "LAUNCHES": 5}, SCATTER),
         ({"NO_HANDSHAKE": 1}, FLAG),
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, TWO_SHOT),
         ({"FIRST_WORD_ONLY": 1}, ONE_SHOT),
         ({"RELAXED_SIGNAL": 1}, FLAG),
-        ({"POSTS_AFTER_FAILURE": 1, "TIMEOUTS": 1, "RANKS": 3, "WORDS": 1}, TWO_SHOT),
+        ({"SENDS_AFTER_FAILURE": 1, "TIMEOUTS": 1, "RANKS": 3, "WORDS": 1}, TWO_SHOT),
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@
  * Only a release waits for a rank's stores, and the end of a launch for its local ones.
  *
  * Planted faults: BANKS=1, NO_HANDSHAKE, NO_CLEARING, FIRST_WORD_ONLY, RELAXED_SIGNAL,
- * POSTS_AFTER_FAILURE. */
+ * SENDS_AFTER_FAILURE. */
 #ifndef BANKS
 #define BANKS 2
 #endif
@@ -15,8 +15,8 @@
 #define ONE_SHOT 1
 #define TWO_SHOT 2
 #define FLAG 4
-#define POSTED 8
-#define SHARES 16 /* It needs WORDS=2. */
+#define SENT_AHEAD 8
+#define SCATTER 16 /* It needs WORDS=2. */
 
 /* A bank of a rank's buffer: a handshake and a slot for each rank, and one word of bulk. */
 #define BANK_WORDS (RANKS + RANKS * WORDS + 1)
@@ -38,20 +38,20 @@ inline send_handshake() {
   atomic { FOR_EACH_PEER { store(HANDSHAKE(PEER, me), epoch + 1) } }
 }
 
-inline post(to) {
+inline send(to) {
   atomic {
     for (i : 0 .. WORDS - 1) { store(SLOT(to, me) + i, DATA(me)) }
     i = 0
   }
 }
 
-inline take(from) {
+inline receive(from) {
   atomic {
     for (i : 0 .. WORDS - 1) {
 #ifdef FIRST_WORD_ONLY
-      await(SLOT(me, from) + i, i > 0 || memory[SLOT(me, from)] != EMPTY);
+      await(SLOT(me, from) + i, i > 0 || memory[SLOT(me, from)] != SENTINEL);
 #else
-      await(SLOT(me, from) + i, memory[SLOT(me, from) + i] != EMPTY);
+      await(SLOT(me, from) + i, memory[SLOT(me, from) + i] != SENTINEL);
 #endif
       wrong = wrong || memory[SLOT(me, from) + i] != DATA(from)
     }
@@ -61,16 +61,16 @@ inline take(from) {
 }
 
 inline one_shot() {
-  FOR_EACH_PEER { post(PEER) }
-  FOR_EACH_PEER { take(PEER) }
+  FOR_EACH_PEER { send(PEER) }
+  FOR_EACH_PEER { receive(PEER) }
 }
 
 inline two_shot(owner) {
   if
   :: me == owner ->
-    FOR_EACH_PEER { take(PEER) }
-    FOR_EACH_PEER { post(PEER) }
-  :: else -> post(owner); take(owner)
+    FOR_EACH_PEER { receive(PEER) }
+    FOR_EACH_PEER { send(PEER) }
+  :: else -> send(owner); receive(owner)
   fi
 }
 
@@ -85,26 +85,26 @@ inline flag(writer) {
       }
     }
   :: else ->
-    atomic { await(SLOT(me, writer), memory[SLOT(me, writer)] != EMPTY); clear(SLOT(me, writer)) }
+    atomic { await(SLOT(me, writer), memory[SLOT(me, writer)] != SENTINEL); clear(SLOT(me, writer)) }
     atomic { read(BULK(me), DATA(writer)) }
   fi
 }
 
-/* A product's kernel posts, to its own rank too. Only then does the receiving kernel send its handshake. */
-inline posted() {
-  post(me);
-  FOR_EACH_PEER { post(PEER) }
+/* A matmul sends its partial sums, to its own rank too, ahead of the handshake. */
+inline sent_ahead() {
+  send(me);
+  FOR_EACH_PEER { send(PEER) }
   send_handshake();
-  take(me);
-  FOR_EACH_PEER { take(PEER) }
+  receive(me);
+  FOR_EACH_PEER { receive(PEER) }
 }
 
-/* One word stands for the parts of a share, and the other for its normalised rows. */
-inline share(word) {
+/* One word stands for the partial sums of a shard, and the other for its normalised rows. */
+inline scatter(word) {
   atomic { FOR_EACH_PEER { store(SLOT(PEER, me) + word, DATA(me)) } }
   FOR_EACH_PEER {
     atomic {
-      await(SLOT(me, PEER) + word, memory[SLOT(me, PEER) + word] != EMPTY);
+      await(SLOT(me, PEER) + word, memory[SLOT(me, PEER) + word] != SENTINEL);
       wrong = wrong || memory[SLOT(me, PEER) + word] != DATA(PEER);
       clear(SLOT(me, PEER) + word)
     }
@@ -119,8 +119,8 @@ proctype Rank(byte me) {
     :: protocol[epoch] == ONE_SHOT -> send_handshake(); one_shot()
     :: protocol[epoch] == TWO_SHOT -> send_handshake(); two_shot(root[epoch])
     :: protocol[epoch] == FLAG -> send_handshake(); flag(root[epoch])
-    :: protocol[epoch] == POSTED -> posted()
-    :: protocol[epoch] == SHARES -> send_handshake(); share(0); share(1)
+    :: protocol[epoch] == SENT_AHEAD -> sent_ahead()
+    :: protocol[epoch] == SCATTER -> send_handshake(); scatter(0); scatter(1)
     fi;
 #ifndef NO_HANDSHAKE
     FOR_EACH_PEER {
@@ -142,8 +142,8 @@ init {
       :: PROTOCOLS & ONE_SHOT -> protocol[i] = ONE_SHOT
       :: PROTOCOLS & TWO_SHOT -> protocol[i] = TWO_SHOT
       :: PROTOCOLS & FLAG -> protocol[i] = FLAG
-      :: PROTOCOLS & POSTED -> protocol[i] = POSTED
-      :: PROTOCOLS & SHARES -> protocol[i] = SHARES
+      :: PROTOCOLS & SENT_AHEAD -> protocol[i] = SENT_AHEAD
+      :: PROTOCOLS & SCATTER -> protocol[i] = SCATTER
       fi;
       /* The first root is rank 0, by symmetry. */
       if

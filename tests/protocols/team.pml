@@ -48,7 +48,7 @@ proctype Member(byte me) {
     atomic {
       FOR_EACH_PEER {
         for (at : 0 .. SENDS(PEER) * length[round] - 1) {
-          await(SLOT(me, PEER), memory[SLOT(me, PEER)] != EMPTY);
+          await(SLOT(me, PEER), memory[SLOT(me, PEER)] != SENTINEL);
           assert(failed || memory[SLOT(me, PEER)] == DATA(PEER));
           clear(SLOT(me, PEER))
         }
@@ -60,7 +60,7 @@ proctype Member(byte me) {
     drain(0, ALL_WORDS);
     any_failed = any_failed || failed;
     finished++;
-    for (i : 0 .. ALL_WORDS - 1) { assert(finished < RANKS || any_failed || memory[i] == EMPTY) }
+    for (i : 0 .. ALL_WORDS - 1) { assert(finished < RANKS || any_failed || memory[i] == SENTINEL) }
   }
 }
 
