@@ -17,15 +17,25 @@
 #define FLAG 4
 #define SENT_AHEAD 8
 #define SCATTER 16 /* It needs WORDS=2. */
+/* The CPU's sum of a large message, in ffi/cpu/all_reduce/bulk_sum.h. Two-shot needs WORDS=2. */
+#define BULK_ONE_SHOT 32
+#define BULK_TWO_SHOT 64
 
-/* A bank of a rank's buffer: a handshake and a slot for each rank, and one word of bulk. */
-#define BANK_WORDS (RANKS + RANKS * WORDS + 1)
+#if PROTOCOLS & (BULK_ONE_SHOT | BULK_TWO_SHOT)
+#define BULK_WORDS (RANKS * WORDS)
+#else
+#define BULK_WORDS 1
+#endif
+
+/* A bank of a rank's buffer: a handshake and a slot for each rank, and the bulk region. */
+#define BANK_WORDS (RANKS + RANKS * WORDS + BULK_WORDS)
 #define BUFFER_WORDS (BANKS * BANK_WORDS)
 #define BANK(rank) ((rank) * BUFFER_WORDS + epoch % BANKS * BANK_WORDS)
 #define HANDSHAKE(rank, from) (BANK(rank) + (from))
 /* Ops lay slots out as they like, so a slot has another writer each time that it is used. */
 #define SLOT(rank, from) (BANK(rank) + RANKS + ((from) + epoch / 2) % RANKS * WORDS)
-#define BULK(rank) (BANK(rank) + BANK_WORDS - 1)
+#define BULK(rank) (BANK(rank) + BANK_WORDS - BULK_WORDS)
+#define ROOM(rank, from) (BULK(rank) + ((from) + epoch / 2) % RANKS * WORDS)
 
 #define DATA(from) (1 + epoch * RANKS + (from))
 
@@ -111,6 +121,22 @@ inline scatter(word) {
   }
 }
 
+/* Every rank copies to a room of its own at each peer, and then raises that room's flag. Shot 0
+ * has the partial sums, and shot 1 the sums. */
+inline bulk_shot(shot) {
+  FOR_EACH_PEER {
+    atomic { store(ROOM(PEER, me) + shot, DATA(me)) }
+    atomic { signal(SLOT(PEER, me) + shot) }
+  }
+  FOR_EACH_PEER {
+    atomic {
+      await(SLOT(me, PEER) + shot, memory[SLOT(me, PEER) + shot] != SENTINEL);
+      clear(SLOT(me, PEER) + shot)
+    }
+  }
+  FOR_EACH_PEER { atomic { read(ROOM(me, PEER) + shot, DATA(PEER)) } }
+}
+
 proctype Rank(byte me) {
   byte epoch, step, i;
   bool failed, wrong;
@@ -121,6 +147,8 @@ proctype Rank(byte me) {
     :: protocol[epoch] == FLAG -> send_handshake(); flag(root[epoch])
     :: protocol[epoch] == SENT_AHEAD -> sent_ahead()
     :: protocol[epoch] == SCATTER -> send_handshake(); scatter(0); scatter(1)
+    :: protocol[epoch] == BULK_ONE_SHOT -> send_handshake(); bulk_shot(0)
+    :: protocol[epoch] == BULK_TWO_SHOT -> send_handshake(); bulk_shot(0); bulk_shot(1)
     fi;
 #ifndef NO_HANDSHAKE
     FOR_EACH_PEER {
@@ -144,6 +172,8 @@ init {
       :: PROTOCOLS & FLAG -> protocol[i] = FLAG
       :: PROTOCOLS & SENT_AHEAD -> protocol[i] = SENT_AHEAD
       :: PROTOCOLS & SCATTER -> protocol[i] = SCATTER
+      :: PROTOCOLS & BULK_ONE_SHOT -> protocol[i] = BULK_ONE_SHOT
+      :: PROTOCOLS & BULK_TWO_SHOT -> protocol[i] = BULK_TWO_SHOT
       fi;
       /* The first root is rank 0, by symmetry. */
       if

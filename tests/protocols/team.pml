@@ -1,7 +1,7 @@
 /* The rounds of one team in one launch of ffi/core/logits/team.h.
  *
  * RANKS members run ROUNDS rounds, each of any length up to LONGEST vectors. It checks that none
- * takes a vector that was meant for another round or place, that none waits for ever, and that
+ * receives a vector that was meant for another round or place, that none waits for ever, and that
  * the inboxes end empty. With TIMEOUTS, any wait may give up at any moment.
  *
  * Planted faults: HALVES=1, NO_FENCE, NO_CLEARING, and ONE_WAY, where in some rounds member 0 only

@@ -2,10 +2,13 @@ import pytest
 from spin import first_error
 
 ONE_SHOT, TWO_SHOT, FLAG, SENT_AHEAD, SCATTER = 1, 2, 4, 8, 16
+BULK_ONE_SHOT, BULK_TWO_SHOT = 32, 64
 PAIR = {"RANKS": 2, "WORDS": 2, "LAUNCHES": 4, "PROTOCOLS": ONE_SHOT | TWO_SHOT | FLAG}
 TRIO = PAIR | {"RANKS": 3, "WORDS": 1, "LAUNCHES": 3}
 IMPATIENT = PAIR | {"LAUNCHES": 3, "TIMEOUTS": 1}
 FUSED = IMPATIENT | {"PROTOCOLS": SENT_AHEAD | SCATTER}
+ON_CPU = IMPATIENT | {"PROTOCOLS": ONE_SHOT | BULK_ONE_SHOT | BULK_TWO_SHOT}
+CPU_TRIO = TRIO | {"WORDS": 2, "PROTOCOLS": BULK_TWO_SHOT}
 WRONG, DEADLOCK = "assertion violated", "invalid end state"
 
 pytestmark = pytest.mark.cpu_only
@@ -13,8 +16,14 @@ pytestmark = pytest.mark.cpu_only
 
 @pytest.mark.parametrize(
     "size",
-    [PAIR, TRIO, IMPATIENT, pytest.param(FUSED, marks=pytest.mark.slow)],
-    ids=["pair", "trio", "timeouts", "fused"],
+    [
+        PAIR,
+        TRIO,
+        IMPATIENT,
+        ON_CPU,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (FUSED, CPU_TRIO)),
+    ],
+    ids=["pair", "trio", "timeouts", "on CPU", "fused", "trio on CPU"],
 )
 def test_every_mix_of_protocols_is_safe(size, tmp_path):
     assert first_error("exchange.pml", tmp_path, **size) is None
@@ -33,6 +42,9 @@ def test_every_mix_of_protocols_is_safe(size, tmp_path):
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, TWO_SHOT),
         ({"FIRST_WORD_ONLY": 1}, ONE_SHOT),
         ({"RELAXED_SIGNAL": 1}, FLAG),
+        ({"BANKS": 1}, BULK_ONE_SHOT),
+        ({"RELAXED_SIGNAL": 1}, BULK_TWO_SHOT),
+        ({"NO_CLEARING": 1, "LAUNCHES": 5}, BULK_TWO_SHOT),
         ({"SENDS_AFTER_FAILURE": 1, "TIMEOUTS": 1, "RANKS": 3, "WORDS": 1}, TWO_SHOT),
     ],
     ids=str,
