@@ -30,7 +30,7 @@ def unreadable(path: Path, error: Exception) -> ValueError:
 
 
 class Settings:
-    """A JSON object in a file. The getters take null for a missing key."""
+    """A JSON object in a file. A null counts as a missing key, except for a float."""
 
     def __init__(self, path: Path, values: dict[str, Any], prefix: str = "") -> None:
         self.path, self.values, self._prefix = path, values, prefix
@@ -55,7 +55,7 @@ class Settings:
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         """The kind `int` is a whole number above 0, and `float` is any finite number from 0."""
         value = self.values.get(key)
-        if value is None:
+        if value is None and not (kind is float and key in self.values):
             if default is _REQUIRED:
                 raise ValueError(f"{self.path} lacks {self._prefix}{key}")
             return default

@@ -148,6 +148,7 @@ REFUSALS = [
     (config(rms_norm_eps="1e-5"), r'config.json has rms_norm_eps="1e-5"'),
     (config(tie_word_embeddings="false"), r'config.json has tie_word_embeddings="false"'),
     (config(num_key_value_heads=3), r"config.json has num_key_value_heads=3"),
+    (config(rope_theta=None), r"config.json has rope_theta=null"),
     (config(head_dim=3), r"config.json has head_dim=3"),
     (config(model_type="qwen2"), r'config.json has model_type="qwen2".* "llama" or "mistral"'),
     (config(rope_scaling={"type": "linear"}), r'config.json has rope_scaling.type="linear"'),
