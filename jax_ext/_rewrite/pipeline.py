@@ -42,6 +42,9 @@ PASSES: tuple[Pass, ...] = (
     prove_uniform,
     replicate_residual,
     infer_shardings,
+    # Sorts, before their gathers are taken for embedding lookups.
+    replace_sorts,
+    gather_for_sorts,
     # All-reduces, each brought to its norm.
     split_sums_early,
     join_sums,
@@ -51,8 +54,6 @@ PASSES: tuple[Pass, ...] = (
     rotate_scans,
     fuse_norms,
     # The other collectives, which might have been part of a norm.
-    replace_sorts,
-    gather_for_sorts,
     shard_samplers,
     split_sums,
     fuse_norms,

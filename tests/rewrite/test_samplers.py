@@ -125,6 +125,27 @@ def test_top_k_and_sorted_probabilities(filtered):
     assert_ours(check(filtered))
 
 
+def test_one_row_with_no_batch_axis():
+    assert_ours(check(samplers.by_inverse(), [x[0] for x in inputs()], spec=P("tp")))
+
+
+@pytest.mark.parametrize(
+    "filtered", [samplers.by_threshold(), samplers.by_inverse(keep="not over"), samplers.by_kth]
+)
+def test_settings_outside_their_range(filtered):
+    x, p, k = inputs()
+    p[:4, 0], k[:4, 0] = (0, -1, 1.5, np.nan), (0, -3, VOCAB + 1, 2**31 - 1)
+    check(filtered, (x, p, k))
+
+
+@pytest.mark.parametrize("style", ["auto", "explicit"])
+def test_filtered_logits_that_were_replicated_are_returned_so(style):
+    got, want, compiled = run(samplers.by_inverse(masks=False), inputs(), style, replicates=True)
+    np.testing.assert_array_equal(got, want)
+    assert compiled.output_shardings.is_fully_replicated
+    assert census(compiled) == {"cutoff": 1, "all_gather": 1}
+
+
 def test_gemma_s_top_p_is_two_calls():
     def sample(x, p, k):
         return jax.random.categorical(jax.random.key(0), samplers.by_threshold()(x / 0.7, 0.9, k))

@@ -178,6 +178,9 @@ def _selects_best(mask: Term, key: Term) -> bool | None:
     if isinstance(mask, Mask):
         return mask.inside
     name, inputs = parts(mask)
+    if name == "not":
+        best = _selects_best(inputs[0], key)
+        return None if best is None else not best
     if name in COMPARISONS and _per_row(inputs[1]) and ranks_alike(inputs[0], key):
         return name in ("gt", "ge")
     return None

@@ -62,6 +62,16 @@ def _is_position(value: Value) -> bool:
     return bool(value.shape) and rows.counted_dim(value, value.shape[-1]) == len(value.shape) - 1
 
 
+def _of_previous(term: Term | None) -> Term | None:
+    """For a mask by cumulative probability: what it says of the token before each token."""
+    if isinstance(term, Applied) and term.node.name == "not":
+        previous = _of_previous(term.inputs[0])
+        return Applied(term.node, (previous,)) if previous else None
+    if isinstance(term, Mask) and term.prefix.measure == "through":
+        return Mask(dataclasses.replace(term.prefix, measure="ahead"), term.inside)
+    return None
+
+
 class Running(NamedTuple):
     """A position or a cumulative probability. With `from_end` it is V - 1, or 1, less that."""
 
@@ -101,11 +111,7 @@ class SortedRows:
                     return self.compared(node, side, running)
         if node.name in rows.POINTWISE:
             inputs = tuple(filter(None, (self.term(x, backward) for x in node.inputs)))
-            if len(inputs) < len(node.inputs):
-                return None
-            if node.name == "not" and isinstance(inputs[0], Mask):
-                return Mask(inputs[0].prefix, not inputs[0].inside)
-            return Applied(node, inputs)
+            return Applied(node, inputs) if len(inputs) == len(node.inputs) else None
         return self._with_first(node, backward)
 
     def compared(self, node: Node, side: int, running: Running) -> Mask | None:
@@ -162,10 +168,8 @@ class SortedRows:
     def _with_first(self, node: Node, backward: bool) -> Term | None:
         """A mask that is shifted by one token, or any term with a number for its best token."""
         source, first = self._shifted(node, backward)
-        term = self.term(source, backward) if source else None
-        if isinstance(term, Mask) and term.prefix.measure == "through":
-            term = Mask(dataclasses.replace(term.prefix, measure="ahead"), term.inside)
-        else:
+        term = _of_previous(self.term(source, backward)) if source else None
+        if term is None:
             source, first = self._set_first(node, backward)
             term = self.term(source, backward) if source else None
         if term is None or first is None:

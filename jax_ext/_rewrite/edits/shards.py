@@ -13,6 +13,8 @@ from jax_ext._rewrite.ir.op import Global, PerRank
 from jax_ext._rewrite.ir.sharding import (
     conform,
     conformed,
+    constrained,
+    constraint_of,
     is_ordinary,
     retyped,
     sharding_of,
@@ -74,9 +76,18 @@ class Shards:
         if value not in self._made:
             wide = _wide_inputs(node)
             inputs = [self.of(x) if x in wide else x for x in node.inputs]
-            made = inputs[0] if is_copy(node) else self.again(node, inputs, self.dims_of(value))
-            self._made[value] = made
+            make = self._placed if is_copy(node) else self.again
+            self._made[value] = make(node, inputs, self.dims_of(value))
         return self._made[value]
+
+    def _placed(self, node: Node, inputs: Sequence[Value], dims: Sharding) -> Value:
+        """Of a constraint, what it says of the rows still holds."""
+        (x,), to = inputs, constraint_of(node)
+        if not to or to.mesh.explicit_axes or sharding_of(x) == dims:
+            return x
+        value = constrained(node.origin, x, self.target.sharding(node.origin, dims))
+        value.sharding = dims
+        return value
 
     def dims_of(self, value: Value) -> Sharding:
         return (*self.target.replicated(sharding_of(value)[:-1]), self.target.axes)

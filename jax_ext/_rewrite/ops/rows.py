@@ -67,8 +67,8 @@ class Cutoff(PerRank):
     """The end of a `row_terms.Prefix`. Its inputs are the logits and the prefix's bound.
 
     Its results are the logit and the id of the token at which the measure reaches the bound, and
-    the masks of the tokens inside and outside the prefix. A row with no cutoff is in neither mask,
-    as a comparison with NaN is false either way.
+    the masks of the tokens inside and outside the prefix. Where the logit or the bound is NaN, a
+    token is in neither mask, as a comparison with NaN is false either way.
     """
 
     is_kernel = True
@@ -86,14 +86,15 @@ class Cutoff(PerRank):
         # Without the barrier XLA may compute the logits again for the masks, with other rounding.
         x, bound = lax.optimization_barrier(shards[0]), shards[1]
         limit = jnp.broadcast_to(self._limit(bound), (*x.shape[:-1], 1))
+        usable = jnp.where(limit > 0, limit, 0)  # A NaN keeps no token either.
         options: Any = {"vocab": self.vocab, "highest_id_first": self.highest_id_first}
-        logit, last = (found[..., None] for found in cutoff(x, limit[..., 0], ws, **options))
+        logit, last = (found[..., None] for found in cutoff(x, usable[..., 0], ws, **options))
         ids = lax.axis_index(ws._axes) * x.shape[-1] + jnp.arange(x.shape[-1], dtype=jnp.int32)
         earlier = ids > last if self.highest_id_first else ids < last
         inside = (x > logit) | ((x == logit) & earlier)
         if self.measure != "through":
             inside |= (ids == last) & (limit > 0)
-        return [logit, last, inside, ~inside & ~jnp.isnan(logit)]
+        return [logit, last, inside, ~inside & ~jnp.isnan(logit) & ~jnp.isnan(limit)]
 
     def _limit(self, bound: Array) -> Array:
         """The k of top-k, or the p of top-p."""

@@ -38,7 +38,7 @@ def replace_sorts(target: Target, program: Graph) -> None:
 
 def _replace(shards: Shards, node: Node, logits: Value) -> None:
     operand, dims = node.inputs[0], shards.dims_of(node.inputs[0])
-    if is_vocab_sharded(shards.target, operand):
+    if is_sharded := is_vocab_sharded(shards.target, operand):
         logits.sharding = dims
     vocab, graph = logits.shape[-1], shards.graph
     if not shards.roots(logits) or vocab > _LARGEST_VOCABULARY:
@@ -57,7 +57,7 @@ def _replace(shards: Shards, node: Node, logits: Value) -> None:
         node.origin, logits, dims, 64
     ):
         return
-    builder = _Builder(shards, node.origin, logits, dims, ties == {True})
+    builder = _Builder(shards, node.origin, logits, dims, ties == {True}, not is_sharded)
     for use in reversed(found):  # What replaces a later use may need an earlier one.
         if use.value.users:
             builder.replace(use)
@@ -103,12 +103,17 @@ class Modulo(Global):
         return [args[0] % self.divisor]
 
 
+@dataclass
 class _Builder:
-    def __init__(
-        self, shards: Shards, origin: Origin, logits: Value, dims: Sharding, highest_id_first: bool
-    ) -> None:
-        self.shards, self.origin, self.logits, self.dims = shards, origin, logits, dims
-        self.vocab, self.highest_id_first = logits.shape[-1], highest_id_first
+    shards: Shards
+    origin: Origin
+    logits: Value
+    dims: Sharding
+    highest_id_first: bool
+    was_replicated: bool  # Then so is any whole row that the program goes on to need.
+
+    def __post_init__(self) -> None:
+        self.vocab = self.logits.shape[-1]
         self.value, self.cutoff = functools.cache(self._value), functools.cache(self._cutoff)
 
     def replace(self, use: uses.Use) -> None:
@@ -118,6 +123,8 @@ class _Builder:
             return node.set_input(0, self._like(self.value(use.term), node.inputs[0]))
         if isinstance(use, uses.Unsorted):
             new = self.shards.unsharded(self._like(self.value(use.term), old), old, node.origin)
+            if new.node and self.was_replicated:
+                new.node.replicated = [0]
         elif isinstance(use, uses.FirstOutside):
             new = self._first_outside(node, use.prefix)
         else:
