@@ -54,7 +54,7 @@ class Settings:
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         """The kind `int` is a whole number above 0, and `float` is any finite number from 0."""
-        value = self.values.get(key)
+        value: Any = self.values.get(key)
         if value is None and not (kind is float and key in self.values):
             if default is _REQUIRED:
                 raise ValueError(f"{self.path} lacks {self._prefix}{key}")
