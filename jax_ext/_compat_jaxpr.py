@@ -214,6 +214,16 @@ def context_of(eqn: Any, names: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def inside_shard_map(mesh: Any, check_vma: bool) -> Iterator[None]:
+    """A context like the inside of a shard_map, in which collectives can name its axes."""
+    with (
+        _private("config")._check_vma(check_vma),
+        _private("core").extend_axis_env_nd(list(mesh.shape.items())),
+    ):
+        yield
+
+
 def mesh_of(eqn: Any) -> Any:
     with eqn.ctx.manager:
         return jax.sharding.get_abstract_mesh()

@@ -15,6 +15,8 @@ from jax_ext._rewrite.ir.op import PerRank, Sealed
 from jax_ext._rewrite.ir.printer import show
 from jax_ext._rewrite.lower import Lowering
 from jax_ext._rewrite.passes.batch_gathers import batch_gathers
+from jax_ext._rewrite.passes.batch_sums import batch_sums
+from jax_ext._rewrite.passes.canonicalise import canonicalise
 from jax_ext._rewrite.passes.fuse_matmuls import fuse_matmuls
 from jax_ext._rewrite.passes.fuse_norms import fuse_norms, fuse_norms_early
 from jax_ext._rewrite.passes.gather_for_sorts import gather_for_sorts
@@ -33,13 +35,16 @@ from jax_ext._rewrite.passes.scatter_sums import scatter_sums
 from jax_ext._rewrite.passes.shard_samplers import shard_samplers
 from jax_ext._rewrite.passes.split_sums import split_sums, split_sums_early
 from jax_ext._rewrite.passes.top_k import fuse_top_k
+from jax_ext._rewrite.passes.widen_scatters import widen_scatters
 from jax_ext._rewrite.target import Target
 
 Pass = Callable[[Target, Graph], None]
 
 PASSES: tuple[Pass, ...] = (
     # Which values are the same on all ranks, and how each is sharded.
+    canonicalise,
     prove_uniform,
+    widen_scatters,
     replicate_residual,
     infer_shardings,
     # Sorts, before their gathers are taken for embedding lookups.
@@ -59,6 +64,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_norms,
     scatter_sums,
     finish_joins,
+    batch_sums,
     reduce_shards,
     fuse_top_k,
     # Gathers, among them those that the ops above need.
@@ -75,7 +81,8 @@ PASSES: tuple[Pass, ...] = (
 ON_ONE_RANK: tuple[Pass, ...] = (fuse_matmuls,)
 """The passes that also run for a workspace of one rank. None is made for their sake alone."""
 
-_ON_FIRST_TARGET = (replicate_residual, infer_shardings)  # Shardings are inferred once.
+# Shardings are inferred once, and the passes that come before that run once too.
+_ON_FIRST_TARGET = (canonicalise, widen_scatters, replicate_residual, infer_shardings)
 
 checks: list[Callable[[Graph], None]] = []
 """Run after every pass. The tests put the verifier here."""

@@ -1,6 +1,7 @@
 """What each pass does to a graph, and the driver round the passes. Nothing here is compiled."""
 
 import collections
+import functools
 import itertools
 import re
 from dataclasses import dataclass
@@ -73,6 +74,22 @@ def joined_then_added(mesh):
     return lambda x, w, v, r: r + x @ w + (2 * x) @ v, (x, w, w, residual)
 
 
+def siblings(mesh):
+    x, w, *_ = block(mesh)[1]
+    return lambda x, w, v: (x @ w) * (x @ v), (x, w, w)
+
+
+def weight_by_einsum(mesh):
+    x, w, _, weight = block(mesh)[1]
+    return lambda x, w, weight: jnp.einsum("bd,d->bd", x @ w, weight), (x, w, weight)
+
+
+def scatter_then_norm(mesh):
+    scatter = functools.partial(lax.psum_scatter, axis_name="tp", scatter_dimension=1, tiled=True)
+    scattered = jax.shard_map(scatter, in_specs=P("tp"), out_specs=P(None, "tp"))
+    return lambda x: rms(scattered(x), 1), (array(mesh, (B, D), P("tp")),)
+
+
 def logits(function):
     return lambda mesh: (function, (array(mesh, (B, V), P(None, "tp")),))
 
@@ -102,6 +119,7 @@ def logits(function):
         ),
         ("batch_gathers", lambda m: decoder(m, layers=1, split_gains=True), {"AllGather": -2}),
         ("mark_failures", logits(lambda x: x.argmax(-1) + 1), {"MarkIfFailed": 1}),
+        ("batch_sums", siblings, {"AllReduce": -2, "AllReduceTogether": 1}),
         ("restore_results", residual_sharded, {"Constrain": 2}),
     ],
 )
@@ -114,6 +132,8 @@ def test_the_ops_that_a_pass_makes(around, name, make, made):
 @pytest.mark.parametrize(
     ("name", "make", "pattern"),
     [
+        ("canonicalise", weight_by_einsum, " = mul"),
+        ("widen_scatters", scatter_then_norm, " = psum"),
         ("lift_sums", psum_then_norm, r"(?m)^  %\d+: \S+ \S+ = AllReduce"),
         ("fuse_norms_early", block, r"AllReduce.*norm=RMS norm.*'residual', 'weight'"),
         ("fuse_norms", lambda m: decoder(m, loop="scan"), r"(?m)^  %.*AllReduce.*norm=RMS norm"),

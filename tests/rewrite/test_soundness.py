@@ -13,6 +13,7 @@ from rewrite_model import BF16, F32, assert_close, census, mesh_with, rms, wide,
 
 import jax_ext as jx
 from jax_ext._rewrite import pipeline
+from jax_ext._rewrite.passes.prove_uniform import prove_uniform
 
 F16 = jnp.float16
 
@@ -85,7 +86,9 @@ def test_what_is_proved_the_same_is_fused_without_check_vma():
 
 
 def test_without_the_proof_nothing_is_fused(monkeypatch):
-    monkeypatch.setattr(pipeline, "PASSES", pipeline.PASSES[1:])
+    monkeypatch.setattr(
+        pipeline, "PASSES", [run for run in pipeline.PASSES if run is not prove_uniform]
+    )
     mesh = mesh_with()
     args = put(np.ones((1, 2), "f"), mesh, P(None, "tp")), put(np.ones((2, 8), "f"), mesh, P("tp"))
     _, calls = rewritten(lambda x, w, r: rms(x @ w + r, 1), (*args, np.ones((1, 8), "f")), mesh)

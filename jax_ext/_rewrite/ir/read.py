@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,8 @@ _CONTROL_FLOW: dict[str, type[Op]] = {"scan": Scan, "while": While, "shard_map":
 
 class Reader:
     def __init__(self, *, transformed: bool) -> None:
-        self._transformed, self._orders = transformed, itertools.count()
+        self._transformed = transformed
+        self._orders: Iterator[int] = itertools.count()
         self._casts: dict[tuple[Value, Any], list[Value]] = {}
 
     def program(self, closed: Any) -> tuple[Graph, list[Any], list[Any]]:
@@ -58,6 +59,14 @@ class Reader:
         if graph.result.origin.eqn:  # The last equation may be under a mesh of its own.
             graph.result.origin = replace(graph.result.origin, eqn=jaxpr.eqns[-1])
         return graph, list(tracers.values()), [declared.get(id(v)) for v in tracers]
+
+    def traced(self, origin: Origin, function: Callable[..., Any], *inputs: Value) -> Value:
+        """New nodes at `origin` for the equations of `function(*inputs)`, which gives one array."""
+        with compat.context_of(origin.eqn, origin.names[:0]):
+            closed = jax.make_jaxpr(function)(*(value.aval for value in inputs))
+        self._orders = itertools.repeat(origin.order)
+        (result,) = self._inline(*_bound(closed, inputs), [], True, origin, True)
+        return result
 
     def _graph(
         self, inputs: list[Value], jaxpr: Any, env: Any, check_vma: bool, outermost: bool = False
