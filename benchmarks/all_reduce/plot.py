@@ -1,6 +1,6 @@
 """Plots the JSON files of benchmarks/all_reduce/norm.py, one column for each.
 
-python -m benchmarks.all_reduce.plot w2.json w4.json w8.json --output docs/all_reduce.png
+python -m benchmarks.all_reduce.plot w2.json w4.json --output all_reduce.png
 """
 
 import argparse

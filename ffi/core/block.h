@@ -81,7 +81,7 @@ concept HasArithmetic = requires(float x) {
   requires NumberLike<typename B::template Number<Float32>>;
   requires NumberLike<typename B::template Number<BFloat16>>;
   requires NumberLike<typename B::template Number<Float16>>;
-  // Two fp8 codes, the first in the low bits. It rounds to nearest even and saturates.
+  // Two fp8 values, the first in the low bits. It rounds to nearest even and saturates.
   { B::ToE4m3(x, x) } -> std::same_as<uint32_t>;
   // The last bits of these two may differ between back ends.
   { B::MultiplyAdd(x, x, x) } -> std::same_as<float>;

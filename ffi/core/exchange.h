@@ -77,7 +77,7 @@ class Exchange {
         continue;
       if (done) return true;
       if (!since) since = Block::Now();
-      if (!IsHopeless<Block>(peers_, epoch_, spins / Block::kSpins, since)) continue;
+      if (!ShouldGiveUp<Block>(peers_, epoch_, spins / Block::kSpins, since)) continue;
       status_ = GiveUp<Block>(peers_) ? awaited : kFailed;
       return false;
     }

@@ -61,10 +61,10 @@ SettingValue SettingName::Checked(const GivenValue& given) const {
       if (word == Spelled(given)) return value;
       allowed.push_back(word);
     }
-  } else if (std::holds_alternative<int64_t>(type)) {
+  } else if (kind == kKindOf<int64_t>) {
     if (integer) return *integer;
     allowed = {"an integer"};
-  } else if (std::holds_alternative<double>(type)) {
+  } else if (kind == kKindOf<double>) {
     if (integer) return double(*integer);
     if (auto* number = std::get_if<double>(&given)) return *number;
     allowed = {"a number"};

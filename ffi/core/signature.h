@@ -137,24 +137,30 @@ using Settings = std::map<std::string, GivenValue>;
 // A setting's checked value. The first is for one that a call does not have.
 using SettingValue = std::variant<std::monostate, int64_t, double, std::vector<int64_t>>;
 
+template <class T>
+inline constexpr size_t kKindOf = std::is_same_v<T, int64_t>  ? 1
+                                  : std::is_same_v<T, double> ? 2
+                                                              : 3;
+
 struct SettingName : Declared<SettingName> {
   using Words = std::vector<std::pair<std::string, int64_t>>;
 
-  SettingName(const char* name, OpSet ops, int traits, SettingValue type, Words words = {})
-      : Declared(name), ops(ops), traits(traits), type(type), words(words) {}
+  SettingName(const char* name, OpSet ops, int traits, size_t kind, Words words = {})
+      : Declared(name), ops(ops), traits(traits), kind(kind), words(words) {}
 
   SettingValue Checked(const GivenValue& given) const;
   std::string Title() const { return "the setting " + name; }
 
   const OpSet ops;
   const int traits;
-  const SettingValue type;  // Any value of it.
-  const Words words;        // All that it may be, if it is a `Choice`.
+  const size_t kind;  // The index of its type in `SettingValue`.
+  const Words words;  // All that it may be, if it is a `Choice`.
 };
 
 template <class T>
 struct Setting : SettingName {
-  Setting(const char* name, OpSet ops, int traits = 0) : SettingName(name, ops, traits, T{}) {}
+  Setting(const char* name, OpSet ops, int traits = 0)
+      : SettingName(name, ops, traits, kKindOf<T>) {}
 };
 
 // One of a few words, each of which stands for a `T`. An integer is given for a word like "2".
@@ -166,7 +172,7 @@ struct Choice : SettingName {
   };
 
   Choice(const char* name, OpSet ops, std::initializer_list<Word> words, int traits = 0)
-      : SettingName(name, ops, traits, int64_t{}, Numbered(words)) {}
+      : SettingName(name, ops, traits, kKindOf<int64_t>, Numbered(words)) {}
 
  private:
   static Words Numbered(std::initializer_list<Word> words) {

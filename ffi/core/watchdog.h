@@ -24,7 +24,7 @@ JX_DEVICE bool IsStopped(const Peers& peers) {
 // Whether there is a reason to stop waiting. `look` counts from 1, and `since` is when the wait
 // began. A look reads one peer's handshake, and only one in kMaxRanks goes as far as the host.
 template <BlockLike Block>
-JX_DEVICE bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uint64_t since) {
+JX_DEVICE bool ShouldGiveUp(const Peers& peers, uint32_t epoch, uint32_t look, uint64_t since) {
   if (Block::Load(&peers.control->state) != peers.generation) return true;
   if (Block::Load(&peers.header()->alarm) || Block::Now() > since + peers.timeout_ns) return true;
   const int peer = look % kMaxRanks;
@@ -33,7 +33,7 @@ JX_DEVICE bool IsHopeless(const Peers& peers, uint32_t epoch, uint32_t look, uin
   return IsFrom(epoch, handshake) && CallOf(handshake) != peers.call && CallOf(handshake) != 0;
 }
 
-// Marks this rank failed, which ends its waits and keeps it from ever posting again. True for the
+// Marks this rank failed, which ends its waits and keeps it from ever sending again. True for the
 // first caller only, who must then call `Report`.
 template <BlockLike Block>
 JX_DEVICE bool GiveUp(const Peers& peers) {
