@@ -170,7 +170,8 @@ def test_a_source_closes_in_time_though_its_write_is_stuck(prefill):
         stalled.start(stop_when_it_has_begun)
         assert prefill.run(send) == [OK]
         start = time.monotonic()
-        prefill.run(pages.do, "stuck", "close")
+        (message,) = prefill.errors(pages.do, "stuck", "close")
+        assert "without delivering the requests [1]" in message
         assert time.monotonic() - start < 3 + 5
 
 
