@@ -101,3 +101,22 @@ def test_a_workspace_that_shares_no_program_with_the_link_does_not_stop_it(ws):
             ws.check()
         assert rig.send([0], 1) == rig.recv([0], 1) == Status.OK
         rig.link.check()
+
+
+def test_under_jx_jit_the_send_gives_broken_and_an_earlier_receive_keeps_its_status(ws):
+    source = Side(2)
+    with checked(source, source, capacity=8) as rig:
+        assert rig.send([1], 1) == Status.OK
+
+        def body(cache):
+            cache, received = jx.recv_kv(cache, ints(2), rig.link, request=1)
+            cache, sent = after_the_sum(cache, ws, rig.link, 0, 2)
+            return cache, (received, sent)
+
+        specs = {"in_specs": (source.specs,), "out_specs": (source.specs, jax.P())}
+        step = jx.jit(jax.shard_map(body, mesh=source.mesh, check_vma=False, **specs), ws)
+        _, (received, sent) = step(source.cache)
+        assert (statuses(received), statuses(sent)) == ({Status.OK}, {Status.BROKEN})
+        assert rig.link.pending() == []
+        with pytest.raises(jx.CollectiveError, match="timed out"):
+            ws.check()

@@ -8,59 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from kv import model
+from kv.hosts import Hosts
 from kv.queues import statuses_of
-from kv.rig import DIMS, ONE_CONNECTION, Side, status_of
-from kv.two_jobs import TwoJobs, meeting, until
+from kv.rig import DIMS, Side
+from kv.two_jobs import meeting, until
 
-import jax_ext as jx
 from jax_ext import Status
 from jax_ext._kv import wiring
 from jax_ext._kv.network import proxy
-from jax_ext._kv.network.agent import Agent, spans_of
+from jax_ext._kv.network.agent import spans_of
 from jax_ext._kv.network.target import TargetProxy
 from jax_ext._setup import memory
-from jax_ext._setup.members import others_than
 from jax_ext._setup.processes import TcpChannel
-from jax_ext._setup.waits import is_waiting
 
 pytestmark = pytest.mark.nixl
 OK = Status.OK
-
-
-class Hosts(TwoJobs):
-    """Request r is always the source's pages from r on, and is checked when it is received."""
-
-    def __init__(self, source=None, target=None, **options):
-        self.source, self.target = source or Side(1), target or Side(1, 1, seed=1)
-        super().__init__(self.source, self.target, **options)
-
-    def send(self, request, size=1):
-        pages = [(request + i) % 8 for i in range(size)]
-        return status_of(self.sender.send(self.source.cache, pages, request=request))
-
-    def recv(self, request, size=1, wait=True):
-        target, pages = self.target, list(range(size))
-        target.cache, status = self.receiver.recv(target.cache, pages, request=request, wait=wait)
-        if status_of(status) == OK:
-            for got, sent in zip(target.twin.views, self.source.twin.views, strict=True):
-                got[pages] = sent[(request + np.arange(size)) % 8]
-        target.check()
-        return status_of(status)
-
-    def settle(self, at_source, at_target):
-        """Waits until so many pages have yet to leave the source, and are at the target."""
-        links, wanted = (self.sender, self.receiver), [at_source, at_target]
-        until(lambda: [link.stats().pages_in_use for link in links] == wanted)
-
-
-@pytest.fixture
-def writes_end(monkeypatch):
-    """While this event is clear, no write of NIXL's is seen to end."""
-    event, has_ended = threading.Event(), Agent.has_ended
-    monkeypatch.setattr(Agent, "has_ended", lambda *given: event.is_set() and has_ended(*given))
-    event.set()
-    yield event
-    event.set()
 
 
 @pytest.mark.parametrize(
@@ -233,82 +195,6 @@ def test_cancel_does_not_wait_for_a_job_that_has_stopped_reading(resumes, monkey
             assert [hosts.send(1), hosts.send(1), hosts.recv(1)] == [Status.CANCELLED, OK, OK]
         else:
             assert hosts.recv(1) == Status.BROKEN
-
-
-def test_a_source_that_closes_delivers_every_send_that_gave_ok(writes_end):
-    with Hosts(capacity=3) as hosts, ThreadPoolExecutor() as pool:
-        assert hosts.send(1) == OK
-        hosts.settle(0, 1)
-        writes_end.clear()
-        assert [hosts.send(2), hosts.send(3), hosts.send(4)] == [OK, OK, Status.FULL]
-        closing = pool.submit(hosts.sender.close)
-        until(lambda: hosts.sender._state.is_closed)
-        writes_end.set()
-        closing.result()
-        assert [hosts.recv(request) for request in (4, 3, 2, 1)] == [Status.BROKEN, OK, OK, OK]
-        with pytest.raises(jx.CollectiveError, match="source has closed"):
-            hosts.receiver.check()
-
-
-def test_a_source_that_cannot_deliver_in_time_names_the_requests(writes_end, monkeypatch):
-    monkeypatch.setattr(proxy, "PATIENCE_SECONDS", 0.05)
-    with Hosts(capacity=3, timeout=1.5) as hosts:
-        assert hosts.send(1) == OK
-        hosts.settle(0, 1)
-        writes_end.clear()
-        assert [hosts.send(5), hosts.send(6)] == [OK, OK]
-        with pytest.raises(jx.CollectiveError, match=r"without delivering the requests \[5, 6\]"):
-            hosts.sender.close()
-        assert [hosts.recv(5), hosts.recv(1)] == [Status.BROKEN, OK]
-
-
-@pytest.mark.parametrize("closer", ["sender", "receiver"])
-def test_memory_is_not_deregistered_under_a_write(closer, writes_end, monkeypatch):
-    in_flight, close = [], Agent.close
-    with Hosts(capacity=1) as hosts, ThreadPoolExecutor() as pool:
-        writer = hosts.sender._state.nixl.proxy._agent
-        monkeypatch.setattr(
-            Agent, "close", lambda agent: (in_flight.append(len(writer._transfers)), close(agent))
-        )
-        writes_end.clear()
-        assert hosts.send(1) == OK
-        until(lambda: writer._transfers)
-        link = getattr(hosts, closer)
-        if closer == "sender":
-            link._state.abort()  # As Ctrl-C does.
-        closing = pool.submit(link.close)
-        time.sleep(0.3)
-        writes_end.set()
-        closing.result()
-    assert in_flight == [0, 0]
-
-
-def test_a_target_that_closes_breaks_the_sends():
-    with Hosts(capacity=100) as hosts:
-        hosts.receiver.close()
-        until(lambda: hosts.send(1) == Status.BROKEN)
-        hosts.sender.cancel(1)
-        with pytest.raises(jx.CollectiveError, match="target has closed"):
-            hosts.sender.check()
-
-
-@pytest.mark.skipif(ONE_CONNECTION, reason="the send would queue behind the receive")
-def test_a_link_that_ends_does_not_hold_up_a_receive_on_another(monkeypatch):
-    """NIXL's end may wait for every kernel, with the GIL held, so it has to come afterwards."""
-    ended, close = [], Agent.close
-    monkeypatch.setattr(Agent, "close", lambda agent: (close(agent), ended.append(agent)))
-    with Hosts(capacity=1, timeout=10) as steady, Hosts(capacity=1) as ending:
-        for hosts in steady, ending:
-            assert hosts.send(1) == hosts.recv(1) == OK
-        with ThreadPoolExecutor() as pool:
-            receiving = pool.submit(steady.recv, 2)
-            until(lambda: is_waiting(others_than(())))
-            ending.sender.close()
-            time.sleep(0.3)  # For the target to hear of it.
-            ended_early = len(ended)
-            assert steady.send(2) == receiving.result() == OK
-        assert ended_early == 0
-        until(lambda: len(ended) == 2)
 
 
 @pytest.mark.parametrize("shares", [True, False])

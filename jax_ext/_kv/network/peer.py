@@ -67,7 +67,7 @@ class Peer:
             made = self._share(other, config, state) if shares else None
             if made and other.line:
                 other.line.close()
-            made = made or self._proxy(other, config, state)
+            made = made or self._use_nixl(other, config, state)
         except BaseException as error:
             if other.line:
                 other.line.close(str(error) or type(error).__name__)
@@ -178,7 +178,7 @@ class Peer:
                 rest = iter(descriptors)
                 handles += [(nbytes, fabric or next(rest)) for nbytes, fabric in body]
 
-    def _proxy(self, other: OtherJob, config: LinkConfig, state: LinkState | None) -> LinkState:
+    def _use_nixl(self, other: OtherJob, config: LinkConfig, state: LinkState | None) -> LinkState:
         """The process that has the jobs' connection drives NIXL for its whole job."""
         team, line, side, devices = other.team, other.line, self._side, self._layout._devices
         if other.is_near:
@@ -194,8 +194,6 @@ class Peer:
                     f"host_capacity is {config.host_capacity}, but the jobs cannot share memory. "
                     "Leave it out."
                 )
-            if not self._is_tcp:
-                raise CollectiveError("the other job is resetting a link that it made over TCP")
             if line:
                 import_nixl()
             made = LinkState(config, {side: self._layout}, {side: devices}, team)
