@@ -11,7 +11,6 @@ import os
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -19,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext as jx
-from benchmarks.harness import report
+from benchmarks.kv.suites import run_suites
 from jax_ext._setup.processes import jobs
 
 
@@ -97,18 +96,10 @@ def open_link(options):
 
 
 def main():
-    suites = {suite.__name__: suite for suite in (pending, eviction, open_link)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suites", nargs="*", default=list(suites), help=", ".join(suites))
     parser.add_argument("--hidden", type=int, default=4096)
     parser.add_argument("--matmuls", type=int, default=64)
-    parser.add_argument("--json", type=Path, metavar="FOLDER")
-    options = parser.parse_args()
-    if options.json:
-        options.json.mkdir(parents=True, exist_ok=True)
-    for name in options.suites:
-        path = options.json and options.json / f"kv_{name}.json"
-        report(f"KV: {name}", list(suites[name](options)), path)
+    run_suites(parser, pending, eviction, open_link)
 
 
 if __name__ == "__main__":

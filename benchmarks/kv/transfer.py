@@ -10,14 +10,13 @@ send and its receive together against the quicker side's one copy.
 """
 
 import argparse
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
 import jax_ext as jx
-from benchmarks.harness import report
 from benchmarks.kv.caches import Cache, times_of
+from benchmarks.kv.suites import run_suites
 
 HEADS_INSIDE = "page head token dim"
 CASES = {
@@ -152,11 +151,7 @@ def eviction(options):
 
 
 def main():
-    suites = {
-        suite.__name__: suite for suite in (bandwidth, copy_pages, scaling, entries, eviction)
-    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suites", nargs="*", default=list(suites), help=", ".join(suites))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
     parser.add_argument("--modes", nargs="+", choices=["put", "get"], default=["put", "get"])
     parser.add_argument("--layers", type=int, default=80)
@@ -165,16 +160,7 @@ def main():
         "--entry-layers", type=int, nargs="+", choices=ENTRY_CALLS, default=list(ENTRY_CALLS)
     )
     parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--json", type=Path, metavar="FOLDER")
-    options = parser.parse_args()
-    if options.json:
-        options.json.mkdir(parents=True, exist_ok=True)
-    for name in options.suites:
-        rows = []
-        for row in suites[name](options):
-            rows.append(row)
-            print(*(f"{v:.1f}" if isinstance(v, float) else v for v in row.values()), flush=True)
-        report(f"KV: {name}", rows, options.json and options.json / f"kv_{name}.json")
+    run_suites(parser, bandwidth, copy_pages, scaling, entries, eviction)
 
 
 if __name__ == "__main__":
