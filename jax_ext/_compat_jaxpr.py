@@ -99,7 +99,7 @@ def devices_of(sharding: Any) -> tuple[Any, ...]:
 def names_a_mesh(traced: Any) -> bool:
     """Whether anything inside the program has a sharding of its own."""
     found = _private("dispatch").get_intermediate_shardings(opened(traced.jaxpr)[0])
-    return any(sharding.num_devices > 1 for sharding, _ in found)
+    return any(getattr(sharding, "num_devices", 1) > 1 for sharding, _ in found)
 
 
 def is_staging() -> bool:

@@ -202,7 +202,7 @@ def _check(used: list[Workspace]) -> None:
 
 def _print(report: Report | None, compiled: jax.stages.Compiled) -> None:
     if printed is not None and report and report.sites:
-        text = report.text(compiled.as_text() or "")
+        text = f"jx.jit of {report.name}:\n{report.text(compiled.as_text() or '')}\n"
         if text not in printed:
             printed.add(text)
-            print(f"jx.jit of {report.name}:\n{text}\n", file=sys.stderr, flush=True)
+            print(text, file=sys.stderr, flush=True)

@@ -155,12 +155,12 @@ def test_a_program_on_one_device_is_plain_jit():
 
     def function(x):
         traces.append(1)
-        return x @ x
+        return jnp.cumsum(x, 0) @ jax.device_put(x)
 
     x = jnp.ones((2, 2))
     want = jax.jit(function).lower(x).as_text()
     assert jx.jit(function).lower(x).as_text() == want
-    assert jx.jit(function)(x).tolist() == [[2, 2]] * 2
+    assert jx.jit(function)(x).tolist() == [[2, 2], [4, 4]]
     assert (traces, jx.workspaces()) == ([1], [])
 
 
