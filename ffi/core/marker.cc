@@ -1,11 +1,15 @@
 #include "core/marker.h"
 
 #include <algorithm>
+#include <shared_mutex>
 
 #include "core/rendezvous.h"
 
 namespace jx {
 namespace {
+
+auto& hooks_in_use = *new std::shared_mutex;
+bool has_retired = false;
 
 Marker::Step StepNamed(std::string_view name) {
   static constexpr std::string_view kNames[] = {"pass", "reset", "close", "start", "place"};
@@ -21,6 +25,11 @@ MarkerHooks& MarkerHooks::Get() {
   return hooks;
 }
 
+void MarkerHooks::Retire() {
+  std::unique_lock lock(hooks_in_use);
+  has_retired = true;
+}
+
 Marker::Marker(const Attributes& attributes)
     : step(StepNamed(attributes.Text("step"))),
       key(attributes.Integer("key")),
@@ -34,9 +43,13 @@ int Marker::devices() const {
 }
 
 std::string Marker::Decide(int ordinal) const {
-  if (!Member::Find(key, ordinal)) return MarkerHooks::Get().explain(key, ordinal, {});
-  const auto failed = Member::FirstFailure(key);
-  return failed ? MarkerHooks::Get().explain(key, failed->first, failed->second) : "";
+  const bool is_open = Member::Find(key, ordinal) != nullptr;
+  const auto failed = is_open ? Member::FirstFailure(key) : std::nullopt;
+  if (is_open && !failed) return "";
+  std::shared_lock lock(hooks_in_use);
+  if (has_retired) return "the process is exiting";
+  const auto& explain = MarkerHooks::Get().explain;
+  return failed ? explain(key, failed->first, failed->second) : explain(key, ordinal, {});
 }
 
 void Marker::Admit(int64_t run, int ordinal) {
@@ -57,6 +70,8 @@ void Marker::CheckPlacement(int64_t run, int ordinal, const std::function<int()>
   MarkerHooks::Partitions partitions{*own};
   for (const auto& entry : entries) partitions.insert(*static_cast<Entry*>(entry.get()));
   const bool all = !entries.empty();
+  std::shared_lock lock(hooks_in_use);
+  if (has_retired) return;
   const std::string error = MarkerHooks::Get().check_placement(key, places_, partitions, all);
   if (!error.empty()) throw std::runtime_error(error);
   if (all) placed_ = true;

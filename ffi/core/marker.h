@@ -27,6 +27,9 @@ struct MarkerHooks {
       check_placement;
 
   static MarkerHooks& Get();
+  // Waits for the hooks that are running, and calls no more: a thread that enters an exiting Python
+  // aborts the process. Every group has closed by then.
+  static void Retire();
 };
 
 // The state of one marker of a compiled program, which all local devices share.

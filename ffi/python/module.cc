@@ -122,6 +122,7 @@ void BindMembers(nb::module_& m) {
                                decltype(MarkerHooks::check_placement) check_placement) {
     MarkerHooks::Get() = {process, explain, check_placement};
   });
+  m.def("retire_marker_hooks", MarkerHooks::Retire, Unlocked());
   m.def("has_sites", SiteCount::Any);
   m.def("hide_if_unused", Member::HideIfUnused);
   m.def("thread_hash", [](pthread_t thread) {

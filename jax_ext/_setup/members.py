@@ -249,6 +249,7 @@ def _close_all() -> None:
         for end_waits in members.at_exit:
             end_waits()
     with contextlib.ExitStack() as stack:  # An error in one does not spare the others.
+        stack.callback(_runtime.retire_marker_hooks)
         for members in everything:
             stack.callback(members.finish_closing)
     for task in list(_put_off):

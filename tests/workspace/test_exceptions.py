@@ -17,8 +17,8 @@ def mapped(function, mesh):
     return jax.shard_map(function, mesh=mesh, in_specs=P("tp"), out_specs=P(), check_vma=False)
 
 
-def workspace(mesh):
-    return jx.Workspace(mesh, "tp", nbytes=MIB, timeout=0.5)
+def workspace(mesh, timeout=2):
+    return jx.Workspace(mesh, "tp", nbytes=MIB, timeout=timeout)
 
 
 def fail(ws, mesh):
@@ -105,7 +105,7 @@ def test_a_failure_in_one_group_stops_the_whole_mesh():
 
 def test_close_raises_a_failure_that_nothing_else_has():
     mesh = mesh_of(2)
-    with pytest.raises(jx.CollectiveError, match="for rank 1"), workspace(mesh) as ws:
+    with pytest.raises(jx.CollectiveError, match="for rank 1"), workspace(mesh, 0.1) as ws:
         fail(ws, mesh)
         with pytest.raises(jx.CollectiveError):
             ws.check()
@@ -118,7 +118,7 @@ def test_close_raises_a_failure_that_nothing_else_has():
 
 def test_close_is_quiet_after_a_run_has_raised():
     mesh = mesh_of(2)
-    with workspace(mesh) as ws:
+    with workspace(mesh, 0.1) as ws:
         fail(ws, mesh)
         with raises_at_start("for rank 1"):
             fail(ws, mesh)
@@ -126,6 +126,6 @@ def test_close_is_quiet_after_a_run_has_raised():
 
 def test_another_exception_leaves_a_with_block_with_a_note():
     mesh = mesh_of(2)
-    with pytest.raises(KeyError, match=r"found a failure: .* rank 1"), workspace(mesh) as ws:
+    with pytest.raises(KeyError, match=r"found a failure: .* rank 1"), workspace(mesh, 0.1) as ws:
         fail(ws, mesh)
         raise KeyError

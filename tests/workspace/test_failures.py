@@ -1,5 +1,6 @@
 """Each case could hang, so it runs in a child process under a deadline."""
 
+import contextlib
 import sys
 
 import jax
@@ -12,7 +13,7 @@ from jax import lax
 
 import jax_ext as jx
 
-TIMEOUT = 1
+TIMEOUT = 2
 
 
 def unchecked(ranks, body):
@@ -45,7 +46,7 @@ def a_rank_skips(warm):
     if warm:
         assert_same_bits(program(x, nobody), want)
     assert is_nan(program(x, last), on=slice(3))
-    with pytest.raises(jx.CollectiveError, match=r"all_reduce\(.*timed out.* 1 s for rank 3"):
+    with pytest.raises(jx.CollectiveError, match=r"all_reduce\(.*timed out.* 2 s for rank 3"):
         ranks.ws.check()
     for _ in range(3):
         with raises_at_start("for rank 3"):
@@ -83,7 +84,7 @@ def ranks_disagree():
 
 
 def equal_calls_at_two_places_do_not_pair():
-    ranks = Ranks(2, timeout=0.5)
+    ranks = Ranks(2, timeout=TIMEOUT)
 
     def scaled(factor):
         return lambda x: jx.all_reduce(factor * x, ranks.ws)
@@ -160,6 +161,16 @@ def exit_with_work_queued():
         program(stamp(1, 4, 4096)[0])
 
 
+def exit_with_refused_runs_queued():
+    ranks = Ranks(2, nbytes=MIB)
+    program = ranks.program(lambda x: jx.all_reduce(x, ranks.ws))
+    x = program(np.ones(2, F32)).block_until_ready() * np.ones(2, F32)
+    ranks.ws.close()
+    for _ in range(20):
+        with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+            program(x)
+
+
 CASES = [
     a_rank_skips_a_program_s_first_call,
     a_rank_skips_a_later_call,
@@ -168,6 +179,7 @@ CASES = [
     every_kernel_shows_a_failure,
     an_old_program_after_close,
     exit_with_work_queued,
+    exit_with_refused_runs_queued,
 ]
 
 
