@@ -6,8 +6,6 @@ from jax_ext._all_reduce import (
     all_reduce,
     all_reduce_norm,
     all_reduce_norm_quant,
-    matmul_all_reduce,
-    matmul_all_reduce_norm,
     moe_all_reduce_norm,
     reduce_scatter,
 )
@@ -34,6 +32,7 @@ from jax_ext._logits import (
     trace_beams,
     verify,
 )
+from jax_ext._matmul import matmul_all_reduce, matmul_all_reduce_norm, matmul_chain
 from jax_ext._rewrite import Jitted, install, jit, uninstall, workspaces
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.errors import CollectiveError
@@ -51,25 +50,31 @@ from jax_ext._spec.results import (
 )
 
 __version__ = "0.2.0"
+from jax_ext._spec.stages import ColumnParallel, Gated, Norm, RowParallel, Weight
 
 __all__ = [
     "BeamStep",
     "Beams",
     "CollectiveError",
+    "ColumnParallel",
     "Fork",
+    "Gated",
     "Jitted",
     "KVLayout",
     "KVLink",
     "KVListener",
     "Merged",
+    "Norm",
     "Normed",
     "Pending",
     "Quantised",
+    "RowParallel",
     "Sample",
     "Stats",
     "Status",
     "TopK",
     "Verified",
+    "Weight",
     "Workspace",
     "all_gather",
     "all_reduce",
@@ -84,6 +89,7 @@ __all__ = [
     "log_probs",
     "matmul_all_reduce",
     "matmul_all_reduce_norm",
+    "matmul_chain",
     "merge_fragments",
     "merge_logits",
     "moe_all_reduce_norm",

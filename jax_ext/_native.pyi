@@ -139,10 +139,20 @@ class Signature:
     ) -> None: ...
 
 class AllReduce:
-    MOST_PRODUCT_ROWS: int
-    MOST_PRODUCT_COLUMNS: int
     @staticmethod
     def bytes_for_rows(ranks: int, two_shot: bool, rows: int, row_bytes: int, /) -> int: ...
+
+class Chain:
+    TILE_COLUMNS: int
+    MAX_ROWS: int
+    MAX_HIDDEN: int
+    MAX_MATRICES: int
+    COLUMN: int
+    GATED: int
+    ROW: int
+    ACTIVATIONS: dict[str | None, int]
+    @staticmethod
+    def lamport_bytes(ranks: int, two_shot: bool, rows: int, hidden: int, /) -> int: ...
 
 class Logits:
     LONGEST_LIST: int

@@ -37,5 +37,6 @@ def test_includes_point_at_the_core(folder, others):
     assert found(rf'#\s*include\s*["<](?:\.\./)*(?:{others})/\S+', folder) == {}
 
 
-def test_inline_ptx_is_in_one_header():
-    assert found(r"\b(?:asm|__asm__)\b", "cuda") == {"cuda/ptx.cuh": {"asm"}}
+def test_inline_ptx_is_in_one_header_but_for_the_gemms():
+    files = found(r"\b(?:asm|__asm__)\b", "cuda")
+    assert [f for f in files if not f.startswith(("cuda/gemm/", "cuda/chain/"))] == ["cuda/ptx.cuh"]

@@ -83,9 +83,10 @@ concept HasArithmetic = requires(float x) {
   requires NumberLike<typename B::template Number<Float16>>;
   // Two fp8 values, the first in the low bits. It rounds to nearest even and saturates.
   { B::ToE4m3(x, x) } -> std::same_as<uint32_t>;
-  // The last bits of these two may differ between back ends.
+  // The last bits of these three may differ between back ends.
   { B::MultiplyAdd(x, x, x) } -> std::same_as<float>;
   { B::InverseSqrt(x) } -> std::same_as<float>;
+  { B::OverOnePlusExp(x, x) } -> std::same_as<float>;  // x / (1 + exp(y))
 };
 
 template <class B>

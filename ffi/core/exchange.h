@@ -65,8 +65,9 @@ class Exchange {
 
   // Spins on `ready`, which reads local memory, until it is true or the group fails.
   // With `Block::kWaitsWhole`, lanes leave a short wait together, and all should enter it.
+  // `grace_ns` is added to the timeout.
   template <class Ready>
-  JX_DEVICE bool Wait(int awaited, Ready ready) {
+  JX_DEVICE bool Wait(int awaited, Ready ready, uint64_t grace_ns = 0) {
     if (!ok()) return false;
     uint64_t since = 0;
     JX_NO_UNROLL
@@ -76,7 +77,7 @@ class Exchange {
       if (Block::Spin(spins)) [[likely]]
         continue;
       if (done) return true;
-      if (!since) since = Block::Now();
+      if (!since) since = Block::Now() + grace_ns;
       if (!ShouldGiveUp<Block>(peers_, epoch_, spins / Block::kSpins, since)) continue;
       status_ = GiveUp<Block>(peers_) ? awaited : kFailed;
       return false;
@@ -88,6 +89,11 @@ class Exchange {
     Block::StoreIf(ok(), At(peers_.buffers[peer], slot), value);
   }
 
+  // The same for one of the 32-bit words of the slots, where each of a warp's lanes has one.
+  JX_DEVICE void SendWord(int peer, uint32_t word, uint32_t value) {
+    if (ok()) Block::Store(reinterpret_cast<uint32_t*>(At(peers_.buffers[peer], 0)) + word, value);
+  }
+
   // Waits for a slot and empties it. After a failure it gives `SentinelVector()`.
   JX_DEVICE Vector Receive(size_t slot, int sender) {
     Vector values[1] = {};
@@ -95,8 +101,8 @@ class Exchange {
                                                                          : SentinelVector();
   }
 
-  // For a prefetch, while `ok()`.
-  JX_DEVICE const Vector* AddressOf(size_t slot) const { return At(peers_.own, slot); }
+  // Of this rank's own slot, which may be touched while `ok()`.
+  JX_DEVICE Vector* AddressOf(size_t slot) const { return At(peers_.own, slot); }
 
   // Receives `slot + i * stride` into `values[i]` wherever `wanted(i)`, with all the loads in
   // flight at once. The other values must be sanitized. After a failure it is false, and the wanted

@@ -106,6 +106,7 @@ struct Block {
   // Not fused, because fmaf is a library call here.
   static float MultiplyAdd(float a, float b, float c) { return c + a * b; }
   static float InverseSqrt(float x) { return 1 / sqrtf(x); }
+  static float OverOnePlusExp(float x, float y) { return x / (1 + expf(y)); }
 };
 
 static_assert(BlockLike<Block>);

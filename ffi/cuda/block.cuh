@@ -126,6 +126,7 @@ struct Block {
   }
   static JX_DEVICE float MultiplyAdd(float a, float b, float c) { return fmaf(a, b, c); }
   static JX_DEVICE float InverseSqrt(float x) { return rsqrtf(x); }
+  static JX_DEVICE float OverOnePlusExp(float x, float y) { return __fdividef(x, 1 + __expf(y)); }
 };
 
 static_assert(BlockLike<Block>);

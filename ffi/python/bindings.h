@@ -24,6 +24,7 @@ void Read(Device& device, const Segment& segment, size_t offset, void* to, size_
 void Write(Device& device, const Segment& segment, size_t offset, const void* from, size_t nbytes);
 
 void BindSignatures(nb::module_& m);
+void BindChain(nb::module_& m);
 void BindLayouts(nb::module_& m);
 void BindKv(nb::module_& m);
 

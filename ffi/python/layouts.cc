@@ -48,8 +48,7 @@ void BindLayouts(nb::module_& m) {
 
   nb::class_<AllReduce> sums(m, "AllReduce");
   sums.def_static("bytes_for_rows", all_reduce::SlotMap::BytesForRows);
-  sums.attr("MOST_PRODUCT_ROWS") = all_reduce::kMostProductRows;
-  sums.attr("MOST_PRODUCT_COLUMNS") = all_reduce::kMostProductColumns;
+  BindChain(m);
   BindLogits(nb::class_<Logits>(m, "Logits"));
   BindKv(m);
 }

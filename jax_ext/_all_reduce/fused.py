@@ -30,8 +30,8 @@ _PARAMETERS = ("weight", "bias", "norm_bias", "post_weight", "scale")
 
 def _shape(operands: Named) -> tuple[int, ...]:
     """Of the rows that are summed."""
-    rows, columns = (operands[name if name in operands else "x"] for name in ("rows", "w"))
-    return (*rows.shape[:-1], columns.shape[-1])
+    x = operands["x"]
+    return (*operands["rows" if "rows" in operands else "x"].shape[:-1], x.shape[-1])
 
 
 def results(operands: Named, *, ranks: int = 1, **settings: Any) -> Named:

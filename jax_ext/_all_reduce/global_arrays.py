@@ -44,26 +44,13 @@ def by_leaves(op: PerRank, *, x: Any, ws: Workspace) -> Any:
 def by_rows(op: PerRank, *, x: Any, ws: Workspace, **options: Any) -> Any:
     x = floats("x", x)
     region = region_for(op.__name__, ws, x)
-    rows = _rows(region, x, options)
+    rows = split_rows(region, x, options, x.ndim - 1)
     if region.global_axes:
         spec = _unreduced(op, region, x, rows.spec)
     else:
         x, spec = term("x", x, ws._axes), rows.spec
-    options, specs, results = _epilogue(options, x, ws, region, rows)
+    options, specs, results = split_epilogue(options, x, ws, region, rows)
     return run(op, region, options | {"x": x, "ws": ws}, specs | {"x": spec}, results)
-
-
-def by_factors(op: PerRank, *, x: Any, w: Any, ws: Workspace, **options: Any) -> Any:
-    """Global factors are split along the axis that they contract."""
-    require_open(op.__name__, ws)
-    x, w, product = check.factors(x, w)
-    region = region_for(op.__name__, ws, x)
-    check.share_length(x.shape, x.ndim - 1, size_of(region.mesh, region.global_axes))
-    rows = _rows(region, x, options)
-    options, specs, results = _epilogue(options, product, ws, region, rows)
-    specs["x"] = spec_of([*dimensions(rows.spec, x.ndim - 1), region.global_axes])
-    specs["w"] = spec_of([region.global_axes])
-    return run(op, region, options | {"x": x, "w": w, "ws": ws}, specs, results)
 
 
 def by_tokens(
@@ -74,8 +61,8 @@ def by_tokens(
     expert_out, rows, gates, shared, x = check.experts(expert_out, rows, gates, shared, ws._axes)
     region = region_for(op.__name__, ws, gates)
     require_manual(op, region, "experts")
-    tokens = _rows(region, gates, options)
-    options, specs, results = _epilogue(options | {"shared": shared}, x, ws, region, tokens)
+    tokens = split_rows(region, gates, options, gates.ndim - 1)
+    options, specs, results = split_epilogue(options | {"shared": shared}, x, ws, region, tokens)
     arrays = {"expert_out": expert_out, "rows": rows, "gates": gates}
     specs |= {"rows": tokens.spec, "gates": tokens.spec}
     return run(op, region, options | arrays | {"ws": ws}, specs, results)
@@ -107,19 +94,19 @@ def _unreduced(op: PerRank, region: Region, x: Array, spec: PartitionSpec) -> Pa
     return lying
 
 
-def _rows(region: Region, x: Array, options: dict[str, Any]) -> Split:
-    """A rank that holds its own residual holds a share of the whole first axis."""
-    rows = region.rows(x, max(x.ndim - 1, 0))
+def split_rows(region: Region, x: Array, options: dict[str, Any], ndim: int) -> Split:
+    """How the first `ndim` axes lie. A rank with its own residual has a share of the first."""
+    rows = region.rows(x, max(ndim, 0))
     if (
         region.global_axes
-        or x.ndim < 2
+        or ndim < 1
         or not check.flag("scatter_residual", options.get("scatter_residual", False))
     ):
         return rows
     return _with_first(rows, lambda _: ())
 
 
-def _epilogue(
+def split_epilogue(
     options: dict[str, Any], total: check.Rows, ws: Workspace, region: Region, rows: Split
 ) -> tuple[dict[str, Any], dict[str, PartitionSpec], Any]:
     """The options, the specs of those that are split, and how the results lie."""

@@ -17,14 +17,16 @@ from jax_ext._rewrite.lower import Lowering
 from jax_ext._rewrite.passes.batch_gathers import batch_gathers
 from jax_ext._rewrite.passes.batch_sums import batch_sums
 from jax_ext._rewrite.passes.canonicalise import canonicalise
-from jax_ext._rewrite.passes.fuse_matmuls import fuse_matmuls
+from jax_ext._rewrite.passes.fuse_column_matmuls import fuse_column_matmuls
 from jax_ext._rewrite.passes.fuse_norms import fuse_norms, fuse_norms_early
+from jax_ext._rewrite.passes.fuse_row_matmuls import fuse_row_matmuls
 from jax_ext._rewrite.passes.gather_for_sorts import gather_for_sorts
 from jax_ext._rewrite.passes.infer_shardings import infer_shardings
 from jax_ext._rewrite.passes.insert_gathers import insert_gathers
 from jax_ext._rewrite.passes.join_sums import finish_joins, join_sums
 from jax_ext._rewrite.passes.lift_sums import lift_sums
 from jax_ext._rewrite.passes.mark_failures import mark_failures
+from jax_ext._rewrite.passes.merge_chains import merge_chains
 from jax_ext._rewrite.passes.note_leftovers import note_leftovers
 from jax_ext._rewrite.passes.prove_uniform import prove_uniform
 from jax_ext._rewrite.passes.reduce_shards import reduce_shards
@@ -34,7 +36,9 @@ from jax_ext._rewrite.passes.rotate_scans import rotate_scans
 from jax_ext._rewrite.passes.scatter_sums import scatter_sums
 from jax_ext._rewrite.passes.shard_samplers import shard_samplers
 from jax_ext._rewrite.passes.split_sums import split_sums, split_sums_early
+from jax_ext._rewrite.passes.sum_on_one_rank import sum_on_one_rank
 from jax_ext._rewrite.passes.top_k import fuse_top_k
+from jax_ext._rewrite.passes.unrotate_scans import unrotate_scans
 from jax_ext._rewrite.passes.widen_scatters import widen_scatters
 from jax_ext._rewrite.target import Target
 
@@ -52,6 +56,7 @@ PASSES: tuple[Pass, ...] = (
     gather_for_sorts,
     # All-reduces, each brought to its norm.
     split_sums_early,
+    sum_on_one_rank,
     join_sums,
     lift_sums,
     join_sums,
@@ -71,14 +76,20 @@ PASSES: tuple[Pass, ...] = (
     insert_gathers,
     batch_gathers,
     restore_results,
-    # Matmuls.
-    fuse_matmuls,
+    # Matmuls, a stage at a time, and then the chains that the stages make.
+    *(_MATMULS := (fuse_column_matmuls, unrotate_scans, fuse_row_matmuls, merge_chains)),
     # What a failed call leaves behind, and what is left to XLA.
     mark_failures,
     note_leftovers,
 )
 
-ON_ONE_RANK: tuple[Pass, ...] = (fuse_matmuls,)
+ON_ONE_RANK: tuple[Pass, ...] = (
+    sum_on_one_rank,
+    fuse_norms_early,
+    rotate_scans,
+    fuse_norms,
+    *_MATMULS,
+)
 """The passes that also run for a workspace of one rank. None is made for their sake alone."""
 
 # Shardings are inferred once, and the passes that come before that run once too.
@@ -159,9 +170,9 @@ def _attempt(
 
 
 def _applies(run: Pass, target: Target, *, is_first: bool) -> bool:
-    if run in ON_ONE_RANK:
-        return target.has_workspace
-    return bool(target.axes) and (is_first or run not in _ON_FIRST_TARGET)
+    if not target.axes or run in _MATMULS:
+        return target.has_workspace and run in ON_ONE_RANK
+    return is_first or run not in _ON_FIRST_TARGET
 
 
 def _seal(program: Graph) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._rewrite.ir.graph import Graph, Node, Note
-from jax_ext._rewrite.ir.notes import Became, Joined, Left
+from jax_ext._rewrite.ir.notes import Became, Joined, Left, LeftLocal
 from jax_ext._rewrite.source import Frame, line_in, stacks_of
 
 _COLLECTIVE = re.compile(
@@ -37,6 +37,11 @@ class Report:
         nodes = [*(node for _, node in program.walk()), program.result]
         return cls([_site(node, note) for node in nodes for note in node.notes])
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it found nothing to rewrite, and no collective."""
+        return not self.complaints and all(site.kind is LeftLocal for site in self.sites)
+
     def text(self, compiled: str) -> str:
         """A line for each site in the order in which they run, with repeated ones folded."""
         ours = Counter((line_in(_frames(s.eqn)), s.text, s.shape) for s in self.sites)
@@ -45,6 +50,7 @@ class Report:
         kinds = Counter(site.kind for site in self.sites)
         totals = (
             f"In all: {kinds[Became] + kinds[Joined]} rewritten, {kinds[Left]} not rewritten, "
+            f"{kinds[LeftLocal]} matmuls left to XLA, "
             f"and {xla.total()} of XLA's collectives in the compiled program."
         )
         return "\n".join([*lines, *self.complaints, totals])
@@ -59,8 +65,8 @@ def _site(node: Node, note: Note) -> _Site:
 
 def _outcome(node: Node, note: Note) -> str:
     match note:
-        case Became():
-            return f"became {node.op.describe()}"
+        case Became(role=role):
+            return f"became {f'{role}, in ' * bool(role)}{node.op.describe()}"
         case Joined(call=call):
             return f"joined {call}"
         case Left(reason=reason):

@@ -84,7 +84,7 @@ class Specialised:
             results, report = self._rewrite(closed, shardings)
         except Exception as error:
             results, report = None, Report(complaints=[failed(self._name, error)])
-        if ws and not report.sites and not report.complaints:
+        if ws and report.is_empty:
             report.complaints.append(
                 f"jx.jit found nothing to rewrite in {self._name}, over the axes of {ws}. "
                 "Are the weights sharded over them, and passed as arguments?"
@@ -109,7 +109,8 @@ class Specialised:
         for target in targets:
             if target.has_workspace and results is not None:
                 self._use(getattr(target.ws, "_original", target.ws))
-        report = Report.of(program)
+        # Notes of a program that is not rewritten because passes failed would mislead.
+        report = Report() if failures and results is None else Report.of(program)
         report.complaints += [
             f"jx.jit leaves the fusions of its pass {name} in {self._name} to XLA, because the "
             f"pass failed on jax {jax.__version__}:\n{trace}"

@@ -110,7 +110,7 @@ class Target:
 
     def scatter_dim(self, dims: Sharding) -> int | None:
         """The dimension that `scattered` would have sharded, unless that is the last."""
-        rows = range(len(dims) - 1)
+        rows = range(len(dims) - 1 if self.axes else 0)
         return next((i for i in rows if dims == self.scattered(self.replicated(dims), i)), None)
 
     def local_size(self, origin: Origin, shape: Sequence[int], dims: Sharding) -> int:

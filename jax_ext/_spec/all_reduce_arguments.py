@@ -58,18 +58,6 @@ def rows_of(x: ArrayLike, axis_name: Hashable) -> Array:
     return x
 
 
-def factors(x: ArrayLike, w: ArrayLike) -> tuple[Array, Array, jax.ShapeDtypeStruct]:
-    """The operands of a product, checked, and its shape."""
-    x, w = whole("x", floats("x", x)), whole("w", floats("w", w))
-    if x.ndim == 0 or w.ndim != 2 or x.shape[-1] != len(w):
-        raise ValueError(
-            f"x has shape {x.shape} and w has shape {w.shape}: they must be [..., K] and [K, N]"
-        )
-    if w.dtype != x.dtype:
-        raise TypeError(f"w has dtype {w.dtype}: cast it to {x.dtype}, which x has")
-    return x, w, jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[1]), x.dtype)
-
-
 def share_length(shape: tuple[int, ...], axis: int, ranks: int) -> int:
     if shape[axis] % ranks:
         raise ValueError(
@@ -94,7 +82,7 @@ def flag(name: str, value: bool) -> bool:
     return bool(value)
 
 
-def _like(
+def like(
     name: str, value: ArrayLike, shape: tuple[int, ...], *dtypes: Any, summed_over: Hashable = ()
 ) -> Array:
     if value is None:
@@ -108,6 +96,16 @@ def _like(
     return array
 
 
+def norm_settings(eps: float, norm: str, weight_offset: float) -> tuple[float, float]:
+    if norm not in ("rms", "layer"):
+        raise ValueError(f'norm={norm!r} must be "rms" or "layer"')
+    if static_float("eps", eps) < 0:
+        raise ValueError(f"eps={eps} must not be negative")
+    if eps > 0 and np.float32(eps) == 0:
+        raise ValueError(f"eps={eps} would be 0 in float32: pass a larger one")
+    return float(eps), static_float("weight_offset", weight_offset)
+
+
 def epilogue(
     x: Rows,
     weight: ArrayLike,
@@ -119,22 +117,17 @@ def epilogue(
     norm_bias: ArrayLike | None,
     post_weight: ArrayLike | None,
 ) -> Epilogue:
-    if norm not in ("rms", "layer"):
-        raise ValueError(f'norm={norm!r} must be "rms" or "layer"')
-    if static_float("eps", eps) < 0:
-        raise ValueError(f"eps={eps} must not be negative")
-    if eps > 0 and np.float32(eps) == 0:
-        raise ValueError(f"eps={eps} would be 0 in float32: pass a larger one")
+    eps, weight_offset = norm_settings(eps, norm, weight_offset)
     parameter = x.shape[-1:], x.dtype, jnp.float32
     return Epilogue(
-        _like("weight", weight, *parameter),
-        None if residual is None else _like("residual", residual, x.shape, x.dtype, jnp.float32),
-        None if bias is None else _like("bias", bias, *parameter),
-        None if norm_bias is None else _like("norm_bias", norm_bias, *parameter),
-        float(eps),
+        like("weight", weight, *parameter),
+        None if residual is None else like("residual", residual, x.shape, x.dtype, jnp.float32),
+        None if bias is None else like("bias", bias, *parameter),
+        None if norm_bias is None else like("norm_bias", norm_bias, *parameter),
+        eps,
         norm,
-        static_float("weight_offset", weight_offset),
-        None if post_weight is None else _like("post_weight", post_weight, *parameter),
+        weight_offset,
+        None if post_weight is None else like("post_weight", post_weight, *parameter),
     )
 
 
@@ -212,8 +205,8 @@ def experts(
         raise ValueError(f"expert_out has shape {expert_out.shape}: it must be [rows, hidden]")
     if rows.ndim == 0:
         raise ValueError("rows has shape (): it must be [..., experts per token]")
-    gates = _like("gates", gates, rows.shape, expert_out.dtype, jnp.float32)
+    gates = like("gates", gates, rows.shape, expert_out.dtype, jnp.float32)
     x = jax.ShapeDtypeStruct((*rows.shape[:-1], expert_out.shape[1]), expert_out.dtype)
     if shared is not None:
-        shared = _like("shared", shared, x.shape, x.dtype, summed_over=axis_name)
+        shared = like("shared", shared, x.shape, x.dtype, summed_over=axis_name)
     return expert_out, rows, gates, shared, x

@@ -20,15 +20,18 @@ def rounded(x: Array, dtype: Any) -> Array:
     return result
 
 
+def add_bias_and_residual(total: Array, bias: Array | None, residual: Array | None) -> Array:
+    if bias is not None:
+        total = rounded(wide(total) + wide(bias), total.dtype)
+    return total if residual is None else rounded(wide(total) + wide(residual), residual.dtype)
+
+
 def accumulate(total: Array, e: Epilogue) -> Array:
     """The new residual."""
-    if e.bias is not None:
-        total = rounded(wide(total) + wide(e.bias), total.dtype)
+    total = add_bias_and_residual(total, e.bias, None)
     if e.post_weight is not None:
         total = normalise(total, e._replace(weight=e.post_weight, norm_bias=None), total.dtype)
-    if e.residual is not None:
-        total = rounded(wide(total) + wide(e.residual), e.residual.dtype)
-    return total
+    return add_bias_and_residual(total, None, e.residual)
 
 
 def normalise(h: Array, e: Epilogue, dtype: Any) -> Array:

@@ -5,12 +5,11 @@ from jax_ext.reference._all_reduce import (
     all_reduce,
     all_reduce_norm,
     all_reduce_norm_quant,
-    matmul_all_reduce,
-    matmul_all_reduce_norm,
     moe_all_reduce_norm,
     reduce_scatter,
 )
 from jax_ext.reference._logits import beam_step, log_probs, merge_logits, top_k
+from jax_ext.reference._matmul import matmul_all_reduce, matmul_all_reduce_norm, matmul_chain
 from jax_ext.reference._sample import sample
 from jax_ext.reference._verify import verify
 
@@ -23,6 +22,7 @@ __all__ = [
     "log_probs",
     "matmul_all_reduce",
     "matmul_all_reduce_norm",
+    "matmul_chain",
     "merge_logits",
     "moe_all_reduce_norm",
     "reduce_scatter",

@@ -51,8 +51,7 @@ def calls(ws, link):
             lambda x, rows, gates, w: jx.moe_all_reduce_norm(x, rows, gates, w, ws),
             X, PAIRS, ((ROWS, 2), F32), GAIN,
         ),
-        "matmul_all_reduce": (lambda x, w: jx.matmul_all_reduce(x, w, ws), *FACTORS),
-        "matmul_all_reduce_norm": (
+        "matmul_chain": (
             lambda x, w, gain: jx.matmul_all_reduce_norm(x, w, gain, ws), *FACTORS, GAIN,
         ),
         "reduce_scatter": (lambda x: jx.reduce_scatter(x, ws), X),

@@ -30,7 +30,7 @@ def test_a_greedy_step_has_our_calls_and_no_collective(cuda_mesh, monkeypatch):
     with jx.Workspace(mesh_of(2), "tp") as ws:
         compiled = jx.jit(step, ws).lower(*weights, like((B,), dtype="int32")).compile()
     assert census(compiled) == dict.fromkeys(
-        ["all_gather", "all_reduce_norm", "matmul_all_reduce_norm", "top_k"], 1
+        ["all_gather", "all_reduce_norm", "matmul_chain", "top_k"], 1
     )
     before, _ = compiled.as_text().split('"jx_marker"')
     launches = re.findall(r"= (\S+) (?:fusion|while|copy|custom-call)\(", before.split("ENTRY")[1])

@@ -45,6 +45,9 @@ def test_a_line_for_each_site():
     first = inspect.getsourcelines(model)[1]
     lines = jx.jit(model, workspace(mesh)).explain(*args).splitlines()
     assert lines.pop(0).endswith(f": a gather of float32[{D}] became all_gather")
+    left = [line for line in lines if "matmul is left to XLA, because it is in float32" in line]
+    assert [int(line.split(":")[1]) - first for line in left] == [2, 2, 3]
+    lines = [line for line in lines if line not in left]
     rows, logits = f"(float32[{B}, {D}])", f"(float32[{B}, {V}])"
     assert [line.removeprefix(f"{__file__}:") for line in lines] == [
         f"{first + 1}: a lookup became all_reduce_norm, with its RMS norm {rows}",
@@ -53,15 +56,18 @@ def test_a_line_for_each_site():
         f"{first + 4}: reduce_prod over a sharded axis is left to XLA, because jax_ext has no op "
         f"for it {logits}",
         f"{first + 4}: XLA runs its own all-reduce (f32[{B}])",
-        "In all: 4 rewritten, 1 not rewritten, and 1 of XLA's collectives in the compiled program.",
+        "In all: 4 rewritten, 1 not rewritten, 3 matmuls left to XLA, "
+        "and 1 of XLA's collectives in the compiled program.",
     ]
 
 
 def test_repeated_layers_are_one_line():
     function, args = decoder(mesh_with(), layers=3)
-    _, layers, totals = jx.jit(function, workspace(mesh_with())).explain(*args).splitlines()
+    lines = jx.jit(function, workspace(mesh_with())).explain(*args).splitlines()
+    _, up, down, layers, totals = lines
+    assert up.endswith("6 times)") and down.endswith("6 times)")
     assert layers.endswith(f"its residual and RMS norm (float32[{B}, 3, {D}], 6 times)")
-    assert totals.startswith("In all: 7 rewritten, 0 not rewritten, and 0 of XLA's")
+    assert totals.startswith("In all: 7 rewritten, 0 not rewritten, 12 matmuls left to XLA")
 
 
 @pytest.mark.parametrize(
@@ -231,5 +237,6 @@ def test_a_weight_that_no_layer_uses_is_not_gathered():
 
     mesh = mesh_with()
     args = *block(mesh)[1][:2], array(mesh, (2, F, D), P(None, "tp"))
-    line, _ = jx.jit(function, workspace(mesh)).explain(*args).splitlines()
-    assert line.endswith("a matmul became all_reduce (float32[4, 48])")
+    matmul, total, _ = jx.jit(function, workspace(mesh)).explain(*args).splitlines()
+    assert "its matmul is left to XLA" in matmul
+    assert total.endswith("a matmul became all_reduce (float32[4, 48])")

@@ -29,7 +29,7 @@ from rewrite_model import (
 import jax_ext as jx
 
 FUSED, PLAIN = {"all_reduce_norm": 1}, {"all_reduce": 1}
-WITH_PRODUCT = {"matmul_all_reduce_norm": 1}
+WITH_MATMUL = {"matmul_chain": 1}
 
 
 def after_a_product(tail, dtype=F32, rows=B, tolerance=None, **options):
@@ -56,7 +56,7 @@ def test_a_norm_is_fused_however_it_is_spelled(name):
     x, w, r, g = block(mesh, BF16)[1]
     step = jx.jit(lambda x, w, r, g, b: tail(x @ w, r, g, b).astype(BF16), workspace(mesh))
     text = step.lower(x, w, r, g, g).as_text()
-    assert "jax_ext_matmul_all_reduce_norm" in text
+    assert "jax_ext_matmul_chain" in text and "rsqrt" not in text
     assert "stablehlo.reduce" not in text
     assert "stablehlo.multiply" not in text, "the gain is left out"
 
@@ -130,7 +130,7 @@ def test_a_float32_residual_keeps_its_precision():
         return h, rms(h, gain).astype(BF16)
 
     step = jx.jit(function, workspace(mesh))
-    assert "wide_sum" in step.lower(x, w, residual, gain).as_text()
+    assert census(step.lower(x, w, residual, gain).compile()) == WITH_MATMUL
     np.testing.assert_array_equal(step(0 * x, w, residual, gain)[0], residual)
 
 
@@ -156,7 +156,7 @@ def test_a_residual_that_is_added_in_float32_and_kept_narrow():
         return rms(h, gain).astype(BF16), h.astype(BF16)
 
     mesh = mesh_with()
-    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == WITH_PRODUCT
+    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == WITH_MATMUL
 
 
 def test_a_float32_norm_of_narrow_rows_keeps_its_precision():
@@ -173,7 +173,7 @@ def test_a_norm_that_each_user_casts_is_computed_once():
         return jnp.sin(y.astype(BF16)), jnp.cos(y.astype(BF16))
 
     mesh = mesh_with()
-    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == WITH_PRODUCT
+    assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == WITH_MATMUL
     assert "rsqrt" not in jx.jit(function, workspace(mesh)).lower(*block(mesh, BF16)[1]).as_text()
 
 

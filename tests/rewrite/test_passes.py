@@ -139,7 +139,10 @@ def test_the_ops_that_a_pass_makes(around, name, make, made):
         ("fuse_norms", lambda m: decoder(m, loop="scan"), r"(?m)^  %.*AllReduce.*norm=RMS norm"),
         ("finish_joins", joined_then_added, r"AllReduce.*'residual'"),
         ("scatter_sums", rows_sharded, r"AllReduce.*scatter_dim=0"),
-        ("fuse_matmuls", lambda m: block(m, BF16), "MatmulAllReduce"),
+        ("fuse_column_matmuls", lambda m: decoder(m, dtype=BF16), r"Chain.*Gated"),
+        ("unrotate_scans", lambda m: decoder(m, dtype=BF16, loop="scan"), "LocalNorm"),
+        ("fuse_row_matmuls", lambda m: block(m, BF16), r"Chain.*RowParallel"),
+        ("merge_chains", lambda m: decoder(m, dtype=BF16), r"Chain.*Gated.*RowParallel"),
     ],
 )
 def test_the_fields_that_a_pass_sets(around, name, make, pattern):

@@ -57,7 +57,10 @@ def test_every_layer_and_the_lookup(style):
 def test_a_sum_meets_its_norm_in_the_next_turn_of_a_scan(style, settings, lookups):
     found = check_decoder(style, loop="scan", layers=3, **settings)
     assert found.pop("all_reduce", 0) == lookups * (style != "manual")
-    assert found == {"all_reduce_norm": 3}
+    is_16_bit = settings.get("dtype") == BF16
+    assert found == (
+        {"all_reduce_norm": 1, "matmul_chain": 2} if is_16_bit else {"all_reduce_norm": 3}
+    )
 
 
 def test_a_scan_that_stacks_its_carry_is_not_rotated():

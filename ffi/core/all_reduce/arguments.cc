@@ -54,17 +54,6 @@ void DecodeEpilogue(const Call& call, Arguments& a) {
   }
 }
 
-void DecodeProduct(const Call& call, Arguments& a) {
-  const Buffer x = call[in::x], w = call[in::w];
-  a.w = w.data;
-  a.depth = x.dims.back();
-  if (w.dims[0] != a.depth || w.dims[1] != a.hidden) throw std::invalid_argument("w does not fit");
-  if (w.itemsize != 2 || !a.aligned || !a.depth || a.depth % BFloat16::kPerVector) {
-    throw std::invalid_argument("x and w must have 16-bit rows of whole, aligned vectors");
-  }
-  if (a.hidden > kMostProductColumns) throw std::invalid_argument("w has too many columns");
-}
-
 void DecodeScatter(const Call& call, const Peers& peers, Arguments& a) {
   a.shard_bytes = call[out::sum].nbytes();
   if (call[in::x].nbytes() != size_t(peers.size * a.shard_bytes)) {
@@ -82,14 +71,12 @@ Arguments Decode(const Call& call, const Peers& peers) {
   a.x = call[in::x].data;
   a.sum = sum.data;
 
-  const bool has_rows = normalises || call.Has(in::w);
-  a.hidden = has_rows ? sum.dims.back() : TileVectors(sum.nbytes()) * per_vector;
+  a.hidden = normalises ? sum.dims.back() : TileVectors(sum.nbytes()) * per_vector;
   a.vectors = CeilDiv(a.hidden, per_vector);
   if (normalises) DecodeEpilogue(call, a);
 
   a.aligned = a.hidden % per_vector == 0 && sum.count() % per_vector == 0;
   for (const Buffer& buffer : call.buffers) a.aligned &= IsAligned(buffer.data);
-  if (call.Has(in::w)) DecodeProduct(call, a);
   if (call.Has(setting::ranks)) DecodeScatter(call, peers, a);
   return a;
 }
@@ -100,7 +87,7 @@ void Advance(Arguments& a, size_t itemsize) {
     if (array) array += a.rows * per_row;
   };
   const size_t row_bytes = a.hidden * itemsize;
-  skip(a.experts.present ? a.experts.shared : a.x, a.w ? a.depth * itemsize : row_bytes);
+  skip(a.experts.present ? a.experts.shared : a.x, row_bytes);
   skip(a.residual, a.wide_sum ? a.hidden * sizeof(float) : row_bytes);
   skip(a.wide_sum, a.hidden * sizeof(float));
   skip(a.sum, row_bytes);
@@ -122,10 +109,10 @@ void ForEachPiece(const Call& call, const Peers& peers,
   Arguments a = Decode(call, peers);
   const bool two_shot = !a.shard_bytes && call[setting::shots] == 2;
   const Buffer sum = call[out::sum];
-  // Normalised shards travel as further rows. Two ranks need a second room for their own products.
-  const int rooms = (a.shard_bytes && a.normed) || (a.w && peers.size == 2) ? 2 : 1;
+  // Normalised shards travel as further rows.
+  const int rooms = a.shard_bytes && a.normed ? 2 : 1;
   int64_t most = SlotMap::MostRows(peers, two_shot, a.vectors) / rooms;
-  most = Min<int64_t>(most, a.w ? kMostProductRows : Max<int64_t>(1, most_vectors / a.vectors));
+  most = Min<int64_t>(most, Max<int64_t>(1, most_vectors / a.vectors));
   if (most == 0) throw std::invalid_argument("a row does not fit the workspace");
   const int64_t rows = CeilDiv(sum.count(), a.hidden), even = CeilDiv(rows, CeilDiv(rows, most));
   for (int64_t done = 0; done < rows; done += even) {

@@ -69,10 +69,6 @@ struct Arguments {
   // rank's shard, this far apart, and point into this rank's. The rest have only this rank's.
   int64_t shard_bytes;
 
-  // If there is a `w`, which is [depth, hidden], a rank's partial sum is its product with `x`.
-  const std::byte* w;
-  int depth;
-
   bool extended() const { return post_weight.data || wide_sum; }
 };
 
@@ -82,7 +78,6 @@ template <int Ranks, bool TwoShot>
 struct StaticConfig {
   static constexpr int kRanks = Ranks;
   static constexpr bool kTwoShot = TwoShot, kStatic = true, kAligned = true, kExtended = false;
-  static constexpr bool kSentAhead = false;
 
   static bool Describes(const Peers& peers, const Arguments& a) {
     return peers.size == Ranks && a.slot_map.two_shot == TwoShot && a.aligned && !a.layer_norm &&
@@ -94,23 +89,12 @@ template <bool Aligned>
 struct DynamicConfig {
   static constexpr int kRanks = 0;
   static constexpr bool kTwoShot = false, kStatic = false, kAligned = Aligned, kExtended = false;
-  static constexpr bool kSentAhead = false;
 };
 
 // A launch with a post-norm or a float32 residual. No other kernel knows of them.
 struct ExtendedConfig : DynamicConfig<true> {
   static constexpr bool kExtended = true;
 };
-
-// A launch in which other threads than those that add have sent every partial sum, a rank's own
-// too.
-template <class Config>
-struct SentAhead : Config {
-  static constexpr bool kSentAhead = true;
-};
-
-// Of a launch that has a `w`.
-inline constexpr int kMostProductRows = 16, kMostProductColumns = 8192;
 
 // Calls `launch` for each piece of the call that fits the workspace. All ranks cut alike. A piece
 // of several rows also has at most `most_vectors`.

@@ -10,9 +10,9 @@
 
 namespace jx::all_reduce {
 
-// What a rank sends: its partial sum of every row, a product that the shortcut will `Post`, or to
-// each peer its partial sum of that peer's shard.
-enum class Sends { kRows, kProduct, kScatter };
+// What a rank sends: its partial sum of every row, or to each peer its partial sum of that peer's
+// shard.
+enum class Sends { kRows, kScatter };
 
 // A back end whose one block takes all rows at once may have faster ways to `Sum` them, and to
 // `Finish` one. Each says whether it did.
@@ -30,7 +30,6 @@ class Generic {
   JX_DEVICE void Run(int batch, Shortcut shortcut = {}) {
     for (int first = Block::Index() * batch; first < a_.rows; first += Block::Count() * batch) {
       const int end = Min(first + batch, a_.rows);
-      if constexpr (kSentAhead) Shortcut::Post(exchange_, a_);
       if constexpr (std::is_same_v<Shortcut, NoShortcut>) {
         Reduce(first, end);
       } else if (!shortcut.Sum(exchange_, a_)) {
@@ -47,12 +46,9 @@ class Generic {
   }
 
  private:
-  static constexpr bool kSentAhead = kSends == Sends::kProduct,
-                        kScatter = kSends == Sends::kScatter;
+  static constexpr bool kScatter = kSends == Sends::kScatter;
   using Row = all_reduce::Row<T, Block, DynamicConfig<false>>;
-  using Shots = all_reduce::Shots<
-      T, Block,
-      std::conditional_t<kSentAhead, SentAhead<DynamicConfig<false>>, DynamicConfig<false>>>;
+  using Shots = all_reduce::Shots<T, Block, DynamicConfig<false>>;
   static constexpr int N = T::kPerVector;
 
   template <class Body>
@@ -74,15 +70,14 @@ class Generic {
       Pass(first, end, [&](const Row& row, int v) { body(row, v, shots.PlaceOf(row.index(), v)); });
     };
     pass([&](const Row& row, int v, const Place& place) {
-      const Vector part =
-          kSentAhead ? Vector{} : Sanitize(kScatter ? row.Load(a_.x, v) : row.Part(v));
+      const Vector part = Sanitize(kScatter ? row.Load(a_.x, v) : row.Part(v));
       if constexpr (kScatter) {
         JX_NO_UNROLL
         for (int step = 1; step < shots.size(); step++) {
           const int peer = shots.After(step);
           shots.SendTo(peer, place, Sanitize(row.Load(a_.x + ShardOf(peer), v)));
         }
-      } else if (!kSentAhead) {
+      } else {
         shots.Send(place, part);
       }
       if (shots.Adds(place)) row.Store(a_.sum, v, part);

@@ -8,7 +8,7 @@
 
 namespace jx::all_reduce {
 
-// `Config` is a `StaticConfig` or a `DynamicConfig`, or one of them that is `SentAhead`.
+// `Config` is a `StaticConfig` or a `DynamicConfig`.
 template <NumberLike T, BlockLike Block, class Config>
 struct Shots {
   Exchange<Block>& exchange;
@@ -22,8 +22,8 @@ struct Shots {
     uint32_t turn = chunk;
     if (two_shot())
       turn = Config::kStatic ? chunk / size() : uint64_t(chunk) * slot_map.reciprocal >> 32;
-    return {turn * (Config::kSentAhead ? size() : PartsPerChunk(size())) * kChunk + index % kChunk,
-            slot_map.sums + index, int(chunk - turn * size())};
+    return {turn * PartsPerChunk(size()) * kChunk + index % kChunk, slot_map.sums + index,
+            int(chunk - turn * size())};
   }
 
   // Whether this rank adds the vector up, and so must keep its own partial sum.
@@ -38,7 +38,6 @@ struct Shots {
   // Here and below, `part` has been sanitized, so that all ranks add the same bits.
   JX_DEVICE void Send(const Place& place, const Vector& part) {
     auto send = [&](int peer) { SendTo(peer, place, part); };
-    if (Config::kSentAhead && Adds(place)) send(exchange.rank());
     if (!two_shot()) return ForEachPeer(send);
     if (!Adds(place)) send(place.owner);
   }
@@ -74,7 +73,7 @@ struct Shots {
 
   // Turns `values[i]` into the sum wherever `holds(i)`, for vectors that are i chunks on from
   // `place`. In one-shot they come as this rank's partial sums. In two-shot those that it adds come
-  // as sums. The others, and all partial sums that were `SentAhead`, come as anything sanitized.
+  // as sums. The others come as anything sanitized.
   // After a failure the sums are anything.
   template <int N, class Holds>
   JX_DEVICE void Complete(const Place& place, Vector (&values)[N], Holds holds) {
@@ -103,7 +102,7 @@ struct Shots {
   // How many partial sums are in flight at once.
   static constexpr int kBatch = Config::kStatic ? Config::kRanks : 4;
 
-  JX_DEVICE bool OneRoom() const { return !Config::kSentAhead && size() == 2; }
+  JX_DEVICE bool OneRoom() const { return size() == 2; }
 
   JX_DEVICE size_t PartSlot(const Place& place, int sender) const {
     return size_t(place.parts) + (OneRoom() ? 0 : sender * kChunk);
@@ -133,9 +132,8 @@ struct Shots {
       JX_UNROLL
       for (Vector& each : parts) each = part;
       exchange.ReceiveAll(parts, first + (first == rank && first + 1 < size()),
-                          PartSlot(place, first), OneRoom() ? 0 : kChunk, [&](int i) {
-                            return first + i < size() && (Config::kSentAhead || first + i != rank);
-                          });
+                          PartSlot(place, first), OneRoom() ? 0 : kChunk,
+                          [&](int i) { return first + i < size() && first + i != rank; });
       JX_UNROLL
       for (int i = 0; i < kBatch; i++) {
         if (first + i < size()) total = total + Unpack<T>(parts[i]);

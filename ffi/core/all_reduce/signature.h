@@ -13,17 +13,13 @@ inline const Signature kQuant{"all_reduce_norm_quant", kInGroup};
 inline const Signature kExperts{"moe_all_reduce_norm", kInGroup};
 inline const Signature kScatter{"reduce_scatter", kInGroup};
 inline const Signature kScatterNorm{"all_reduce_norm_scattered", kInGroup};
-inline const Signature kProduct{"matmul_all_reduce", kInGroup};
-inline const Signature kProductNorm{"matmul_all_reduce_norm", kInGroup};
-inline const OpSet kProducts = kProduct | kProductNorm;
-inline const OpSet kNorms = kNorm | kQuant | kExperts | kScatterNorm | kProductNorm;
-inline const OpSet kWithRows = kNorms | kScatter | kProduct;
+inline const OpSet kNorms = kNorm | kQuant | kExperts | kScatterNorm;
+inline const OpSet kWithRows = kNorms | kScatter;
 }  // namespace op
 
 namespace in {
 using namespace op;
 inline const Operand x{"x", {kSum, kFloats, From(0)}, {kWithRows, kFloats, From(1)}};
-inline const Operand w{"w", {kProducts, Like(x), Exactly(2)}};
 inline const Operand residual{"residual", {kNorms, Like(x) | kFloat32, From(1), kOptional}};
 inline const Operand weight{"weight", {kNorms, Like(x) | kFloat32, From(1)}};
 inline const Operand bias{"bias", {kNorms, Like(x) | kFloat32, From(1), kOptional}};
@@ -45,7 +41,7 @@ inline const Result sum{"sum", {kSum, Like(in::x), From(0)}, {kWithRows, Like(in
 // The new residual, if the old one is float32 and x is not. `sum` is then only scratch memory.
 inline const Result wide_sum{"wide_sum", {kNorms, kFloat32, From(1), kOptional}};
 inline const Result normed{"normed",
-                           {kNorm | kExperts | kScatterNorm | kProductNorm, Like(in::x), From(1)},
+                           {kNorm | kExperts | kScatterNorm, Like(in::x), From(1)},
                            {kQuant, Like(in::x), From(1), kOptional}};
 inline const Result values{"values", {kQuant, kValueTypes, From(1)}};
 inline const Result scales{"scales", {kQuant, kScaleTypes, From(1)}};
@@ -53,8 +49,7 @@ inline const Result scales{"scales", {kQuant, kScaleTypes, From(1)}};
 
 namespace setting {
 using namespace op;
-inline const Choice<int> shots{
-    "shots", kSum | kNorm | kQuant | kExperts | kProducts, {{"1", 1}, {"2", 2}}};
+inline const Choice<int> shots{"shots", kSum | kNorm | kQuant | kExperts, {{"1", 1}, {"2", 2}}};
 inline const Setting<int64_t> ranks{"ranks", kScatter | kScatterNorm};  // Who share the rows.
 inline const Choice<bool> layer_norm{"norm", kNorms, {{"rms", false}, {"layer", true}}};
 inline const Setting<double> eps{"eps", kNorms};

@@ -25,9 +25,6 @@ void Run(const Call& call, const Context& context) {
   WithFloatType(call[out::sum].dtype, [&]<class T>(T) {
     auto run = [&](const Arguments& a) {
       if (a.shard_bytes) return RunPiece<T, Sends::kScatter>(context.peers, a);
-      if constexpr (T::kPerWord == 2) {
-        if (a.w) return RunPiece<T, Sends::kProduct>(context.peers, a);
-      }
       RunRows<T>(context.peers, a);
     };
     ForEachPiece(call, context.peers, run,
@@ -35,9 +32,9 @@ void Run(const Call& call, const Context& context) {
   });
 }
 
-const Op<Context> registered[] = {
-    {op::kSum, Run},     {op::kNorm, Run},        {op::kQuant, Run},   {op::kExperts, Run},
-    {op::kScatter, Run}, {op::kScatterNorm, Run}, {op::kProduct, Run}, {op::kProductNorm, Run}};
+const Op<Context> registered[] = {{op::kSum, Run},     {op::kNorm, Run},
+                                  {op::kQuant, Run},   {op::kExperts, Run},
+                                  {op::kScatter, Run}, {op::kScatterNorm, Run}};
 
 }  // namespace
 }  // namespace jx::cpu

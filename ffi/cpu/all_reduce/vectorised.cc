@@ -1,15 +1,8 @@
 #include "cpu/all_reduce/vectorised.h"
 
 #include "cpu/all_reduce/bulk_sum.h"
-#include "cpu/all_reduce/product.h"
 #include "cpu/all_reduce/rms_norm_row.h"
-
-// The loader picks an instance before the thread sanitizer has started.
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-#define JX_WIDEST_VECTORS [[gnu::flatten, gnu::target_clones("avx2", "default")]]
-#else
-#define JX_WIDEST_VECTORS [[gnu::flatten]]
-#endif
+#include "cpu/widest_vectors.h"
 
 namespace jx::cpu {
 
@@ -20,12 +13,6 @@ JX_WIDEST_VECTORS void SumInBulk(DType dtype, Exchange<Block>& exchange,
 
 JX_WIDEST_VECTORS void FinishRmsNormRow(DType dtype, const all_reduce::Arguments& a, int row) {
   WithFloatType(dtype, [&]<class T>(T) { RmsNormRow<Number<T>>(a, row).Finish(); });
-}
-
-JX_WIDEST_VECTORS void PostProduct(DType dtype, Exchange<Block>& exchange,
-                                   const all_reduce::Arguments& a) {
-  dtype == DType::kBFloat16 ? PostTiles<Number<BFloat16>>(exchange, a)
-                            : PostTiles<Number<Float16>>(exchange, a);
 }
 
 }  // namespace jx::cpu

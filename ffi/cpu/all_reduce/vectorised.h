@@ -20,8 +20,6 @@ void SumInBulk(DType dtype, Exchange<Block>& exchange, const all_reduce::Argumen
 // The residual and the RMS norm of an aligned row whose sum is in `a.sum`.
 void FinishRmsNormRow(DType dtype, const all_reduce::Arguments& a, int row);
 
-void PostProduct(DType dtype, Exchange<Block>& exchange, const all_reduce::Arguments& a);
-
 template <class Format>
 struct Vectorised {
   const Peers& peers;
@@ -30,16 +28,12 @@ struct Vectorised {
                                   : std::is_same_v<Format, BFloat16> ? DType::kBFloat16
                                                                      : DType::kFloat16;
 
-  static void Post(Exchange<Block>& exchange, const all_reduce::Arguments& a) {
-    PostProduct(kDType, exchange, a);
-  }
-
   // All ranks choose alike. A small message has the GPU's protocol, and loses nothing by it.
   bool Sum(Exchange<Block>& exchange, const all_reduce::Arguments& a) const {
     const size_t elements = size_t(a.rows - 1) * a.hidden + a.last_hidden;
     const size_t bytes = elements * sizeof(typename Format::Bits);
-    const bool fits = !a.experts.present && !a.w && elements % Format::kPerWord == 0 &&
-                      bytes > (8 << 10) && bytes <= MostBulkBytes(peers);
+    const bool fits = !a.experts.present && elements % Format::kPerWord == 0 && bytes > (8 << 10) &&
+                      bytes <= MostBulkBytes(peers);
     if (fits) SumInBulk(kDType, exchange, a, bytes);
     return fits;
   }

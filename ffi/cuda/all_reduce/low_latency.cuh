@@ -2,8 +2,6 @@
 // 1. loads all that it needs and sends its partial sum,
 // 2. in two-shot, adds up the vectors that are its own and sends those,
 // 3. completes the sum and runs the epilogue.
-// If the partial sums are `SentAhead`, `post` sends them and awaits the handshake, and there may be
-// more teams than rows.
 #pragma once
 
 #include "core/all_reduce/shots.h"
@@ -13,9 +11,10 @@ namespace jx::all_reduce {
 
 inline constexpr int kLowLatencyThreads = 512 + kChunk;
 
-template <class T, class Config, QuantMode kQuantMode, bool kCluster, class Post>
-JX_DEVICE void LowLatencyRow(const TeamPlan& plan, const Peers& peers, const Arguments& a,
-                             Post post) {
+template <class T, class Config, QuantMode kQuantMode, bool kCluster>
+__global__ void __launch_bounds__(kLowLatencyThreads, 1)
+    AllReduceLowLatency(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
+                        const __grid_constant__ Arguments a) {
   using Row = Row<T, cuda::Block, Config>;
   using Team =
       cuda::RowTeam<1, kCluster, kQuantMode != QuantMode::kNone, Config::kExtended ? 4 : 3>;
@@ -23,13 +22,12 @@ JX_DEVICE void LowLatencyRow(const TeamPlan& plan, const Peers& peers, const Arg
   Team team(shared, plan);
   const Row row(a, team.index());
   const int v = team.VectorAt(0);
-  const bool has_row = !Config::kSentAhead || row.index() < a.rows,
-             holds = has_row && v < row.vectors();
+  const bool holds = v < row.vectors();
 
   Vector h[1], residual;
   typename Row::Loaded weight, post_weight, old_residual;
   if (holds) {
-    h[0] = Config::kSentAhead ? Vector{} : row.Part(v);
+    h[0] = row.Part(v);
     if constexpr (Config::kExtended) {
       post_weight = row.PostWeight(v), old_residual = row.OldResidual(v);
     } else {
@@ -41,13 +39,8 @@ JX_DEVICE void LowLatencyRow(const TeamPlan& plan, const Peers& peers, const Arg
   Exchange<cuda::Block> exchange(peers);
   Shots<T, cuda::Block, Config> shots{exchange, a.slot_map};
   const Place place = shots.PlaceOf(row.index(), v);
-  if constexpr (Config::kSentAhead) {
-    post(shots);
-  } else if (holds) {
-    shots.Send(place, h[0] = Sanitize(h[0]));
-  }
+  if (holds) shots.Send(place, h[0] = Sanitize(h[0]));
   team.Begin();
-  if (!has_row) return;
   const Floats<T> norm_weight = row.NormWeight(weight);
   if (holds) {
     if (shots.two_shot() && shots.Adds(place)) {
@@ -65,13 +58,6 @@ JX_DEVICE void LowLatencyRow(const TeamPlan& plan, const Peers& peers, const Arg
     Epilogue<T, kQuantMode, Row, Team>{a, row, team, exchange}.Run(
         h, [&](int) { return norm_weight; });
   }
-}
-
-template <class T, class Config, QuantMode kQuantMode, bool kCluster>
-__global__ void __launch_bounds__(kLowLatencyThreads, 1)
-    AllReduceLowLatency(const __grid_constant__ TeamPlan plan, const __grid_constant__ Peers peers,
-                        const __grid_constant__ Arguments a) {
-  LowLatencyRow<T, Config, kQuantMode, kCluster>(plan, peers, a, nullptr);
 }
 
 }  // namespace jx::all_reduce

@@ -9,13 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._all_reduce import (
-    all_reduce,
-    all_reduce_norm,
-    matmul_all_reduce,
-    matmul_all_reduce_norm,
-    reduce_scatter,
-)
+from jax_ext._all_reduce import all_reduce, all_reduce_norm, reduce_scatter
 from jax_ext._rewrite.analysis.norms import NormConfig
 from jax_ext._rewrite.ir.graph import Node, Sharding
 from jax_ext._rewrite.ir.op import PerRank
@@ -75,58 +69,45 @@ class AllReduce(PerRank):
 
     def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
         given = self.named(shards)
-        return self.lower_sum(ws, given._replace(x=given.x[0].astype(self.sent_dtype)))
-
-    def lower_sum(self, ws: Workspace, given: Operands[Array], *w: Array) -> list[Array]:
-        """A rank's partial sum is `given.x`, or `given.x @ w` if there is a `w`."""
-        x, residual, dim = given.x, given.residual, self.scatter_dim
-
-        def vector(array: Array | None) -> Array | None:
-            if array is None:
-                return None
-            return array.ravel().astype(x.dtype if array.dtype == x.dtype else jnp.float32)
-
-        def weight(array: Array | None, own: NormConfig, offset: float) -> Array:
-            """What to pass beside `weight_offset=offset`."""
-            if (array := vector(array)) is None:
-                return jnp.full((x, *w)[-1].shape[-1], 1 - offset, x.dtype)
-            return (
-                array if own.offset == offset else array.astype(jnp.float32) + own.offset - offset
-            )
-
-        if not (config := self.norm or self.post_norm):
-            if dim is not None:
-                total = reduce_scatter(x, ws, axis=dim)
-            else:
-                total = matmul_all_reduce(x, w[0], ws) if w else all_reduce(x, ws)
-            return [_added(total, vector(given.bias), residual)]
-        op: Any = matmul_all_reduce_norm if w else all_reduce_norm
-        call = functools.partial(
-            op,
-            ws=ws,
-            norm="layer" if config.variance.centred else "rms",
-            eps=config.variance.eps,
-            weight_offset=config.offset,
-            bias=vector(given.bias),
-        )
-        post_weight = self.post_norm and weight(given.post_weight, self.post_norm, config.offset)
+        x, residual, dim = given.x[0].astype(self.sent_dtype), given.residual, self.scatter_dim
+        if not self.norm and not self.post_norm:
+            total = all_reduce(x, ws) if dim is None else reduce_scatter(x, ws, axis=dim)
+            return [_added(total, _vector(given.bias, x), residual)]
+        arguments = self.norm_arguments(given._replace(x=x))
+        call: Any = functools.partial(all_reduce_norm, ws=ws, **arguments)
         if not self.norm:
-            total = call(x, *w, post_weight).normed
+            total = call(x).normed
             return [_added(total if dim is None else own_share(total, ws._axes, dim), residual)]
         if residual is not None and not residual.dtype == self.sum_dtype == x.dtype:
             residual = residual.astype(jnp.float32)
-        call = functools.partial(
-            call,
-            weight=weight(given.weight, config, config.offset),
-            post_weight=post_weight,
-            norm_bias=vector(given.norm_bias),
-        )
         if dim is None:
-            normed, total = call(x, *w, residual=residual)
+            normed, total = call(x, residual=residual)
             return [total, normed]
         x, residual = jax.tree.map(lambda rows: jnp.moveaxis(rows, dim, 0), (x, residual))
         normed, total = call(x, residual=residual, scatter_residual=True)
         return [jnp.moveaxis(rows, 0, dim) for rows in (total, normed)]
+
+    def norm_arguments(self, given: Operands[Array]) -> dict[str, Any]:
+        """Those of `all_reduce_norm` that every row shares. A lone post-norm is its norm."""
+        x, config = given.x, self.norm or self.post_norm
+        assert config
+
+        def weight(array: Array | None, own: NormConfig) -> Array:
+            if (array := _vector(array, x)) is None:
+                return jnp.full(x.shape[-1], 1 - config.offset, x.dtype)
+            shift = own.offset - config.offset
+            return array.astype(jnp.float32) + shift if shift else array
+
+        post_weight = self.post_norm and weight(given.post_weight, self.post_norm)
+        return {
+            "norm": "layer" if config.variance.centred else "rms",
+            "eps": config.variance.eps,
+            "weight_offset": config.offset,
+            "bias": _vector(given.bias, x),
+            "weight": weight(given.weight, config) if self.norm else post_weight,
+            "post_weight": post_weight if self.norm else None,
+            "norm_bias": _vector(given.norm_bias, x),
+        }
 
 
 def all_reduce_of(node: Node) -> AllReduce:
@@ -137,6 +118,12 @@ def all_reduce_of(node: Node) -> AllReduce:
 def is_plain(node: Node) -> bool:
     """Whether the node is an all-reduce with no epilogue."""
     return isinstance(node.op, AllReduce) and len(node.inputs) == 1 and not node.op.norm
+
+
+def _vector(array: Array | None, x: Array) -> Array | None:
+    if array is None:
+        return None
+    return array.ravel().astype(x.dtype if array.dtype == x.dtype else jnp.float32)
 
 
 def _added(total: Array, *terms: Array | None) -> Array:

@@ -1,4 +1,4 @@
-"""The product with its all-reduce. Small integers make a product exact in any order."""
+"""One matmul with its all-reduce. Small integers make a matmul exact in any order."""
 
 import functools
 import types
@@ -15,16 +15,11 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
-from jax_ext._all_reduce import product
-
-
-@pytest.fixture(autouse=True)
-def fused_wherever_it_can_be(monkeypatch):
-    monkeypatch.setattr(product, "_is_faster", lambda *_: True)
+from jax_ext._matmul import choice
 
 
 def factors(size, rows, depth, columns, dtype=BF16):
-    """Every rank's x and w, and their products."""
+    """Every rank's x and w, and their partial sums."""
     random = np.random.default_rng(depth)
     x, w = (
         random.integers(-4, 5, (size, *shape), np.int8).astype(F32)
@@ -57,7 +52,7 @@ def check(ranks, shape, dtype=BF16, *, extras=("residual",), wide=False, **optio
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
-def test_exact_products_of_odd_shapes(size):
+def test_exact_sums_of_odd_shapes(size):
     for shape in (1, 8, 8), (5, 200, 1096), (11, 72, 4104):
         check(ranks_of(size), shape)
 
@@ -65,7 +60,7 @@ def test_exact_products_of_odd_shapes(size):
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
 @pytest.mark.parametrize("dtype", [BF16, F16])
-def test_exact_products_that_go_round_the_ring(size, dtype):
+def test_exact_sums_that_go_round_the_pipeline(size, dtype):
     shapes = (1, 1792, 4096), (16, 1024, 4096), (8, 2056, 520), (13, 1160, 2880), (16, 264, 8192)
     for shape in shapes:
         check(ranks_of(size), shape, dtype)
@@ -88,9 +83,9 @@ def test_every_option_of_the_norm(size, shape, dtype, **options):
 @pytest.mark.parametrize(
     ("shape", "dtype", "fused"),
     [
-        ((16, 64, 8192), BF16, True),
+        ((64, 64, 8192), BF16, True),
         ((16, 64, 8200), BF16, False),
-        ((17, 64, 64), BF16, False),
+        ((65, 64, 64), BF16, False),
         ((2, 63, 64), F16, False),
         ((2, 64, 63), BF16, False),
         ((2, 64, 64), F32, False),
@@ -104,27 +99,21 @@ def test_what_the_kernel_cannot_take_is_left_to_xla(shape, dtype, fused):
     assert_same_bits(ranks.run(body, x, w), add(*parts))
 
 
-def test_a_product_is_never_cut_into_pieces_that_each_read_the_weights():
+def test_a_matmul_is_never_cut_into_pieces_that_each_read_the_weights():
     ranks, (x, w, _) = Ranks(4, nbytes=2 * MIB), factors(4, 16, 8, 8192)
     body = functools.partial(jx.matmul_all_reduce, ws=ranks.ws)
-    assert [is_fused(ranks, body, x[:, :rows], w) for rows in (8, 16)] == [True, False]
-
-
-def test_a_deep_and_narrow_product_is_left_to_xla(monkeypatch):
-    monkeypatch.undo()
-    group = ranks_of(2).ws._group
-    faster = [(1024, 1024), (1024, 4096), (3584, 4096), (7168, 4096), (14336, 8192)]
-    slower = [(4096, 1024), (4096, 2048), (16384, 2048), (14336, 4096)]
-    assert [s for s in faster + slower if product.is_fused(group, 16, *s, BF16)] == faster
+    assert [is_fused(ranks, body, x[:, :rows], w) for rows in (4, 16)] == [True, False]
 
 
 @pytest.mark.parametrize(
-    ("card", "built", "fused"), [(90, [80, 90], True), (90, [80], False), (100, [90, 100], False)]
+    ("card", "built", "most"),
+    [(90, [80, 90], 64), (90, [80], 0), (100, [90, 100], 16), (80, [80], 0), (120, [120], 0)],
 )
-def test_the_kernel_needs_a_hopper_and_a_build_for_it(card, built, fused, monkeypatch):
+def test_the_kernel_needs_its_gpu_and_a_build_for_it(card, built, most, monkeypatch):
     machine = types.SimpleNamespace(capability=lambda _: card, architectures=lambda: built)
-    monkeypatch.setattr(product, "machine_of", lambda _: machine)
-    assert product.is_fused(ranks_of(2).ws._group, 1, 64, 64, BF16) == fused
+    monkeypatch.setattr(choice, "machine_of", lambda _: machine)
+    group = ranks_of(2).ws._group
+    assert sum(choice.why_not_rows(group, rows, BF16) is None for rows in range(100)) == most
 
 
 def test_empty_factors():
@@ -169,7 +158,7 @@ def test_ranks_that_disagree_fail_and_recover():
 
     program = functools.partial(ranks.program(body, False), x, w, np.array([False, True]))
     assert np.isnan(np.array(copies(program(disagree=True)), F32)).all()
-    with pytest.raises(jx.CollectiveError, match="matmul_all_reduce"):
+    with pytest.raises(jx.CollectiveError, match="matmul_chain"):
         ranks.ws.check()
     ranks.ws.reset()
     assert_same_bits(program(disagree=False), add(*parts))

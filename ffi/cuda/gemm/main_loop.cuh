@@ -1,0 +1,138 @@
+// The main loop of a GEMM with few rows. Warpgroups multiply what the producers have loaded.
+//
+// They take the slots of weights in turn, and each keeps sums of its own. With one matrix those are
+// all to be added. With two, such as gate and up, the even warpgroups have the first and the odd
+// ones the second, and each pair reads the same input.
+#pragma once
+
+#include "cuda/gemm/fragments.cuh"
+#include "cuda/gemm/pipeline.cuh"
+
+namespace jx::gemm {
+
+inline constexpr int kWarpgroupWarps = 4;
+// The arrivals that free a slot of each pipeline.
+inline constexpr int kWeightArrivals = kWarpgroupWarps, kInputArrivals = 2 * kWarpgroupWarps;
+
+// With few rows a step's time is all latency, which more warps hide. With many, their sums would
+// take the pipelines' room.
+template <int kRows>
+inline constexpr int kWarpgroups = kRows <= 16 ? 4 : 2;
+
+// A tile's sums from each warpgroup, in shared memory. The padding spreads rows over the banks.
+template <int kRows>
+struct alignas(16) TileSums {
+  float of[kWarpgroups<kRows>][kRows][kBox + 4];
+};
+
+// A warpgroup waits for a slot's phase without having seen the phase before it, so that phase must
+// be known to be complete. It is if the same warpgroup had it, or if it is older than all the loads
+// that can be in flight.
+constexpr int MaxInFlight(int slots, int warpgroups) {
+  return slots % warpgroups ? slots - warpgroups : slots;
+}
+
+// The slots that a block's tiles have taken so far. It is in shared memory, and starts as zeros.
+struct Progress {
+  uint32_t weights, input;
+};
+
+template <class T, int kRows>
+class MainLoop {
+ public:
+  JX_DEVICE MainLoop(const Pipeline& weights, const Pipeline& input, Progress& progress)
+      : weights_(weights),
+        input_(input),
+        progress_(progress),
+        warp_(__shfl_sync(~0u, threadIdx.x / 32, 0)) {}
+
+  // Multiplies `steps` steps of the `matrices` matrices, whose views `view_of(i)` gives, and stores
+  // the sums. `before_store()` is a barrier of the callers, after which `sums` is free. They must
+  // pass another before they read `sums` or call again.
+  template <class ViewOf, class BeforeStore>
+  JX_DEVICE void Run(ViewOf view_of, int matrices, int steps, TileSums<kRows>& sums,
+                     BeforeStore before_store) {
+    const int shift = matrices - 1, first = warpgroup() >> shift, stride = kGroups >> shift;
+    Pipeline weights = weights_, input = input_;
+    weights.Skip(progress_.weights + warpgroup()), input.Skip(progress_.input + first);
+
+    const uint32_t lane = ptx::FreshThreadIndex() % 32;
+    float d[kEights][4] = {};
+    WithFormat<T>(view_of(warpgroup() & shift), [&]<class Format>(Format) {
+      JX_NO_UNROLL
+      for (int step = first; step < steps; step += stride) {
+        weights.AwaitData();
+        JX_UNROLL
+        for (int box = 0; box < 2; box += kBoxesAtOnce) {
+          Vector a[4 * kBoxesAtOnce];
+          JX_UNROLL
+          for (int i = 0; i < kBoxesAtOnce; i++) {
+            Format::Load(weights.data() + (box + i) * Format::kBoxBytes, warp_ % kWarpgroupWarps,
+                         lane, a + 4 * i);
+          }
+          __syncwarp();
+          if (lane == 0 && box + kBoxesAtOnce == 2) weights.Release(1);
+          if (box == 0) input.AwaitData();
+          Multiply(d, a, input.data() + box * Step::kBoxBytes, lane);
+        }
+        __syncwarp();
+        if (lane == 0) input.Release(2 >> shift);
+        weights.Advance(kGroups), input.Advance(stride);
+      }
+    });
+    before_store();
+    if (threadIdx.x == 0) progress_.weights += matrices * steps, progress_.input += steps;
+    Store(d, IsInterleaved(view_of(warpgroup() & shift)), ptx::FreshThreadIndex() % 32, sums);
+  }
+
+ private:
+  using Step = InputStep<kRows>;
+  static constexpr int kGroups = kWarpgroups<kRows>, kEights = kRows / 8;
+  static constexpr int kBoxesAtOnce = kRows > 16 ? 1 : 2;  // As many as the registers hold.
+
+  JX_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
+
+  // With more than 16 rows, four warps that each loaded the input would saturate shared memory.
+  static JX_DEVICE void Multiply(float (&d)[kEights][4], Vector (&a)[4 * kBoxesAtOnce],
+                                 uint32_t input, uint32_t lane) {
+    if constexpr (ptx::kHasWgmma && Step::kSwizzled) {
+      ptx::WgmmaFence();
+      JX_UNROLL
+      for (int i = 0; i < 4 * kBoxesAtOnce; i++) {
+        ptx::Wgmma<kIsBFloat16<T>>(d, a[i], input + i / 4 * Step::kBoxBytes + i % 4 * 32);
+      }
+      ptx::WgmmaWait(d);
+    } else {
+      JX_UNROLL
+      for (int i = 0; i < 2 * kBoxesAtOnce; i++) {
+        JX_UNROLL
+        for (int e = 0; e < kEights; e++) {
+          const uint32_t row = lane % 8, vector = lane / 8;
+          const Vector b = ptx::LoadMatrices<false>(
+              input + 8 * e * 2 * Step::kBoxK +
+              (Step::kSwizzled ? i / 2 * Step::kBoxBytes + Swizzle128(row, i % 2 * 4 + vector)
+                               : row * 2 * Step::kBoxK + (4 * i + vector) * 16));
+          ptx::Mma<kIsBFloat16<T>>(d + e, a[2 * i], b.words);
+          ptx::Mma<kIsBFloat16<T>>(d + e, a[2 * i + 1], b.words + 2);
+        }
+      }
+    }
+  }
+
+  JX_DEVICE void Store(const float (&d)[kEights][4], bool interleaved, uint32_t lane,
+                       TileSums<kRows>& sums) const {
+    const int low = warp_ % kWarpgroupWarps * 16 + lane / 4 * (interleaved ? 2 : 1);
+    const int high = low + (interleaved ? 1 : 8);
+    JX_UNROLL
+    for (int i = 0; i < 4 * kEights; i++) {
+      const int row = i / 4 * 8 + lane % 4 * 2 + i % 2;
+      sums.of[warpgroup()][row][i % 4 < 2 ? low : high] = d[i / 4][i % 4];
+    }
+  }
+
+  const Pipeline weights_, input_;
+  Progress& progress_;
+  const uint32_t warp_;
+};
+
+}  // namespace jx::gemm

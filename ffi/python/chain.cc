@@ -1,0 +1,32 @@
+// The limits and codes that Python shares with the chain's kernels.
+#include "core/chain/plan.h"
+#include "python/bindings.h"
+
+namespace jx {
+namespace {
+struct Chain {};
+}  // namespace
+
+void BindChain(nb::module_& m) {
+  using namespace chain;
+  nb::class_<Chain> c(m, "Chain");
+  c.attr("TILE_COLUMNS") = kTileColumns;
+  c.attr("MAX_ROWS") = kMaxRows;
+  c.attr("MAX_HIDDEN") = kMaxHidden;
+  c.attr("MAX_MATRICES") = kMaxMatrices;
+  c.attr("COLUMN") = int(Kind::kColumn);
+  c.attr("GATED") = int(Kind::kGated);
+  c.attr("ROW") = int(Kind::kRow);
+  nb::dict activations;
+  activations[nb::none()] = int(Activation::kNone);
+  activations["silu"] = int(Activation::kSilu);
+  activations["gelu"] = int(Activation::kGelu);
+  activations["gelu_tanh"] = int(Activation::kGeluTanh);
+  activations["relu"] = int(Activation::kRelu);
+  c.attr("ACTIVATIONS") = activations;
+  c.def_static("lamport_bytes", [](int ranks, bool two_shot, int rows, int hidden) {
+    return (SumSlots::Of(0, ranks, two_shot, rows, hidden).end() + kCounterSlots) * sizeof(Vector);
+  });
+}
+
+}  // namespace jx

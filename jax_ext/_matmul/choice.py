@@ -1,0 +1,70 @@
+"""The one place that chooses between our GEMM and XLA's, for the ops and for `jx.jit`."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_ext._matmul.geometry import geometry_of
+from jax_ext._primitive.shots import shots_for
+from jax_ext._runtime import Chain, JaxDevice, machine_of, ordinal_of, region_bytes
+from jax_ext._setup.group import Group
+from jax_ext._spec.chain_arguments import n_shape
+from jax_ext._spec.stages import RowParallel, Stage
+
+# By compute capability. Only Hopper's tensor cores are used well beyond 16 rows.
+_MAX_ROWS = {90: Chain.MAX_ROWS, 100: 16}
+_MIN_BYTES_ALONE = 4 << 20
+
+
+def _max_rows(device: JaxDevice) -> int:
+    """A GPU can also run a build for an older one, which lacks the kernel."""
+    if not (machine := machine_of(device)):
+        return Chain.MAX_ROWS
+    capability = machine.capability(ordinal_of(device))
+    return _MAX_ROWS.get(capability, 0) if capability in machine.architectures() else 0
+
+
+def shots_of(group: Group, rows: int, hidden: int) -> int:
+    return shots_for(group, 2 * rows * hidden)
+
+
+def why_not_rows(group: Group | None, rows: int, dtype: Any) -> str | None:
+    """Why the kernel takes no matmul of such an input."""
+    if group is None or group.hosts:
+        return 'the workspace\'s transport is not "peer"'
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
+        return f"its input is {jnp.dtype(dtype)}, and the kernel takes bfloat16 and float16"
+    most = min(map(_max_rows, group.members.ranks), default=Chain.MAX_ROWS)
+    if not most:
+        return "the kernel needs compute capability 9.0 or 10.0, and a build for it"
+    if not 0 < rows <= most:
+        return f"it has {rows} rows, and the kernel takes 1 to {most}"
+    return None
+
+
+def why_not_fused(group: Group | None, rows: int, dtype: Any, stage: Stage) -> str | None:
+    """Why a checked stage is XLA's, or None if it is ours. Shapes are those of one rank."""
+    if reason := why_not_rows(group, rows, dtype):
+        return reason
+    assert group is not None
+    for weight in stage.weights:
+        if isinstance(geometry := geometry_of(weight), str):
+            return geometry
+    if len(stage.weights) > Chain.MAX_MATRICES:
+        return f"it is one of more than {Chain.MAX_MATRICES} matmuls of one input"
+    if isinstance(stage, RowParallel):
+        hidden = math.prod(n_shape(stage.weight))
+        if hidden > Chain.MAX_HIDDEN:
+            return f"its all-reduce has rows of {hidden}, and the kernel takes {Chain.MAX_HIDDEN}"
+        two_shot, (room, _) = shots_of(group, rows, hidden) == 2, region_bytes(group.nbytes)
+        if Chain.lamport_bytes(group.size, two_shot, rows, hidden) > room:
+            return "its all-reduce does not fit the workspace in one piece"
+    return None
+
+
+def why_not_alone(rows: int, weight_bytes: int) -> str | None:
+    """Why `jx.jit` leaves a matmul that would be a launch of its own, with nothing fused to it."""
+    if weight_bytes < _MIN_BYTES_ALONE:
+        return f"it has nothing to fuse with, and only {weight_bytes} bytes of weights on a rank"
+    return None

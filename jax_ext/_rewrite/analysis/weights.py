@@ -1,0 +1,196 @@
+"""Follows a matmul's operand back to the array in memory that our kernel could read."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from jax_ext._rewrite.analysis.patterns import (
+    ELEMENTWISE,
+    PLACEMENTS,
+    RESHAPES,
+    SLICES,
+    aligned_shape,
+    is_float,
+    is_reshape,
+    widens,
+)
+from jax_ext._rewrite.analysis.views import View, keeps_order, permutation_of
+from jax_ext._rewrite.ir.graph import Graph, Node, Sharding, Value, crossings
+from jax_ext._rewrite.ir.op import Scan, ShardMap
+
+_CHEAP = ELEMENTWISE | PLACEMENTS | RESHAPES | SLICES | {"lt", "Count", "Layer"}
+_MAX_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Channels:
+    """A scale or a bias: a value, and the dimensions of its user that it spans, in their order."""
+
+    value: Value
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The operand is `view` of `source`, cast through `dtypes` and multiplied by `scale`."""
+
+    source: Value
+    sharding: Sharding | None  # The source's, if that is known.
+    view: View
+    dtypes: frozenset[Any]
+    # The scans round the matmul that the source is outside of, the outermost first.
+    scans: tuple[Node, ...] = ()
+    # What picks `view.layer`: a scan's iteration, or a start of a `dynamic_slice`.
+    layer: Node | Value | None = None
+    scale: Channels | None = None
+
+
+class Memory:
+    """Says where a program's values lie."""
+
+    def __init__(self, program: Graph) -> None:
+        self._owners = {
+            value: node
+            for _, node in program.walk()
+            for body in node.bodies
+            for value in body.inputs
+        }
+
+    def stored(self, value: Value) -> Stored | None:
+        """None if the value is computed, and so would have to be written out for our kernel."""
+        steps: list[tuple[Node, Value]] = []
+        while (node := value.node) and len(steps) < _MAX_STEPS:
+            if not node.inputs or node.bodies or node.op.is_kernel:
+                return None
+            steps.append((node, value))
+            value = max(node.inputs, key=_spread) if node.name == "mul" else node.inputs[0]
+        found = None if value.node or value.constant is not None else self._input(value)
+        for node, result in reversed(steps):
+            found = found and _after(found, node, result, value)
+            value = result
+        return found
+
+    def stack_of(self, value: Value) -> tuple[Node, Value] | None:
+        """The scan of which the value is one iteration's input, and the stack of them all."""
+        scan = self._owners.get(value)
+        if not scan or not isinstance(scan.op, Scan):
+            return None
+        place = scan.bodies[0].inputs.index(value)
+        return (scan, scan.inputs[place]) if place >= scan.op.consts + scan.op.carries else None
+
+    def _input(self, value: Value) -> Stored | None:
+        own = _itself(value, value.sharding)
+        if not (owner := self._owners.get(value)):
+            return own
+        if isinstance(owner.op, ShardMap):
+            return self._in_shard_map(owner, own)
+        outer, *later = (source for source, to in crossings(owner) if to is value)
+        is_stacked = bool(self.stack_of(value))
+        found = self.stored(outer) if all(each is value for each in later) else None
+        if not isinstance(owner.op, Scan) or not (found or is_stacked):
+            # A loop's operand is in memory, whatever made it.
+            is_direct = found and found.source.shape == value.shape and found.view.keeps_order
+            return _itself(value, found.sharding) if found and is_direct else own
+        if (
+            not found
+            or found.scale
+            or isinstance(found.layer, Value)
+            or (is_stacked and found.layer)
+        ):
+            found = _itself(outer, outer.sharding)
+        found = dataclasses.replace(found, scans=(*found.scans, owner))
+        if not is_stacked:
+            return found
+        view = found.view.indexed(0)
+        view = view and view.reshaped(value.shape)
+        layer = owner if view and view.layer else None
+        return dataclasses.replace(found, view=view, layer=layer) if view else None
+
+    def _in_shard_map(self, owner: Node, own: Stored) -> Stored | None:
+        """XLA fuses across its edge, so an operand that it slices or casts is not in memory."""
+        found = self.stored(owner.inputs[owner.bodies[0].inputs.index(own.source)])
+        is_direct = found and found.view.keeps_order and len(found.dtypes) == 1 and not found.scale
+        return dataclasses.replace(own, sharding=None) if is_direct else None
+
+
+def _itself(value: Value, sharding: Sharding | None) -> Stored:
+    return Stored(value, sharding, View.of(value.shape), frozenset({value.dtype}))
+
+
+def _after(found: Stored, node: Node, result: Value, before: Value) -> Stored | None:
+    found = dataclasses.replace(found, dtypes=found.dtypes | {result.dtype})
+    if node.name == "mul":
+        scale = channels_in(node.inputs[node.inputs[0] is before], result.shape)
+        is_scaled = scale and not found.scale and before.shape == result.shape
+        return dataclasses.replace(found, scale=scale) if is_scaled else None
+    if scale := found.scale:
+        permutation = permutation_of(node) or range(len(before.shape))
+        dims = tuple(list(permutation).index(dim) for dim in scale.dims)
+        moves = node.name == "transpose" or (keeps_order(node) and before.shape == result.shape)
+        if not moves or list(dims) != sorted(dims):
+            return None
+        found = dataclasses.replace(found, scale=Channels(scale.value, dims))
+    if node.name == "dynamic_slice":
+        return _indexed(found, node)
+    view = found.view.after(node, result)
+    return dataclasses.replace(found, view=view) if view else None
+
+
+def _indexed(found: Stored, node: Node) -> Stored | None:
+    (array, *starts), layer = node.inputs, found.layer
+    view: View | None = found.view
+    for dim, (start, length) in enumerate(zip(starts, node.output.shape, strict=True)):
+        if length == (size := array.shape[dim]):
+            continue
+        if start.number is not None:
+            view = view and view.sliced(dim, min(max(int(start.number), 0), size - length), length)
+        elif length == 1 and is_parameter(start):
+            view, layer = view and view.indexed(dim), start
+        else:
+            return None
+    return dataclasses.replace(found, view=view, layer=layer) if view else None
+
+
+def _spread(value: Value) -> int:
+    """How many elements it had before any broadcast."""
+    return _unbroadcast(value)[0].size
+
+
+def _unbroadcast(value: Value) -> tuple[Value, tuple[int, ...]]:
+    """The earliest value that broadcasts to this one, and the shape in which it does."""
+    shape = value.shape
+    while (node := value.node) and len(node.inputs) == 1 and is_float(node.inputs[0]):
+        earlier = node.inputs[0]
+        if node.name == "broadcast_in_dim" and not is_reshape(node):
+            if shape != value.shape or not (aligned := aligned_shape(node)):
+                break
+            shape = aligned
+        elif not (keeps_order(node) and widens(node)) or _long(earlier.shape) != _long(value.shape):
+            break
+        value = earlier
+    return value, shape
+
+
+def _long(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def channels_in(operand: Value, shape: tuple[int, ...]) -> Channels | None:
+    """The operand of an elementwise op on `shape`, if it is made of the program's parameters."""
+    value, aligned = _unbroadcast(operand)
+    if len(aligned) not in (0, len(shape)) or not is_float(value) or not is_parameter(value):
+        return None
+    return Channels(value, tuple(dim for dim, size in enumerate(aligned) if size != 1))
+
+
+def is_parameter(value: Value) -> bool:
+    """Whether a few cheap steps give it from the graph's inputs, so that it waits for no matmul."""
+    pending = [value]
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return True
+        if node := pending.pop().node:
+            if node.name not in _CHEAP and node.name != "AllGather":
+                return False
+            pending += node.inputs
+    return False

@@ -1,0 +1,226 @@
+"""Builds the node of a chain that has one stage, and puts it in the place of a program's values."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ext._matmul.choice import why_not_fused
+from jax_ext._rewrite.analysis.dense import Declined, Dense
+from jax_ext._rewrite.analysis.patterns import is_reshape
+from jax_ext._rewrite.analysis.weights import Channels, Memory
+from jax_ext._rewrite.edits.stacks import as_constant, layer_index
+from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Sharding, Value, add, replace
+from jax_ext._rewrite.ir.sharding import conformed, retyped, typed_sharding, unsharded
+from jax_ext._rewrite.ops.chain import Chain, ClampIndex, Input, Layer, Output, Transpose
+from jax_ext._rewrite.target import Target
+from jax_ext._spec import chain_arguments as check
+from jax_ext._spec.stages import Stage, Weight
+
+Pending = Callable[[], Value]
+"""Gives an operand. It may edit the graph, so it is called only once the stage is accepted."""
+
+
+class StageBuilder:
+    """Collects a stage's operands. Until `put`, the graph stays as it is."""
+
+    def __init__(self, target: Target, memory: Memory, graph: Graph, first: Dense) -> None:
+        self._target, self._memory, self._graph, self._first = target, memory, graph, first
+        self.origin, self.dtype = first.node.origin, first.x.dtype
+        self._inputs: dict[Any, tuple[Pending, Sharding]] = {}
+
+        order, x = [*first.row_dims, *first.x_contracted], first.x
+        dims = tuple(first.x_sharding[i] for i in order)
+        local = self.local([x.shape[i] for i in order], dims)
+        self.row_shape = tuple(x.shape[i] for i in first.row_dims)
+        self.row_sharding = dims[: len(self.row_shape)]
+        self.rows = math.prod(local[: len(self.row_shape)])
+        position = self._add("x", lambda: transposed(self.origin, x, order), dims)
+        self._x = Input(position, (self.rows, math.prod(local) // self.rows), self.dtype)
+
+    def local(self, shape: Sequence[int], dims: Sharding) -> tuple[int, ...]:
+        if reason := self._target.objection(self.origin, 0, (shape, dims)):
+            raise Declined(reason)
+        return self._target.local_shape(self.origin, shape, dims)
+
+    def _add(self, key: Any, pending: Pending, dims: Sharding) -> int:
+        self._inputs.setdefault((key, dims), (pending, dims))
+        return list(self._inputs).index((key, dims))
+
+    def operand(self, value: Value, dims: Sharding, shape: tuple[int, ...], dtype: Any) -> Input:
+        self.local(value.shape, dims)
+        return Input(self._add(value, lambda: value, dims), shape, jnp.dtype(dtype))
+
+    def layer(self, of: Node | Value | None, layers: int = 0) -> Input | None:
+        """A scan's iteration, an index that a `Layer` takes, or a start along so many layers."""
+
+        def pending() -> Value:
+            if isinstance(of, Node):
+                return layer_index(of)
+            assert of is not None
+            aval = of.aval.update(dtype=jnp.dtype("int32"), weak_type=False)
+            return add(ClampIndex(layers), self.origin, [of], [aval]).output if layers else of
+
+        if of is None:
+            return None
+        return Input(self._add((of, layers), pending, ()), (), jnp.dtype("int32"))
+
+    def layer_of(self, value: Value) -> Node | Value | None:
+        """What picks this vector from a stack, if anything does."""
+        return (self._stack(value) or (None, None))[0]
+
+    def _stack(self, value: Value) -> tuple[Node | Value, Value] | None:
+        while (node := value.node) and is_reshape(node):
+            value = node.inputs[0]
+        if node and isinstance(node.op, Layer):
+            return node.inputs[1], node.inputs[0]
+        return self._memory.stack_of(value)
+
+    def vector(
+        self, value: Value, long: Sharding, shape: tuple[int, ...], layer: Any, plus: float = 0.0
+    ) -> Input:
+        """A scale, a bias or a norm's weight, whose dimensions not of size 1 are sharded by `long`.
+
+        If `layer` picks it from a stack, the kernel takes the stack, which saves XLA's slice.
+        """
+        dtype = self.dtype if value.dtype == self.dtype and not plus else jnp.dtype("float32")
+        picker, stack = self._stack(value) or (None, value)
+        lead = stack.shape[:1]
+        if (
+            not picker
+            or picker is not layer
+            or value.dtype != dtype
+            or plus
+            or not shape
+            or [n for n in stack.shape[1:] if n != 1] != [n for n in value.shape if n != 1]
+        ):
+            picker, stack, lead = None, value, ()
+        spread = iter(long)
+        own = tuple(next(spread) if n != 1 else () for n in stack.shape[len(lead) :])
+        dims = unsharded(len(lead)) + own
+        self.local(stack.shape, dims)
+
+        def pending() -> Value:
+            return as_constant(picker, stack) if isinstance(picker, Node) else stack
+
+        return Input(self._add(stack, pending, dims), (*lead, *shape), dtype, plus)
+
+    def weight(self, dense: Dense) -> Weight:
+        stored, view = dense.weight, dense.weight.view
+        source, mesh = stored.source, self._target.mesh_at(self.origin)
+        factors = [*view.factors(), *view.fixed, *filter(None, [view.layer])]
+        factors.sort(key=lambda factor: factor.order)
+        dims, parts = list(unsharded(len(source.shape))), dict.fromkeys(factors, 1)
+        for run, axes in zip(view.dims, dense.weight_sharding, strict=True):
+            if not axes:
+                continue
+            count = math.prod(mesh.shape.get(axis, 1) for axis in axes)
+            is_outermost = run and run[0].length * run[0].stride == source.shape[run[0].axis]
+            if not is_outermost or run[0].size % count:
+                raise Declined("XLA has to move its weights between ranks")
+            dims[run[0].axis], parts[run[0]] = axes, count
+        if stored.sharding not in (None, tuple(dims)):
+            raise Declined("XLA has to move its weights between ranks")
+        self.local(source.shape, tuple(dims))
+
+        def pending() -> Value:
+            value = source
+            for scan in stored.scans:
+                value = as_constant(scan, value)
+            return value
+
+        layer = stored.layer
+        if isinstance(layer, Node) and layer is not stored.scans[-1]:
+            raise Declined("its weights are a layer of an outer scan")
+        shape = tuple(factor.size // parts[factor] for factor in factors)
+        kept = [factor for factor in factors if factor in view.factors()]
+        n_shape = tuple(factor.length // parts[factor] for factor in view.factors(dense.free))
+        free = zip(dense.free, dense.n_shape, strict=True)
+        long = tuple(dense.weight_sharding[i] for i, size in free if size != 1)
+
+        def channels(found: Channels | None) -> Input | None:
+            shape = n_shape if found and found.dims else ()
+            return self.vector(found.value, long, shape, layer) if found else None
+
+        return Weight(
+            Input(self._add((source, stored.scans), pending, tuple(dims)), shape, source.dtype),
+            contract=tuple(map(kept.index, view.factors(dense.contracted))),
+            layer=self.layer(layer, view.layer.size if isinstance(layer, Value) else 0),  # type: ignore[union-attr]
+            layer_axis=factors.index(view.layer) if view.layer else 0,
+            index=tuple(
+                slice(f.start, f.start + f.length // parts[f]) if f in kept else f.start
+                for f in factors
+                if f is not view.layer
+            ),
+            scale=channels(dense.scale),
+            bias=channels(dense.bias),
+        )
+
+    def accept(self, stage: Stage) -> None:
+        """Raises `Declined` unless our kernel takes the stage."""
+        if not all(check.k_shape(weight) and check.n_shape(weight) for weight in stage.weights):
+            raise Declined("its K or its N is 1")
+        checked = _checked(self._x, stage)
+        if reason := why_not_fused(self._target.ws._group, self.rows, self.dtype, checked):
+            raise Declined(reason)
+
+    def put(
+        self,
+        stage: Stage,
+        outputs: Sequence[tuple[int | None, Any, Sharding]],
+        residual: Input | None = None,
+    ) -> Node:
+        """Each output is its index as in `Output`, its type and its sharding."""
+        shapes = [self._target.local_shape(self.origin, t.shape, dims) for _, t, dims in outputs]
+        results = tuple(
+            Output(0, i, shape) for (i, _, _), shape in zip(outputs, shapes, strict=True)
+        )
+        op = Chain(self._x, (stage,), residual, results)
+        inputs = [(pending(), dims) for pending, dims in self._inputs.values()]
+        types = [(aval, dims) for _, aval, dims in outputs]
+        return self._target.per_rank(self._graph, self.origin, op, inputs, types)
+
+    def has_rows_of(self, shape: Sequence[int], dims: Sharding) -> bool:
+        """Whether a rank has the same rows of such an array as of the stage's input."""
+        return flat_sharding(shape, dims) == flat_sharding(self.row_shape, self.row_sharding)
+
+    def column_type(self, dense: Dense, like: Value) -> tuple[Any, Sharding]:
+        """The type and sharding of a column-parallel result: the rows, and then the columns."""
+        dims = self.row_sharding + tuple(dense.weight_sharding[i] for i in dense.free)
+        return retyped(like.aval, dims, self.row_shape + dense.n_shape, weak_type=False), dims
+
+    def replace_column(self, dense: Dense, old: Value, new: Value) -> None:
+        rows, ndim = len(self.row_shape), len(new.shape)
+        if dense.weight_first:
+            new = transposed(self.origin, new, [*range(rows, ndim), *range(rows)])
+        replace(old, conformed(self.origin, new, old.aval))
+
+
+@functools.lru_cache  # A model's layers are alike.
+def _checked(x: Input, stage: Stage) -> Stage:
+    """With types in place of arrays."""
+    types = jax.tree.map(lambda ref: jax.ShapeDtypeStruct(ref.shape, ref.dtype), (x, [stage]))
+    checked: Stage = jax.eval_shape(
+        lambda x, stages: check.chain(x, stages, None).stages[0], *types
+    )
+    return checked
+
+
+def flat_sharding(shape: Sequence[int], dims: Sharding) -> set[tuple[int, tuple[str, ...]]]:
+    """Arrays of one size for which this is equal give each rank the same elements."""
+    return {(math.prod(shape[:i]), axes) for i, axes in enumerate(dims) if axes}
+
+
+def weight_bytes(weight: Weight) -> int:
+    return math.prod(check.view_shape(weight)) * int(weight.array.dtype.itemsize)
+
+
+def transposed(origin: Origin, value: Value, order: Sequence[int]) -> Value:
+    if list(order) == sorted(order):
+        return value
+    dims = typed_sharding(value) or unsharded(len(order))
+    aval = retyped(value.aval, tuple(dims[i] for i in order), (value.shape[i] for i in order))
+    return add(Transpose(tuple(order)), origin, [value], [aval]).output

@@ -1,0 +1,224 @@
+"""Matmuls that become stages of `matmul_chain`, and those that are left to XLA."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import layer_styles
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from layer_styles import STYLES, model
+from rewrite_model import BF16, F32, array, check, check_decoder, mesh_with, rms, workspace
+
+import jax_ext as jx
+from jax_ext._matmul import choice
+
+D, F, COLUMNS = 64, 128, P(None, "tp")
+
+
+@pytest.fixture
+def however_small(monkeypatch):
+    monkeypatch.setattr(choice, "_MIN_BYTES_ALONE", 0)
+
+
+def explained(make, mesh):
+    with jax.set_mesh(mesh):
+        function, args = make(mesh)
+        return jx.jit(function, workspace(mesh)).explain(*args)
+
+
+def matmuls_left(make, mesh):
+    """Whether the rewritten program has a matmul of XLA's, or copies a layer's matrix."""
+    with jax.set_mesh(mesh):
+        function, args = make(mesh)
+        text = jx.jit(function, workspace(mesh)).lower(*args).as_text()
+    sliced = re.findall(r"(?:slice|transpose) .*-> tensor<([\dx]+)x[a-z]", text)
+    return "dot_general" in text or any(np.prod([*map(int, s.split("x"))]) > 4000 for s in sliced)
+
+
+def chains(style, loop="unrolled", shape=(1, 2), **options):
+    def make(mesh):
+        return model(mesh, style, loop, **options)
+
+    mesh = mesh_with(shape=shape)
+    assert not matmuls_left(make, mesh), explained(make, mesh)
+    return check(make, mesh)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_one_call_between_two_attentions(style, however_small):
+    assert chains(style) == {"matmul_chain": 3}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_one_call_in_each_iteration_of_a_scan(style, however_small):
+    """The first layer's norm, q, k and v are before the loop."""
+    assert chains(style, "scan", layers=3) == {"all_reduce_norm": 1, "matmul_chain": 2}
+
+
+@pytest.mark.parametrize("loop", ["scan on axis 1", "reverse", "indexed"])
+@pytest.mark.parametrize("style", ["heads", "int8"])
+def test_other_loops_over_a_stack(style, loop, however_small):
+    assert chains(style, loop, layers=3) == {"all_reduce_norm": 1, "matmul_chain": 2}
+
+
+def test_static_slices_of_a_stack(however_small):
+    assert chains("gemma", "static slices") == {"matmul_chain": 3}
+
+
+@pytest.mark.parametrize(("loop", "norms"), [("unrolled", 0), ("scan", 1)])
+def test_a_workspace_of_one_rank(loop, norms, however_small):
+    found = chains("int8", loop, (1, 1))
+    assert (found["matmul_chain"], found.get("all_reduce_norm", 0)) == (3 - norms, norms)
+
+
+@pytest.mark.parametrize("style", ["plain", "manual"])
+def test_rows_that_are_sharded_over_another_axis(style, however_small):
+    assert chains(style, "scan", (2, 2), rows=128, batch="dp")["matmul_chain"] == 2
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_float16(rows, however_small):
+    assert chains("plain", rows=rows, dtype=jnp.float16) == {"matmul_chain": 3}
+
+
+@pytest.mark.parametrize("style", ["auto", "explicit", "manual"])
+@pytest.mark.parametrize("options", [{}, {"loop": "scan", "bias": True, "split_gains": True}])
+def test_each_kind_of_mesh_axis(style, options):
+    assert check_decoder(style, (2, 2), dtype=BF16, **options)["matmul_chain"] <= 2
+
+
+def test_explain_gives_each_matmul_s_part():
+    text = explained(lambda mesh: model(mesh, "plain"), mesh_with())
+    for part in (
+        "matmul_all_reduce_norm, with its residual and RMS norm",
+        "gate or up with silu",
+        "a column-parallel matmul",
+    ):
+        assert f"a matmul became {part}, in matmul_chain of 4 stages" in text
+    assert "it has nothing to fuse with, and only 49152 bytes of weights on a rank" in text
+
+
+def _column(function, x=(4, D), w=(D, F), spec=COLUMNS, dtype=BF16):
+    return lambda mesh: (function, (array(mesh, x, P(), dtype), array(mesh, w, spec, dtype)))
+
+
+LEFT = {
+    "it has 65 rows, and the kernel takes 1 to 64": _column(jnp.matmul, x=(65, D)),
+    "it is in float32": _column(jnp.matmul, dtype=F32),
+    "neither operand is a matrix that": _column(lambda x, w: jnp.tanh(x) @ jnp.tanh(w)),
+    "not sharded over the workspace's axes": _column(jnp.matmul, spec=P()),
+    "not both positive multiples of 8": _column(jnp.matmul, x=(4, 12), w=(12, F)),
+    "it has a batch dimension": _column(jnp.matmul, (2, 4, D), (2, D, F), P(None, None, "tp")),
+    "XLA has to move its weights": _column(lambda x, w: x @ w[:, :64]),
+    "its weights are bfloat16, and our kernel would use them as": _column(
+        lambda x, w: x @ w.astype(jnp.float16).astype(BF16)
+    ),
+    "not one for each output channel": _column(lambda x, w: x @ (w * x[0][:, None])),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_explain_says_why_a_matmul_is_left(reason, however_small):
+    with pytest.warns(UserWarning, match="found nothing"):
+        text = explained(LEFT[reason], mesh_with())
+    assert reason in text and "matmul_chain" not in text
+
+
+def _tanh_gelu(x):
+    return 0.5 * x * (1 + jnp.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+
+
+ACTIVATIONS = {
+    "silu by division": (lambda g, u: u * (g / (1 + jnp.exp(-g))), "silu"),
+    "regrouped": (lambda g, u: (g * u) * jax.nn.sigmoid(g), "silu"),
+    "gate second": (lambda g, u: g * jax.nn.silu(u), "silu"),
+    "in float32": (lambda g, u: jax.nn.silu(g.astype(F32)).astype(BF16) * u, "silu"),
+    "by erf": (lambda g, u: g * (1 + lax.erf(g / 2**0.5)) / 2 * u, "gelu"),
+    "by tanh": (lambda g, u: _tanh_gelu(g) * u, "gelu_tanh"),
+    "relu": (lambda g, u: jnp.maximum(g, 0) * u, "relu"),
+    "quick gelu": (lambda g, u: g * jax.nn.sigmoid(1.702 * g) * u, None),
+    "squared relu": (lambda g, u: jax.nn.relu(g) ** 2 * u, None),
+    "clamped": (lambda g, u: jax.nn.silu(jnp.minimum(g, 7)) * u, None),
+    "gate in up": (lambda g, u: jax.nn.silu(g) * (u + g), None),
+    "softcapped up": (lambda g, u: jax.nn.silu(g) * 50 * jnp.tanh(u / 50), None),
+    "gate used again": (lambda g, u: (jax.nn.silu(g) * u, g), None),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_are_known_by_their_values(name, however_small):
+    combine, activation = ACTIVATIONS[name]
+
+    def make(mesh):
+        weights = (array(mesh, (D, F), P(None, "tp"), BF16, seed=i) for i in range(2))
+        x = array(mesh, (1, D), P(), BF16, scale=2)
+        return lambda x, gate, up: combine(x @ gate, x @ up), (x, *weights)
+
+    assert check(make, mesh_with()) == {"matmul_chain": 1}
+    found = re.findall(r"gate or up with (\w+)", explained(make, mesh_with()))
+    assert set(found) == {activation} - {None}
+
+
+def test_a_float32_head_joins_the_last_chain():
+    def function(x, w, residual, gain, table):
+        return jnp.dot(rms(x @ w + residual, gain), table.T, preferred_element_type=F32)
+
+    def make(mesh):
+        shapes = ((4, F), P(None, "tp")), ((F, D), P("tp")), ((4, D), P()), ((D,), P())
+        return function, [array(mesh, *each, BF16) for each in (*shapes, ((256, D), P("tp")))]
+
+    assert check(make, mesh_with(), tolerance=3e-2) == {"matmul_chain": 1}
+    assert not matmuls_left(make, mesh_with())
+
+
+def test_float32_partial_sums_are_not_narrowed(however_small):
+    """The ranks' sums are 257 and -256, of which bfloat16 holds only the second."""
+    mesh = mesh_with()
+    x, w = np.ones((1, 16), BF16), np.zeros((16, 8), BF16)
+    w[0], w[1], w[8] = 256, 1, -256
+    with jax.set_mesh(mesh):
+        step = jx.jit(lambda x, w: jnp.dot(x, w, preferred_element_type=F32), workspace(mesh))
+        args = jax.device_put(x, P(None, "tp")), jax.device_put(w, P("tp"))
+        assert step(*args).tolist() == [[1.0] * 8]
+        assert "became a row-parallel matmul, in matmul_chain" in step.explain(*args)
+
+
+def test_a_scale_after_a_float16_sum_is_not_moved_before_it(however_small):
+    """Scaled, the ranks' sums of 2,048 and -2,040 would overflow."""
+    mesh = mesh_with()
+    x, w = np.ones((1, 16), np.float16), np.zeros((16, 8), np.float16)
+    w[0], w[8] = 2048, -2040
+
+    def function(x, w, scale):
+        h = (x @ w) * scale
+        return h, layer_styles.norm(h)
+
+    with jax.set_mesh(mesh):
+        args = jax.device_put(x, P(None, "tp")), jax.device_put(w, P("tp"))
+        h, _ = jx.jit(function, workspace(mesh))(*args, jnp.full(8, 64, np.float16))
+    assert h.tolist() == [[512.0] * 8]
+
+
+@pytest.mark.parametrize("index", [-9, -1, 1, 9])
+def test_a_traced_layer_is_wrapped_and_clamped_as_jax_does(index, however_small):
+    def make(mesh):
+        x, w = array(mesh, (4, D), P(), BF16), array(mesh, (3, D, F), P(None, None, "tp"), BF16)
+        return lambda x, w, i: x @ w[i], (x, w, jnp.int32(index))
+
+    assert check(make, mesh_with()) == {"matmul_chain": 1}
+
+
+def test_a_residual_that_needs_the_stage_before_makes_two_calls():
+    def make(mesh):
+        def function(x, up, down, other):
+            hidden = jax.nn.relu(x @ up)
+            return layer_styles.norm(hidden @ down + jnp.tanh(hidden @ other))
+
+        down = array(mesh, (F, D), P("tp"), BF16)
+        up = array(mesh, (D, F), P(None, "tp"), BF16)
+        return function, (array(mesh, (4, D), P(), BF16), up, down, -down)
+
+    assert check(make, mesh_with()) == {"matmul_chain": 2}
