@@ -1,0 +1,199 @@
+"""The contract of `matmul_chain` in NumPy, and a way to run many chains in one program."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from all_reduce_model import BF16, F32, add
+from helpers import assert_same_bits, put
+from jax.sharding import PartitionSpec as P
+
+import jax_ext as jx
+
+_erfc = np.vectorize(math.erfc, otypes=[float])
+ACTIVATIONS = {
+    "relu": lambda x: np.where(x < 0, 0, x),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * _erfc(-x / 2**0.5) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+}
+
+
+class Call(NamedTuple):
+    """One rank's arguments."""
+
+    x: Any
+    stages: list
+    residual: Any = None
+
+
+class Draw:
+    """Random arrays for one rank. Those of `common` are the same on every rank."""
+
+    def __init__(self, seed, rank=None):
+        self.random = np.random.default_rng([seed] if rank is None else [seed, 1 + rank])
+        self.common = self if rank is None else Draw(seed)
+
+    def integers(self, *shape, dtype=BF16, most=3):
+        return self.random.integers(-most, most + 1, shape, np.int8).astype(dtype)
+
+    def sparse(self, k, n, dtype=BF16):
+        """Each column adds or subtracts two rows, so a chain's integers stay small."""
+        w = np.zeros((k, n), F32)
+        for _ in range(2):
+            w[self.random.integers(0, k, n), range(n)] = self.random.choice([-1, 1], n)
+        return w.astype(dtype)
+
+    def normal(self, *shape, dtype=BF16, deviation=1.0):
+        return (self.random.standard_normal(shape, F32) * F32(deviation)).astype(dtype)
+
+
+def on_each_rank(size, make, seed=0):
+    """`make(draw)` for each rank."""
+    return [make(Draw(seed, rank)) for rank in range(size)]
+
+
+def layer_call(draw, rows, dtype=BF16, k=136, hidden=264, mlp=208):
+    """The matmuls between two attentions, in small integers and so without norms."""
+    gate, up = (draw.sparse(hidden, mlp, dtype) for _ in range(2))
+    down = jx.Weight(draw.sparse(mlp, hidden, np.int8).T, contract=1, scale=F32(0.25))
+    stages = [
+        jx.RowParallel(draw.sparse(k, hidden, dtype)),
+        jx.Gated(gate, up, activation="relu"),
+        jx.RowParallel(down),
+        jx.ColumnParallel(*(draw.sparse(hidden, n, dtype) for n in (72, 8, 64))),
+    ]
+    residual = draw.common.integers(rows, hidden, dtype=dtype)
+    return Call(draw.integers(rows, k, dtype=dtype, most=2), stages, residual)
+
+
+def at_layer(array, layer, axis=0):
+    count = array.shape[axis]
+    return array.take(np.clip(int(layer) + count * (layer < 0), 0, count - 1), axis)
+
+
+def _dense(weight, dtype):
+    """The `[K, ...]` matrix in float64, and its scale and bias."""
+    weight = weight if isinstance(weight, jx.Weight) else jx.Weight(weight)
+    w = weight.array
+    w = w if weight.layer is None else at_layer(w, weight.layer, weight.layer_axis)
+    w = w[tuple(slice(*entry) if isinstance(entry, tuple) else entry for entry in weight.index)]
+    contract = np.atleast_1d(weight.contract).tolist()
+    w = np.moveaxis(w.astype(F32).astype(dtype).astype(float), contract, range(len(contract)))
+    w = w.reshape(-1, *w.shape[len(contract) :])
+    scale, bias = (
+        at_layer(each, weight.layer) if np.ndim(each) == w.ndim else each
+        for each in (weight.scale, weight.bias)
+    )
+    return w, 1.0 if scale is None else np.asarray(scale, float), bias
+
+
+def affine(x, weight, *, with_bias=True):
+    """In float64, with one axis of rows."""
+    w, scale, bias = _dense(weight, x.dtype)
+    y = np.tensordot(x.astype(float).reshape(-1, len(w)), w, 1) * scale
+    return y + np.asarray(bias, float) if with_bias and bias is not None else y
+
+
+def rounded(y, dtype):
+    return y.astype(F32).astype(dtype)
+
+
+def norm_options(norm):
+    """As the keywords of `all_reduce_norm`."""
+    options = dataclasses.asdict(norm)
+    layer = options.pop("layer")
+    return {key: at_layer(x, layer) if np.ndim(x) == 2 else x for key, x in options.items()}
+
+
+def _normalised(h, weight, eps, norm, weight_offset, norm_bias=None, **_):
+    h = h.astype(float)
+    h = h - h.mean(-1, keepdims=True) * (norm == "layer")
+    h = h / np.sqrt((h * h).mean(-1, keepdims=True) + eps)
+    h = h if weight is None else h * (weight.astype(float) + weight_offset)
+    return h if norm_bias is None else h + norm_bias.astype(float)
+
+
+def partial_sums(xs, stages):
+    sums = (affine(x, stage.weight, with_bias=False) for x, stage in zip(xs, stages, strict=True))
+    return [rounded(y, xs[0].dtype).reshape(len(y), -1) for y in sums]
+
+
+def _row_parallel(xs, stages, residual):
+    h, dtype = add(*partial_sums(xs, stages)), xs[0].dtype
+    if (bias := _dense(stages[0].weight, dtype)[2]) is not None:
+        h = add(h, np.ravel(bias))
+    options = norm_options(stages[0].norm) if stages[0].norm else {}
+    if (post := options.get("post_weight")) is not None:
+        h = rounded(_normalised(h, **options | {"weight": post, "norm_bias": None}), dtype)
+    h = h if residual is None else add(residual.reshape(h.shape), h)
+    return rounded(_normalised(h, **options) if options else h, dtype), h
+
+
+def _column_parallel(x, stage):
+    ys = [affine(x, weight) for weight in stage.weights]
+    if isinstance(stage, jx.ColumnParallel):
+        return tuple(rounded(y, stage.dtype or x.dtype) for y in ys)
+    return rounded(math.prod(ys[1:], start=ACTIVATIONS[stage.activation](ys[0])), x.dtype)
+
+
+def expected(calls):
+    """Each rank's result and residual, with one axis of rows. `calls` has each rank's `Call`."""
+    ys, residual = [call.x for call in calls], calls[0].residual
+    with np.errstate(all="ignore"):
+        for stages in zip(*(call.stages for call in calls), strict=True):
+            xs = [y[0] if isinstance(y, tuple) else y for y in ys]
+            if isinstance(stages[0], jx.RowParallel):
+                y, residual = _row_parallel(xs, stages, residual)
+                ys = [y] * len(calls)
+            else:
+                ys = list(map(_column_parallel, xs, stages))
+    return [(y, residual) for y in ys]
+
+
+def run(ranks, cases, *, calls=None, op=None):
+    """Runs every case in one program, and gives each rank's results of each.
+
+    Args:
+      cases: each has a `Call` for every rank.
+      calls: how many calls of the kernel there must be. By default, one for each case.
+      op: runs a `Call`, in place of `matmul_chain`.
+    """
+    op = op or (lambda x, stages, residual: jx.matmul_chain(x, stages, ranks.ws, residual=residual))
+
+    def on_rank(stacked):
+        results = [op(*call) for call in jax.tree.map(lambda x: x[0], stacked)]
+        return jax.tree.map(lambda y: y[None], results)
+
+    stacked = [jax.tree.map(lambda *each: np.stack(each), *case) for case in cases]
+    stacked = put(stacked, ranks.mesh, P("tp"))
+    specs = {"in_specs": P("tp"), "out_specs": P("tp"), "check_vma": False}
+    lowered = jax.jit(jax.shard_map(on_rank, mesh=ranks.mesh, **specs)).lower(stacked)
+    found = lowered.as_text().count("@jax_ext_matmul_chain")
+    assert found == (len(cases) if calls is None else calls), f"{found} calls of the kernel"
+    results = jax.device_get(lowered.compile()(stacked))
+    ranks.ws.check()
+    return [
+        [jax.tree.map(lambda y, rank=rank: y[rank], result) for rank in range(ranks.size)]
+        for result in results
+    ]
+
+
+def assert_equal(got, want):
+    """The same numbers in the same type. A sum's order decides the sign of a zero."""
+    assert got.dtype == want.dtype
+    np.testing.assert_array_equal(got.astype(F32).reshape(want.shape), want.astype(F32))
+
+
+def check(ranks, makers, *, compare=assert_equal, **options):
+    """Compares with NumPy. `makers` maps a case's name to a function from `Draw` to `Call`."""
+    cases = [on_each_rank(ranks.size, make, seed) for seed, make in enumerate(makers.values())]
+    for name, case, results in zip(makers, cases, run(ranks, cases, **options), strict=True):
+        try:
+            jax.tree.map(compare, results, expected(case))
+            for _, residual in results[1:]:
+                jax.tree.map(assert_same_bits, residual, results[0][1])
+        except AssertionError as error:
+            raise AssertionError(f"in the case {name}: {error}") from None
