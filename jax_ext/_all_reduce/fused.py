@@ -35,7 +35,7 @@ def _shape(operands: Named) -> tuple[int, ...]:
 
 
 def results(operands: Named, *, ranks: int = 1, **settings: Any) -> Named:
-    """`ranks` share the residual's rows."""
+    """The residual's rows are sharded over `ranks`."""
     *rows, hidden = shape = _shape(operands)
     own = (shape[0] // ranks, *shape[1:])
     # With a float32 residual, "sum" is only where the kernel keeps a row between its passes.
@@ -79,7 +79,7 @@ def call(op: Op, group: Group, e: Epilogue, operands: Named, **settings: Any) ->
 def bind(op: Op, group: Group | None, operands: Named, settings: dict[str, Any]) -> Named:
     assert group is not None
     shape, itemsize = _shape(operands), operands["x"].dtype.itemsize
-    if op is SCATTERED:  # A share's rows travel twice, as parts and normalised.
+    if op is SCATTERED:  # A shard's rows travel twice, as partial sums and normalised.
         require_row_fits(op.name, group, 1, shape[-1] * itemsize, rows=2)
         return op(group, operands, **settings | {"ranks": group.size})
     shots = shots_for(group, math.prod(shape) * itemsize, shape[-1] * itemsize)
@@ -115,7 +115,7 @@ def _batch(op: Op, flat: Sequence[Array], dims: Sequence[Any], *, static: CallPa
             operands[name] = jnp.broadcast_to(x, (*leading, x.shape[-1]))
 
     def swapped(x: Array) -> Array:
-        """The axis that ranks share must come first."""
+        """The axis that is sharded must come first."""
         return x.swapaxes(0, 1) if op is SCATTERED and x.ndim > 1 else x
 
     out = bind(op, static.group, jax.tree.map(swapped, operands), static.settings)

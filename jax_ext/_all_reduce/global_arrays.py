@@ -16,7 +16,7 @@ from jax_ext._setup.mesh import Axes, size_of
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec import all_reduce_arguments as check
 from jax_ext._spec.results import Normed, Quantised
-from jax_ext._spec.unreduced import summed, term
+from jax_ext._spec.unreduced import partial_sum, summed
 from jax_ext._spec.values import as_array, floats
 
 
@@ -48,7 +48,7 @@ def by_rows(op: PerRank, *, x: Any, ws: Workspace, **options: Any) -> Any:
     if region.global_axes:
         spec = _unreduced(op, region, x, rows.spec)
     else:
-        x, spec = term("x", x, ws._axes), rows.spec
+        x, spec = partial_sum("x", x, ws._axes), rows.spec
     options, specs, results = split_epilogue(options, x, ws, region, rows)
     return run(op, region, options | {"x": x, "ws": ws}, specs | {"x": spec}, results)
 
@@ -68,15 +68,15 @@ def by_tokens(
     return run(op, region, options | arrays | {"ws": ws}, specs, results)
 
 
-def by_shares(op: PerRank, *, x: Any, ws: Workspace, axis: int) -> Any:
+def by_shards(op: PerRank, *, x: Any, ws: Workspace, axis: int) -> Any:
     """Every dimension stays split over the other axes, but for the one that is scattered."""
     x = floats("x", x)
-    require_manual(op, region_for(op.__name__, ws, x), "part")
-    return along(op, term("x", x, ws._axes), ws, check.axis_of(x, axis))
+    require_manual(op, region_for(op.__name__, ws, x), "partial sum")
+    return along(op, partial_sum("x", x, ws._axes), ws, check.axis_of(x, axis))
 
 
 def _unreduced(op: PerRank, region: Region, x: Array, spec: PartitionSpec) -> PartitionSpec:
-    """`spec`, for a global `x` of which each rank holds a term."""
+    """`spec`, for a global `x` of which each rank holds a partial sum."""
     kind, axes = jax.typeof(x), region.global_axes
     own = kind.sharding.spec
     needed = {axis for axis in axes if region.mesh.shape[axis] > 1} or set(axes)
@@ -95,7 +95,7 @@ def _unreduced(op: PerRank, region: Region, x: Array, spec: PartitionSpec) -> Pa
 
 
 def split_rows(region: Region, x: Array, options: dict[str, Any], ndim: int) -> Split:
-    """How the first `ndim` axes lie. A rank with its own residual has a share of the first."""
+    """How the first `ndim` axes lie. A rank with its own residual has a shard of the first."""
     rows = region.rows(x, max(ndim, 0))
     if (
         region.global_axes
@@ -114,12 +114,12 @@ def split_epilogue(
     if own is total or not region.global_axes:
         return *_options(options, total.shape, own.shape, rows), rows
     options, specs = _options(options, total.shape, total.shape, rows)
-    shares = _with_first(rows, lambda axes: axes + region.global_axes)
-    check.share_length(total.shape, 0, size_of(region.mesh, dimensions(shares.spec, total.ndim)[0]))
-    specs |= {"residual": shares.spec} if "residual" in specs else {}
+    shards = _with_first(rows, lambda axes: axes + region.global_axes)
+    check.shard_length(total.shape, 0, size_of(region.mesh, dimensions(shards.spec, total.ndim)[0]))
+    specs |= {"residual": shards.spec} if "residual" in specs else {}
     if "format" in options:
-        return options, specs, Quantised._make((rows, rows, shares, rows))
-    return options, specs, Normed._make((rows, shares))
+        return options, specs, Quantised._make((rows, rows, shards, rows))
+    return options, specs, Normed._make((rows, shards))
 
 
 def _with_first(split: Split, change: Callable[[Axes], Axes]) -> Split:

@@ -18,7 +18,7 @@ from jax_ext._spec.epilogue import quantise
 from jax_ext._spec.experts import combine_experts
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.results import Normed, Quantised
-from jax_ext._spec.unreduced import own_share
+from jax_ext._spec.unreduced import own_shard
 
 
 def sum_and_normalise(
@@ -31,7 +31,7 @@ def sum_and_normalise(
         if scatter and e.residual is not None:
             e = e._replace(residual=reference.all_gather(e.residual, axes))
         normed, h = reference.all_reduce_norm(add_up(x, group), axis_name=(), **e._asdict())
-        return Normed(normed, own_share(h, axes) if scatter else h)
+        return Normed(normed, own_shard(h, axes) if scatter else h)
     out = fused.call(fused.SCATTERED if scatter else fused.NORM, group, e, {"x": x})
     return Normed(out["normed"], fused.new_residual(out))
 
@@ -59,12 +59,12 @@ def all_reduce_norm(
     Args:
       x: `[..., hidden]` in float32, bfloat16 or float16. Only this may differ between ranks.
         Under plain `jit` it must be typed as unreduced over the workspace's axes.
-      weight: `[hidden]`, in x's dtype or float32. The gain is `weight_offset + weight`.
+      weight: `[hidden]`, in x's dtype or float32. The norm multiplies by `weight_offset + weight`.
       residual: like `x`, or in float32. It is then returned, and normalised, in float32.
       bias: like `weight`, added to the sum.
       norm: "rms" or "layer".
-      norm_bias: like `weight`, added after the gain.
-      post_weight: like `weight`. `sum + bias` is itself normalised with this gain, and rounded,
+      norm_bias: like `weight`, added after that multiplication.
+      post_weight: like `weight`. `sum + bias` is itself normalised with this weight, and rounded,
         before the residual is added. It shares `norm`, `eps` and `weight_offset`.
       scatter_residual: for sequence parallelism. `residual`, in and out, is this rank's 1/W of the
         first axis, and a rank normalises only those rows. `normed` is whole, with the same bits.
@@ -73,7 +73,7 @@ def all_reduce_norm(
       `(normed, residual)`, like `x` and `residual`. The new residual is `sum + bias + residual`.
 
     Example:
-      y, residual = jx.all_reduce_norm(x @ w_shard, gain, ws, residual=residual)
+      y, residual = jx.all_reduce_norm(x @ w_shard, weight, ws, residual=residual)
     """
     group, axes = resolve("all_reduce_norm", ws, by_host=True)
     x = check.rows_of(x, axes)
@@ -120,7 +120,7 @@ def all_reduce_norm_quant(
 
     Example:
       values, scales, residual, _ = jx.all_reduce_norm_quant(
-          x @ w_shard, gain, ws, residual=residual, format="fp8"
+          x @ w_shard, weight, ws, residual=residual, format="fp8"
       )
     """
     group, axes = resolve("all_reduce_norm_quant", ws, by_host=True)
@@ -170,7 +170,7 @@ def moe_all_reduce_norm(
       shared: `[..., hidden]`, in expert_out's dtype.
 
     Example:
-      y, residual = jx.moe_all_reduce_norm(expert_out, rows, gates, gain, ws, residual=residual)
+      y, residual = jx.moe_all_reduce_norm(expert_out, rows, gates, weight, ws, residual=residual)
     """
     group, axes = resolve("moe_all_reduce_norm", ws, by_host=True)
     *arrays, x = check.experts(expert_out, rows, gates, shared, axes)
@@ -179,8 +179,8 @@ def moe_all_reduce_norm(
         own, weight, residual, bias, eps, norm, weight_offset, norm_bias, post_weight
     )
     if group is None or group.hosts or scatter_residual:
-        part = combine_experts(expert_out, rows, gates, shared, axes)
-        return sum_and_normalise(part, group, axes, e, scatter_residual)
+        partial = combine_experts(expert_out, rows, gates, shared, axes)
+        return sum_and_normalise(partial, group, axes, e, scatter_residual)
     operands = dict(zip(("x", "rows", "gates", "shared"), arrays, strict=True))
     out = fused.call(fused.EXPERTS, group, e, operands)
     return Normed(out["normed"], fused.new_residual(out))

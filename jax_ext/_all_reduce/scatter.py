@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_ext import reference
 from jax_ext._all_gather import gather_rows
-from jax_ext._all_reduce.global_arrays import by_shares
+from jax_ext._all_reduce.global_arrays import by_shards
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.batching import register_batching
 from jax_ext._primitive.call import CallParams, Named
@@ -22,16 +22,16 @@ from jax_ext._setup.group import Group
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec import all_reduce_arguments as check
 from jax_ext._spec.modes import default_modes
-from jax_ext._spec.unreduced import own_share, term
+from jax_ext._spec.unreduced import own_shard, partial_sum
 from jax_ext._spec.values import floats
 
 
 @default_modes()
-@on_global_arrays(by_shares)
+@on_global_arrays(by_shards)
 def reduce_scatter(x: ArrayLike, ws: Workspace, *, axis: int = 0) -> Array:
     """This rank's 1/W of the sum along `axis`, like a tiled `lax.psum_scatter`.
 
-    It has the bits of the matching part of `all_reduce`, and is differentiable.
+    It has the bits of the matching shard of `all_reduce`, and is differentiable.
 
     Args:
       x: in float32, bfloat16 or float16. W must divide the length of `axis`.
@@ -42,14 +42,14 @@ def reduce_scatter(x: ArrayLike, ws: Workspace, *, axis: int = 0) -> Array:
     group, axes = resolve("reduce_scatter", ws, by_host=True)
     if group is None:
         return reference.reduce_scatter(x, axes, axis=axis)
-    x = term("x", floats("x", x), axes)
+    x = partial_sum("x", floats("x", x), axes)
     axis = check.axis_of(x, axis)
-    length = check.share_length(x.shape, axis, group.size)
+    length = check.shard_length(x.shape, axis, group.size)
     if group.hosts:
-        return own_share(add_up(x, group), axes, axis)
+        return own_shard(add_up(x, group), axes, axis)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    shares = jnp.moveaxis(x.reshape(*before, group.size, length, *after), axis, 0)
-    return sum_own_rows(shares, group).reshape(*before, length, *after)
+    shards = jnp.moveaxis(x.reshape(*before, group.size, length, *after), axis, 0)
+    return sum_own_rows(shards, group).reshape(*before, length, *after)
 
 
 def _results(operands: Named, *, ranks: int) -> Named:
@@ -66,8 +66,8 @@ def sum_own_rows(x: Array, group: Group | None) -> Array:
     # Each rank's copy of an x that they share counts, in the gradient too.
     same = varying_axes(lax.axis_index(group.axes)) - varying_axes(x)
     x = lax.pcast(x, tuple(axis for axis in group.axes if axis in same), to="varying")
-    share: Array = _op(group, {"x": x}, ranks=group.size)["sum"]
-    return share
+    shard: Array = _op(group, {"x": x}, ranks=group.size)["sum"]
+    return shard
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, static: CallParams) -> Any:

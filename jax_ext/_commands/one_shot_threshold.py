@@ -6,7 +6,7 @@ from jax.sharding import Mesh
 
 import jax_ext as jx
 from jax_ext._commands.ranks import AXIS
-from jax_ext._primitive.shots import change_over
+from jax_ext._primitive.shots import default_one_shot_bytes
 
 # Microseconds for a call on this workspace, with so many rows.
 Timer = Callable[[jx.Workspace, int], float]
@@ -37,6 +37,6 @@ def advice(ranks: int, times: dict[int, list[float]]) -> str:
     found = f"up to {most} bytes" if most else "at no size"
     return (
         f"One shot is faster {found}{', the largest size tried' * (most == max(times))}. The "
-        f"default threshold is {change_over(ranks):.0f} bytes.\n"
+        f"default threshold is {default_one_shot_bytes(ranks):.0f} bytes.\n"
         f"To use what was measured: jx.Workspace(..., one_shot_bytes={most})"
     )

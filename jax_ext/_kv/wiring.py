@@ -143,7 +143,7 @@ def _join(
             timeout=config.timeout + _GRACE_SECONDS,
             attachments=lambda device: attachments,
             numbered=True,
-            terms=(config._replace(timeout=0), len(devices)),
+            config=(config._replace(timeout=0), len(devices)),
         )
     if source := groups.get(SOURCE):
         source.gates = weakref.WeakSet()

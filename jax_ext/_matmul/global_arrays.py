@@ -23,7 +23,7 @@ from jax_ext._primitive.workspace import region_for, require_open
 from jax_ext._setup.mesh import size_of
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec import chain_arguments as check
-from jax_ext._spec.all_reduce_arguments import share_length
+from jax_ext._spec.all_reduce_arguments import shard_length
 from jax_ext._spec.stages import RowParallel, Stage, Weight, with_weights
 from jax_ext._spec.values import as_array, as_int32, floats
 
@@ -109,7 +109,7 @@ def _input(region: Region, x: Array, first: Stage, rows: Split) -> tuple[Array, 
     leading = check.leading_shape(x, first.weights[0])
     if not isinstance(first, RowParallel):
         return x, rows.spec
-    share_length(x.shape, len(leading), _ranks(region))
+    shard_length(x.shape, len(leading), _ranks(region))
     x = x.reshape(*leading, *check.k_shape(first.weight))
     return x, _then_split(region, rows.spec, len(leading))
 

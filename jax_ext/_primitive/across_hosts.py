@@ -22,11 +22,11 @@ def sum_across_hosts(
     per_host = ranks.shape[1]
     position = jnp.asarray(np.argsort(ranks, axis=None) % per_host)[lax.axis_index(axes)]
 
-    shares = jnp.pad(wide(x).ravel(), (0, -x.size % per_host)).reshape(per_host, -1)
-    shares = sum_in_host(shares)
-    shares = lax.pcast(shares, tuple(varying_axes(position) - varying_axes(shares)), to="varying")
-    first, *others = lax.all_gather(shares[position], axes, axis_index_groups=ranks.T.tolist())
-    share = rounded(sum(others, first), x.dtype)
+    shards = jnp.pad(wide(x).ravel(), (0, -x.size % per_host)).reshape(per_host, -1)
+    shards = sum_in_host(shards)
+    shards = lax.pcast(shards, tuple(varying_axes(position) - varying_axes(shards)), to="varying")
+    first, *others = lax.all_gather(shards[position], axes, axis_index_groups=ranks.T.tolist())
+    shard = rounded(sum(others, first), x.dtype)
     # Adding -0.0 changes no number, so this sum is a gather.
     mine = (jnp.arange(per_host) == position)[:, None]
-    return sum_in_host(jnp.where(mine, share, -0.0)).ravel()[: x.size].reshape(x.shape)
+    return sum_in_host(jnp.where(mine, shard, -0.0)).ravel()[: x.size].reshape(x.shape)

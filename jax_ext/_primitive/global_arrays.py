@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jax_ext._primitive.partial_sums import stacked_partial_sums
 from jax_ext._primitive.region import (
     Region,
     Split,
@@ -18,7 +19,6 @@ from jax_ext._primitive.region import (
     explicit_part,
     spec_of,
 )
-from jax_ext._primitive.terms import stacked_terms
 from jax_ext._setup.mesh import size_of
 from jax_ext._spec.unreduced import whole
 from jax_ext._spec.values import as_array
@@ -70,7 +70,7 @@ def run(
     specs: Mapping[str, Any],
     results: Any,
 ) -> Any:
-    """Calls `per_rank(**arguments)` on each device's part.
+    """Calls `per_rank(**arguments)` on each device's shard.
 
     Args:
       specs: for an argument that is split, its spec, or a tree of them. Any other array is whole.
@@ -127,7 +127,7 @@ def _program(call: _Call, arrays: dict[str, Any]) -> Any:
     leaves, tree = jax.tree.flatten(arrays)
 
     def on_rank(*parts: jax.Array) -> Any:
-        pairs = zip(parts, leaves, strict=True)  # A stack of terms has more dimensions.
+        pairs = zip(parts, leaves, strict=True)  # A stack of partial sums has more dimensions.
         operands = tree.unflatten(x.reshape(x.shape[x.ndim - like.ndim :]) for x, like in pairs)
         return call.per_rank(**operands, **{name: value for name, _, value in call.settings})
 
@@ -157,7 +157,7 @@ def _entering(region: Region, x: jax.Array, spec: PartitionSpec) -> tuple[jax.Ar
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
     x = _typed(x, mesh, spec)
     summed = tuple(axis for axis in region.global_axes if axis in spec.unreduced)
-    return stacked_terms(x, spec, summed) if summed else (x, spec)
+    return stacked_partial_sums(x, spec, summed) if summed else (x, spec)
 
 
 def _typed(x: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:

@@ -13,7 +13,7 @@ from jax_ext._setup.group import Group
 _LATENCY_SECONDS, _BYTES_A_SECOND = 1.5e-6, 360e9
 
 
-def change_over(ranks: int) -> float:
+def default_one_shot_bytes(ranks: int) -> float:
     """The message size at which the bytes that two-shot saves take as long as its second wait."""
     if ranks <= 2:
         return math.inf
@@ -23,7 +23,7 @@ def change_over(ranks: int) -> float:
 def shots_for(group: Group, nbytes: int, row_bytes: int = 0) -> int:
     """One-shot needs room for every rank's copy of a row, and between two ranks it always wins."""
     ranks = len(group.hosts[0]) if group.hosts else group.size
-    most = change_over(ranks) if group.one_shot_bytes is None else group.one_shot_bytes
+    most = default_one_shot_bytes(ranks) if group.one_shot_bytes is None else group.one_shot_bytes
     return 1 if ranks <= 2 or (nbytes <= most and rows_fit(group, 1, row_bytes)) else 2
 
 

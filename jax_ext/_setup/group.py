@@ -28,7 +28,7 @@ Attachments = Callable[[JaxDevice], Sequence[Segment]]
 PeersByDevice = dict[JaxDevice, tuple[JaxDevice, ...]]
 """For each device, those that its kernels exchange with, itself included, in rank order."""
 
-_serials: defaultdict[bytes, Iterator[int]] = defaultdict(itertools.count)  # By terms.
+_serials: defaultdict[bytes, Iterator[int]] = defaultdict(itertools.count)  # By config.
 _groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
 
 
@@ -45,7 +45,7 @@ class Group:
       raises: once it has failed or closed, a program that uses it raises as it starts.
       numbered: a program must have all the slices, in their order.
       one_shot_bytes: the largest message that an all-reduce sends in one shot, if the user chose.
-      terms: whatever else its programs count on.
+      config: whatever else its programs count on.
       vet: may refuse the ranks, in every process alike, before anything is allocated.
     """
 
@@ -61,7 +61,7 @@ class Group:
         raises: bool = False,
         numbered: bool = False,
         one_shot_bytes: int | None = None,
-        terms: object = None,
+        config: object = None,
         vet: Callable[[ProcessTeam, PeersByDevice], None] = lambda team, peers_of: None,
     ) -> None:
         _refuse_concurrent_graphs(mesh)
@@ -83,7 +83,7 @@ class Group:
                 team.agree(
                     **{"the ranks' devices": ids, "nbytes": nbytes}, one_shot_bytes=one_shot_bytes
                 )
-                self.key = self.members.key = _agreed_key(team, [ids, nbytes, by_host, terms])
+                self.key = self.members.key = _agreed_key(team, [ids, nbytes, by_host, config])
                 self.hosts = _hosts(team, self.slices) if by_host else None
                 self._peers_of = {
                     devices[rank]: tuple(devices[other] for other in ranks)
@@ -210,11 +210,11 @@ def _group_of_stored_program(key: int) -> Group:
     return group
 
 
-def _agreed_key(team: ProcessTeam, terms: object) -> int:
+def _agreed_key(team: ProcessTeam, config: object) -> int:
     """A key is part of a compiled program. So it is the same from run to run and in every process,
     whose programs XLA expects to be alike, and is never reused in one. A stored program finds no
-    group that has other terms than its own."""
-    digest = hashlib.blake2b(str(terms).encode()).digest()
+    group that has another config than its own."""
+    digest = hashlib.blake2b(str(config).encode()).digest()
     serials = list(team.gather(next(_serials[digest])).values())
     return int.from_bytes(hashlib.blake2b(digest + str(serials).encode(), digest_size=7).digest())
 

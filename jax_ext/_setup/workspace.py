@@ -67,7 +67,7 @@ class Workspace:
         self._mesh, self._size = mesh, size_of(mesh, self._axes)
         self._batch_axes = _other_axes(batch_axes, mesh, self._axes)
         self._nbytes = _rounded(_DEFAULT_NBYTES if nbytes is None else nbytes)
-        timeout, one_shot_bytes = checked_timeout(timeout), _change_over(one_shot_bytes)
+        timeout, one_shot_bytes = checked_timeout(timeout), _checked_threshold(one_shot_bytes)
         if transport not in ("auto", "peer", "xla"):
             raise ValueError(f'transport is {transport!r}. Pass "auto", "peer" or "xla".')
 
@@ -186,7 +186,7 @@ def _other_axes(batch_axes: Hashable, mesh: Mesh, own: Axes) -> Axes:
     return axes
 
 
-def _change_over(nbytes: int | None) -> int | None:
+def _checked_threshold(nbytes: int | None) -> int | None:
     if nbytes is None:
         return None
     if isinstance(nbytes, bool) or not isinstance(nbytes, numbers.Integral):

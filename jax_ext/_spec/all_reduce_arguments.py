@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._spec.unreduced import term, whole
+from jax_ext._spec.unreduced import partial_sum, whole
 from jax_ext._spec.values import SMALLEST, as_array, as_int32, floats, static_float
 
 Rows = Array | jax.ShapeDtypeStruct
@@ -52,13 +52,13 @@ class Quantiser(NamedTuple):
 
 
 def rows_of(x: ArrayLike, axis_name: Hashable) -> Array:
-    x = term("x", floats("x", x), axis_name)
+    x = partial_sum("x", floats("x", x), axis_name)
     if x.ndim == 0:
         raise ValueError("x has shape (): it must be [..., hidden]")
     return x
 
 
-def share_length(shape: tuple[int, ...], axis: int, ranks: int) -> int:
+def shard_length(shape: tuple[int, ...], axis: int, ranks: int) -> int:
     if shape[axis] % ranks:
         raise ValueError(
             f"x has shape {shape}, and {ranks} ranks cannot share axis {axis} equally: pad it to a "
@@ -73,7 +73,7 @@ def own_rows(x: Rows, scatter_residual: bool, ranks: int) -> Rows:
         return x
     if x.ndim < 2:
         raise ValueError(f"scatter_residual needs rows to share, and the sum has shape {x.shape}")
-    return jax.ShapeDtypeStruct((share_length(x.shape, 0, ranks), *x.shape[1:]), x.dtype)
+    return jax.ShapeDtypeStruct((shard_length(x.shape, 0, ranks), *x.shape[1:]), x.dtype)
 
 
 def flag(name: str, value: bool) -> bool:
@@ -87,7 +87,7 @@ def like(
 ) -> Array:
     if value is None:
         raise TypeError(f"{name} is None: it must be an array of shape {shape}")
-    array = term(name, as_array(name, value), summed_over)
+    array = partial_sum(name, as_array(name, value), summed_over)
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}: it must be {shape}")
     if array.dtype not in dtypes:
@@ -199,7 +199,7 @@ def experts(
     axis_name: Hashable,
 ) -> tuple[Array, Array, Array, Array | None, jax.ShapeDtypeStruct]:
     """The four arguments, checked, and the shape of the rows that they make."""
-    expert_out = term("expert_out", floats("expert_out", expert_out), axis_name)
+    expert_out = partial_sum("expert_out", floats("expert_out", expert_out), axis_name)
     rows = as_int32("rows", rows)
     if expert_out.ndim != 2:
         raise ValueError(f"expert_out has shape {expert_out.shape}: it must be [rows, hidden]")

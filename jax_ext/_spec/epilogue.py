@@ -95,6 +95,6 @@ def quantise(normed: Array, q: Quantiser) -> tuple[Array, Array]:
     groups = wide(normed).reshape(*rows, hidden // q.group_size, q.group_size)
     largest = nan_where(jnp.isnan(groups).any(-1), abs(groups).max(-1))
     divisors, scales = _scales(largest, q)
-    codes = jnp.clip(_divide(groups, divisors[..., None]), -kind.largest, kind.largest)
-    codes = jnp.round(codes) if q.format == "int8" else codes
-    return codes.astype(kind.values).reshape(normed.shape), scales
+    values = jnp.clip(_divide(groups, divisors[..., None]), -kind.largest, kind.largest)
+    values = jnp.round(values) if q.format == "int8" else values
+    return values.astype(kind.values).reshape(normed.shape), scales

@@ -13,7 +13,7 @@ class Normed(NamedTuple):
 
 
 class Quantised(NamedTuple):
-    """Codes and their scales. `normed` is `None` unless `keep_normed` asks for it."""
+    """Quantised values and their scales. `normed` is `None` unless `keep_normed` asks for it."""
 
     values: Array
     scales: Array

@@ -24,7 +24,7 @@ def axis_set(axis_name: Hashable) -> frozenset[Hashable]:
 def require_summed(name: str, aval: Any) -> None:
     if axes := aval.manual_axis_type.unreduced | aval.sharding.spec.unreduced:
         raise TypeError(
-            f"{name} is unreduced over {tuple(axes)}, so each rank holds only a term of it. "
+            f"{name} is unreduced over {tuple(axes)}, so each rank holds only a partial sum of it. "
             "Sum it first, with jax_ext.all_reduce or lax.psum."
         )
 
@@ -35,7 +35,7 @@ def whole(name: str, x: Array) -> Array:
     return _cast(x, jax.typeof(x).manual_axis_type.reduced, "reduced", None)
 
 
-def term(name: str, x: Array, axis_name: Hashable) -> Array:
+def partial_sum(name: str, x: Array, axis_name: Hashable) -> Array:
     """`x` with an ordinary type, for a use that is linear up to a sum over `axis_name`."""
     return whole(name, _as_varying(name, x, axis_set(axis_name)))
 
@@ -57,8 +57,8 @@ def gathered(x: Array, axis_name: Hashable, axis: int) -> Array:
     return result
 
 
-def own_share(x: Array, axis_name: Hashable, axis: int = 0) -> Array:
-    """This rank's equal share of `axis`."""
+def own_shard(x: Array, axis_name: Hashable, axis: int = 0) -> Array:
+    """This rank's equal shard of `axis`."""
     if axis_name == ():
         return x
     length = x.shape[axis] // lax.axis_size(axis_name)

@@ -13,7 +13,7 @@ from jax_ext._spec.epilogue import accumulate, normalise, quantise, rounded, wid
 from jax_ext._spec.experts import combine_experts
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.results import Normed, Quantised
-from jax_ext._spec.unreduced import gathered, own_share, summed, term
+from jax_ext._spec.unreduced import gathered, own_shard, partial_sum, summed
 from jax_ext._spec.values import floats
 
 
@@ -60,10 +60,10 @@ def all_gather(x: ArrayLike, axis_name: Hashable, *, axis: int = 0) -> Array:
 @default_modes()
 def reduce_scatter(x: ArrayLike, axis_name: Hashable, *, axis: int = 0) -> Array:
     """`jax_ext.reduce_scatter` over a named axis."""
-    x = term("x", floats("x", x), axis_name)
+    x = partial_sum("x", floats("x", x), axis_name)
     axis = check.axis_of(x, axis)
-    check.share_length(x.shape, axis, lax.axis_size(axis_name))
-    return own_share(all_reduce(x, axis_name), axis_name, axis)
+    check.shard_length(x.shape, axis, lax.axis_size(axis_name))
+    return own_shard(all_reduce(x, axis_name), axis_name, axis)
 
 
 @default_modes()
@@ -90,7 +90,7 @@ def all_reduce_norm(
     if scatter_residual and e.residual is not None:
         e = e._replace(residual=all_gather(e.residual, axis_name))
     h = accumulate(all_reduce(x, axis_name), e)
-    return Normed(normalise(h, e, x.dtype), own_share(h, axis_name) if scatter_residual else h)
+    return Normed(normalise(h, e, x.dtype), own_shard(h, axis_name) if scatter_residual else h)
 
 
 @default_modes()

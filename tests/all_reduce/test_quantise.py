@@ -21,7 +21,7 @@ SCHEMES = [
 
 
 def check(ranks, x, schemes, arrays, **options):
-    """The residual and the norm are the unquantised op's, and the codes follow from them."""
+    """The residual and the norm are the unquantised op's, and the rest follows from them."""
 
     def body(x, **arrays):
         common = {"ws": ranks.ws} | arrays | options

@@ -16,11 +16,11 @@ import jax_ext as jx
 
 
 def joined(ranks, body, *own, axis=0, **common):
-    """Of a body whose results are all shares."""
-    shares = ranks.program(body, out_specs=P(*[None] * axis, "tp"))(*own, **common)
-    shares = jax.device_get(shares)
+    """Of a body whose results are all shards."""
+    shards = ranks.program(body, out_specs=P(*[None] * axis, "tp"))(*own, **common)
+    shards = jax.device_get(shards)
     ranks.ws.check()
-    return shares
+    return shards
 
 
 def check_sum(ranks, shape, dtype=BF16, axis=0):
@@ -35,17 +35,17 @@ def check_norm(
     """The same bits as with a whole residual."""
     x = normal(0, (ranks.size, *shape), dtype)
     arrays = {name: normal(len(name), shape[-1], dtype) for name in ("weight", *extras)}
-    shares = None
+    shards = None
     if "residual" in extras:
         arrays["residual"] = normal(1, shape, F32 if wide else dtype)
-        shares = np.stack(np.split(arrays["residual"], ranks.size))
+        shards = np.stack(np.split(arrays["residual"], ranks.size))
 
     def body(x, share, **arrays):
         got = op(x, ws=ranks.ws, **arrays | {"residual": share}, scatter_residual=True, **options)
         got = got._replace(residual=jx.all_gather(got.residual, ranks.ws))
         return got, op(x, ws=ranks.ws, **arrays, **options)
 
-    jax.tree.map(assert_same_bits, *ranks.run(body, x, shares, **arrays))
+    jax.tree.map(assert_same_bits, *ranks.run(body, x, shards, **arrays))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8])

@@ -95,7 +95,7 @@ def test_a_cache_that_lies_elsewhere_is_refused():
             call(link, by_page, by_page)
 
 
-def test_a_ranks_share_is_not_the_cache():
+def test_a_ranks_shard_is_not_the_cache():
     with link_on(grid("AA", (1, 2))) as link, pytest.raises(ValueError, match="that it describes"):
         jx.send_kv(OLD | {"k": OLD["k"][:, :, :1]}, [0], link, request=0)
 

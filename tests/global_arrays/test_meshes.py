@@ -22,8 +22,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
 
-ARGUMENTS, GAIN = logits_arguments(4, 64), np.linspace(1, 2, 32, dtype=np.float32)
-X = np.round(ARGUMENTS[0] * 4)  # Two ranks' terms, side by side.
+ARGUMENTS, WEIGHT = logits_arguments(4, 64), np.linspace(1, 2, 32, dtype=np.float32)
+X = np.round(ARGUMENTS[0] * 4)  # Two ranks' partial sums, side by side.
 TOTAL = X[..., :32] + X[..., 32:]
 
 
@@ -78,13 +78,13 @@ def test_an_explicit_axis_that_splits_nothing(want):
 
 
 def reductions(ws, x, gates, rows, cast=lambda x: x):
-    experts = jnp.broadcast_to(GAIN * (lax.axis_index("tp") == 0), (2, 32))
+    experts = jnp.broadcast_to(WEIGHT * (lax.axis_index("tp") == 0), (2, 32))
     x, rows, gates = cast(x), rows[..., None] % 2, gates[..., None]
     return (
         jx.all_reduce(x, ws),
-        jx.all_reduce_norm(x, GAIN, ws),
-        jx.all_reduce_norm_quant(x, GAIN, ws, format="int8").residual,
-        jx.moe_all_reduce_norm(experts, rows, gates, GAIN, ws, shared=x),
+        jx.all_reduce_norm(x, WEIGHT, ws),
+        jx.all_reduce_norm_quant(x, WEIGHT, ws, format="int8").residual,
+        jx.moe_all_reduce_norm(experts, rows, gates, WEIGHT, ws, shared=x),
     )
 
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
 
-X, KEY, GAIN = normal(4, 7), np.uint32([0, 1]), np.ones(7, np.float32)
+X, KEY, WEIGHT = normal(4, 7), np.uint32([0, 1]), np.ones(7, np.float32)
 HALF = np.zeros(2, np.int32)  # As many rows as a device has.
 
 
@@ -30,13 +30,15 @@ MISTAKES = {
     r"keys has shape \(2,\)": lambda ws, x: jx.sample(x, np.stack([KEY] * 2), ws),
     r"scores has shape \(2, 1\)": lambda ws, x: jx.beam_step(x[:, None], HALF[:, None], ws),
     r"residual has shape \(2, 7\)": lambda ws, x: jx.all_reduce_norm(
-        unreduced(X), GAIN, ws, residual=X[:2]
+        unreduced(X), WEIGHT, ws, residual=X[:2]
     ),
     "logits is unreduced": lambda ws, x: jx.merge_logits(unreduced(X), ws),
-    "weight is unreduced": lambda ws, x: jx.all_reduce_norm(unreduced(X), unreduced(GAIN), ws),
+    "weight is unreduced": lambda ws, x: jx.all_reduce_norm(unreduced(X), unreduced(WEIGHT), ws),
     "all_reduce .* not unreduced": lambda ws, x: jx.all_reduce(x, ws),
-    "all_reduce_norm .* not unreduced": lambda ws, x: jx.all_reduce_norm(x, GAIN, ws),
-    "each rank's own experts": lambda ws, x: jx.moe_all_reduce_norm(X, [[0]], X[:1, :1], GAIN, ws),
+    "all_reduce_norm .* not unreduced": lambda ws, x: jx.all_reduce_norm(x, WEIGHT, ws),
+    "each rank's own experts": lambda ws, x: jx.moe_all_reduce_norm(
+        X, [[0]], X[:1, :1], WEIGHT, ws
+    ),
     "Pass a jax_ext.Workspace": lambda ws, x: jx.top_k(x, 1, "tp"),
     "a vmap has taken": lambda ws, x: jax.vmap(jx.merge_logits, (0, None), axis_name="tp")(X, ws),
 }

@@ -21,29 +21,29 @@ import jax_ext as jx
 
 # Small integers, so that every order of adding gives the same sums.
 X, W, RESIDUAL = (np.round(normal(*shape) * 2) for shape in [(4, 8), (8, 32), (4, 32)])
-GAIN = np.linspace(1, 2, 32, dtype=np.float32)
+WEIGHT = np.linspace(1, 2, 32, dtype=np.float32)
 
 
-def reductions(ws, x, residual, gain):
+def reductions(ws, x, residual, weight):
     return (
         jx.all_reduce({"x": x}, ws),
-        jx.all_reduce_norm(x, gain, ws, residual=residual, bias=GAIN, norm="layer"),
-        jx.all_reduce_norm_quant(x, gain, ws, residual=residual, format="int8", scale=0.05),
-        jx.all_reduce_norm(x, gain, ws, residual=residual, post_weight=GAIN),
+        jx.all_reduce_norm(x, weight, ws, residual=residual, bias=WEIGHT, norm="layer"),
+        jx.all_reduce_norm_quant(x, weight, ws, residual=residual, format="int8", scale=0.05),
+        jx.all_reduce_norm(x, weight, ws, residual=residual, post_weight=WEIGHT),
     )
 
 
 @pytest.fixture(scope="module")
 def want():
-    return on_one_device(reductions, X @ W, RESIDUAL, GAIN)
+    return on_one_device(reductions, X @ W, RESIDUAL, WEIGHT)
 
 
 def operands(mesh):
     specs = P("dp", "tp"), P("tp"), P("dp"), P()
-    return [put(x, mesh, spec) for x, spec in zip((X, W, RESIDUAL, GAIN), specs, strict=True)]
+    return [put(x, mesh, spec) for x, spec in zip((X, W, RESIDUAL, WEIGHT), specs, strict=True)]
 
 
-def product(mesh, x, w):
+def matmul(mesh, x, w):
     rows = "dp" if "dp" in mesh.explicit_axes else None
     return jnp.dot(x, w, out_sharding=NamedSharding(mesh, P(rows, None, unreduced={"tp"})))
 
@@ -57,14 +57,14 @@ def from_0_12(reason):
     [
         ("EE", "set"),
         ("EE", "none"),
-        pytest.param("AE", "set", marks=from_0_12("beside an Auto axis, XLA sums the product")),
+        pytest.param("AE", "set", marks=from_0_12("beside an Auto axis, XLA sums the matmul")),
     ],
 )
 def test_only_our_kernels_sum(want, kinds, context):
     mesh = grid(kinds)
     with workspace(mesh, batch_axes="dp") as ws, CONTEXTS[context](mesh):
         got, _ = without_collectives(
-            lambda x, w, *rest: reductions(ws, product(mesh, x, w), *rest), *operands(mesh)
+            lambda x, w, *rest: reductions(ws, matmul(mesh, x, w), *rest), *operands(mesh)
         )
         assert_close(got, want)
     for result in jax.tree.leaves(got):
@@ -78,10 +78,10 @@ def test_eagerly(want, transport):
     mesh = grid("EE")
     with workspace(mesh, transport=transport) as ws, jax.set_mesh(mesh):
         x, w, *rest = operands(mesh)
-        assert_close(reductions(ws, product(mesh, x, w), *rest), want)
+        assert_close(reductions(ws, matmul(mesh, x, w), *rest), want)
 
 
-@from_0_12("XLA cannot compile an unreduced product in a partly manual shard_map")
+@from_0_12("XLA cannot compile an unreduced matmul in a partly manual shard_map")
 def test_in_a_shard_map_over_the_rows(want):
     mesh = grid("EE")
 
@@ -138,8 +138,8 @@ def test_xla_gathers_what_a_norm_needs_whole(want):
     mesh = grid("EE")
     with workspace(mesh) as ws, jax.set_mesh(mesh):
         x, w, _, _ = operands(mesh)
-        split = put(RESIDUAL, mesh, P("dp", "tp")), put(GAIN, mesh, P("tp"))
-        got = jax.jit(lambda x, w, *rest: reductions(ws, product(mesh, x, w), *rest))(x, w, *split)
+        split = put(RESIDUAL, mesh, P("dp", "tp")), put(WEIGHT, mesh, P("tp"))
+        got = jax.jit(lambda x, w, *rest: reductions(ws, matmul(mesh, x, w), *rest))(x, w, *split)
         assert_close(got, want)
 
 
@@ -147,22 +147,22 @@ def test_xla_gathers_what_a_norm_needs_whole(want):
 def test_gradients_through_scan_and_remat():
     mesh = grid("EE")
 
-    def loss(layer, x, w, residual, gain):
+    def loss(layer, x, w, residual, weight):
         @jax.checkpoint
         def turn(residual, _):
-            normed, residual = layer(x, w, gain, residual)
+            normed, residual = layer(x, w, weight, residual)
             return residual + normed, None
 
         return jnp.sin(jax.lax.scan(turn, residual, length=2)[0] / 16).sum()
 
-    def ours(x, w, gain, residual):
-        residual += jx.all_reduce(product(mesh, x, w), ws)
-        return jx.all_reduce_norm(product(mesh, x, w), gain, ws, residual=residual)
+    def ours(x, w, weight, residual):
+        residual += jx.all_reduce(matmul(mesh, x, w), ws)
+        return jx.all_reduce_norm(matmul(mesh, x, w), weight, ws, residual=residual)
 
-    def plain(x, w, gain, residual):
-        return jx.reference.all_reduce_norm(x @ w, gain, (), residual=residual + x @ w)
+    def plain(x, w, weight, residual):
+        return jx.reference.all_reduce_norm(x @ w, weight, (), residual=residual + x @ w)
 
     slopes = jax.jit(jax.grad(loss, (1, 2, 3, 4)), static_argnums=0)
-    want = slopes(plain, X, W, RESIDUAL, GAIN)
+    want = slopes(plain, X, W, RESIDUAL, WEIGHT)
     with workspace(mesh) as ws, jax.set_mesh(mesh):
         assert_close(slopes(ours, *operands(mesh)), want)

@@ -119,7 +119,7 @@ def test_a_first_signal_is_not_lost_to_a_late_rank(job):
         join = _runtime.Backend.join
         with pytest.MonkeyPatch.context() as patch:
             # Compiling would outlast the delay, so it is done first, for a workspace of this key.
-            patch.setattr(group, "_agreed_key", lambda team, terms: 2**60)
+            patch.setattr(group, "_agreed_key", lambda team, config: 2**60)
             steps.make()
             steps.prepare()
             steps.close()

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ext as jx
 
 X = np.random.default_rng(0).standard_normal((4, 2, 64), np.float32)  # [batch, rows, tp * 32]
-GAIN = np.linspace(1, 2, 32, dtype=np.float32)
+WEIGHT = np.linspace(1, 2, 32, dtype=np.float32)
 ROWS, GATES = np.int32([[1, 0], [-1, 1]]), np.float32([[1, 2], [3, 4]])
 
 
@@ -22,12 +22,12 @@ def explicit_mesh(devices):
 
 
 def every_op(ws, x):
-    slope = jax.grad(lambda x: jx.all_reduce_norm(x, GAIN, ws).normed.sum())(x)
+    slope = jax.grad(lambda x: jx.all_reduce_norm(x, WEIGHT, ws).normed.sum())(x)
     return (
         jx.all_reduce(x, ws),
-        jx.all_reduce(GAIN, ws),  # It is not mapped.
-        jx.all_reduce_norm_quant(x, GAIN, ws, format="int8"),
-        jx.moe_all_reduce_norm(x, ROWS, GATES, GAIN, ws),
+        jx.all_reduce(WEIGHT, ws),  # It is not mapped.
+        jx.all_reduce_norm_quant(x, WEIGHT, ws, format="int8"),
+        jx.moe_all_reduce_norm(x, ROWS, GATES, WEIGHT, ws),
         jx.merge_logits(slope, ws),
         jx.top_k(x, 3, ws),
         jx.log_probs(x, [5, 40], ws),

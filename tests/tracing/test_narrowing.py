@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ext as jx
 
 WRAPS_TO_3 = 2**32 + 3
-X, GAIN, KEY = np.ones((2, 32), np.float32), np.ones(32, np.float32), np.uint32([1, 2])
+X, WEIGHT, KEY = np.ones((2, 32), np.float32), np.ones(32, np.float32), np.uint32([1, 2])
 
 # Each is [1, a number whose low 32 bits are 3].
 LISTS = {
@@ -42,7 +42,9 @@ def test_an_index_does_not_wrap(link, kind):
     for slots, offsets in (indices, [0, 0]), ([0, 1], indices):
         merged = jx.merge_fragments(history, new, slots=slots, offsets=offsets)
         assert merged.status == jx.Status.BAD_INDEX
-    normed = jx.reference.moe_all_reduce_norm(np.ones((4, 32), "f"), [indices], X[:1, :2], GAIN, ())
+    normed = jx.reference.moe_all_reduce_norm(
+        np.ones((4, 32), "f"), [indices], X[:1, :2], WEIGHT, ()
+    )
     assert np.isnan(normed.residual).all()
     picked = jx.reference.log_probs(X, indices, ())[1]
     assert picked == 0 if kind == "negative" else np.isnan(picked)
@@ -69,7 +71,7 @@ def test_a_static_float_out_of_range_is_named(transport, name, value):
     def body():
         if name == "softcap":
             return jx.sample(X, KEY, ws, temperature=0, softcap=value)
-        return jx.all_reduce_norm_quant(X, GAIN, ws, format="fp8", **{name: value})
+        return jx.all_reduce_norm_quant(X, WEIGHT, ws, format="fp8", **{name: value})
 
     mesh = mesh_of(1)
     ws = jx.Workspace(mesh, "tp", nbytes=1, transport=transport)

@@ -37,7 +37,7 @@ MODES = {
 INPUTS = {
     "x": np.random.default_rng(0).standard_normal((2, 32)).astype(jnp.bfloat16),
     "shard": np.linspace(-3, 3, 64, dtype=np.float32).reshape(2, 32),
-    "gain": np.linspace(1, 2, 32, dtype=np.float32),
+    "weight": np.linspace(1, 2, 32, dtype=np.float32),
     "wide": np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32),
     "rows": np.int32([[1, -1], [0, 1]]),
     "gates": np.float32([[1, 2], [3, 4]]),
@@ -60,9 +60,9 @@ def under(mode):
 
 
 def collectives(ops, ws, a):
-    x, gain = a["x"], a["gain"]
-    norm = functools.partial(ops.all_reduce_norm, bias=gain, norm="layer", norm_bias=gain)
-    quant = functools.partial(ops.all_reduce_norm_quant, x, gain, ws)
+    x, weight = a["x"], a["weight"]
+    norm = functools.partial(ops.all_reduce_norm, bias=weight, norm="layer", norm_bias=weight)
+    quant = functools.partial(ops.all_reduce_norm_quant, x, weight, ws)
 
     def gradient(f, x=x):
         result, back = jax.vjp(f, x)
@@ -72,14 +72,14 @@ def collectives(ops, ws, a):
 
     return (
         gradient(lambda x: ops.all_reduce(x, ws)),
-        gradient(lambda x: norm(x, gain, ws, residual=x).normed),
+        gradient(lambda x: norm(x, weight, ws, residual=x).normed),
         gradient(lambda x: ops.log_probs(x, a["ids"], ws, vocab_size=30), a["shard"]),
-        gradient(lambda x: norm(x, gain, ws, residual=a["wide"], post_weight=gain).normed),
+        gradient(lambda x: norm(x, weight, ws, residual=a["wide"], post_weight=weight).normed),
         gradient(lambda x: ops.all_gather(x, ws, axis=1), a["shard"]),
         ops.all_gather(a["flags"], ws),
         quant(format="mxfp8"),
         quant(format="nvfp4", scale=0.5),
-        jax.vmap(lambda x: ops.moe_all_reduce_norm(x, a["rows"], a["gates"], gain, ws))(
+        jax.vmap(lambda x: ops.moe_all_reduce_norm(x, a["rows"], a["gates"], weight, ws))(
             a["experts"]
         ),
         ops.merge_logits(x, ws),

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ext as jx
 
 X = np.arange(2 * 2 * 32, dtype=np.float32).reshape(2, 2, 32) % 7  # [dp, tp, hidden]
-GAIN = np.linspace(1, 2, 32, dtype=np.float32)
+WEIGHT = np.linspace(1, 2, 32, dtype=np.float32)
 ROWS, GATES = np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32)
 
 
@@ -48,9 +48,9 @@ def test_an_unreduced_x_is_summed_once(mesh, ws):
         x = unreduced(x)
         sums = [
             jx.all_reduce(x, ws),
-            jx.all_reduce_norm(x, GAIN, ws).residual,
-            jx.all_reduce_norm_quant(x, GAIN, ws, format="int8").residual,
-            jx.moe_all_reduce_norm(x, ROWS, GATES, GAIN, ws, shared=x).residual / 2,
+            jx.all_reduce_norm(x, WEIGHT, ws).residual,
+            jx.all_reduce_norm_quant(x, WEIGHT, ws, format="int8").residual,
+            jx.moe_all_reduce_norm(x, ROWS, GATES, WEIGHT, ws, shared=x).residual / 2,
         ]
         assert not any(jax.typeof(total).manual_axis_type.unreduced for total in sums)
         return sums
@@ -86,16 +86,16 @@ def test_a_sum_stays_unreduced_over_other_axes(mesh, ws):
 @pytest.mark.xla_collectives
 @pytest.mark.parametrize("axes", [("tp",), ("dp", "tp")])
 def test_reduced_operands_have_the_same_results_and_gradients(mesh, ws, axes):
-    def loss(x, gain, cast):
-        gain = cast(gain)
-        normed, residual = jx.all_reduce_norm(x, gain, ws, bias=gain)
-        picked = jx.log_probs(gain[None], np.int32([3]), ws)
-        return (normed * residual).sum(1) + picked + jx.all_reduce(gain, ws).sum()
+    def loss(x, weight, cast):
+        weight = cast(weight)
+        normed, residual = jx.all_reduce_norm(x, weight, ws, bias=weight)
+        picked = jx.log_probs(weight[None], np.int32([3]), ws)
+        return (normed * residual).sum(1) + picked + jx.all_reduce(weight, ws).sum()
 
     def run(cast):
-        f = on_ranks(mesh, lambda x, gain: loss(x, gain, cast), P())
+        f = on_ranks(mesh, lambda x, weight: loss(x, weight, cast), P())
         with jax.set_mesh(mesh):
-            arguments = put(X, mesh, P("dp", "tp")), put(GAIN, mesh, P())
+            arguments = put(X, mesh, P("dp", "tp")), put(WEIGHT, mesh, P())
             return jax.jit(jax.value_and_grad(lambda *a: f(*a).sum(), (0, 1)))(*arguments)
 
     got, want = run(lambda x: lax.pcast(x, axes, to="reduced")), run(lambda x: x)
@@ -104,15 +104,15 @@ def test_reduced_operands_have_the_same_results_and_gradients(mesh, ws, axes):
 
 KEY, ONE = np.uint32([1, 2]), np.ones((1, 32), np.float32)
 REFUSED = {
-    "x": lambda ws, u: jx.all_reduce_norm(u(ONE, "dp"), GAIN, ws),
-    "weight": lambda ws, u: jx.all_reduce_norm(ONE, u(GAIN), ws),
-    "residual": lambda ws, u: jx.all_reduce_norm(ONE, GAIN, ws, residual=u(ONE)),
-    "bias": lambda ws, u: jx.all_reduce_norm(ONE, GAIN, ws, bias=u(GAIN)),
-    "post_weight": lambda ws, u: jx.all_reduce_norm(ONE, GAIN, ws, post_weight=u(GAIN)),
+    "x": lambda ws, u: jx.all_reduce_norm(u(ONE, "dp"), WEIGHT, ws),
+    "weight": lambda ws, u: jx.all_reduce_norm(ONE, u(WEIGHT), ws),
+    "residual": lambda ws, u: jx.all_reduce_norm(ONE, WEIGHT, ws, residual=u(ONE)),
+    "bias": lambda ws, u: jx.all_reduce_norm(ONE, WEIGHT, ws, bias=u(WEIGHT)),
+    "post_weight": lambda ws, u: jx.all_reduce_norm(ONE, WEIGHT, ws, post_weight=u(WEIGHT)),
     "x of all_gather": lambda ws, u: jx.all_gather(u(ONE), ws),
-    "scale": lambda ws, u: jx.all_reduce_norm_quant(ONE, GAIN, ws, format="fp8", scale=u(1.0)),
-    "gates": lambda ws, u: jx.moe_all_reduce_norm(ONE, ROWS, u(GATES), GAIN, ws),
-    "rows": lambda ws, u: jx.moe_all_reduce_norm(ONE, u(ROWS), GATES, GAIN, ws),
+    "scale": lambda ws, u: jx.all_reduce_norm_quant(ONE, WEIGHT, ws, format="fp8", scale=u(1.0)),
+    "gates": lambda ws, u: jx.moe_all_reduce_norm(ONE, ROWS, u(GATES), WEIGHT, ws),
+    "rows": lambda ws, u: jx.moe_all_reduce_norm(ONE, u(ROWS), GATES, WEIGHT, ws),
     "logits of merge_logits": lambda ws, u: jx.merge_logits(u(ONE), ws),
     "logits of top_k": lambda ws, u: jx.top_k(u(ONE), 1, ws),
     "logits of log_probs": lambda ws, u: jx.log_probs(u(ONE, "dp"), [0], ws),

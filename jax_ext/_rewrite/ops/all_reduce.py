@@ -14,7 +14,7 @@ from jax_ext._rewrite.analysis.norms import NormConfig
 from jax_ext._rewrite.ir.graph import Node, Sharding
 from jax_ext._rewrite.ir.op import PerRank
 from jax_ext._setup.workspace import Workspace
-from jax_ext._spec.unreduced import own_share
+from jax_ext._spec.unreduced import own_shard
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class AllReduce(PerRank):
         call: Any = functools.partial(all_reduce_norm, ws=ws, **arguments)
         if not self.norm:
             total = call(x).normed
-            return [_added(total if dim is None else own_share(total, ws._axes, dim), residual)]
+            return [_added(total if dim is None else own_shard(total, ws._axes, dim), residual)]
         if residual is not None and not residual.dtype == self.sum_dtype == x.dtype:
             residual = residual.astype(jnp.float32)
         if dim is None:

@@ -1,4 +1,4 @@
-"""A global array that is unreduced, as the stack of its terms. No data moves.
+"""A global array that is unreduced, as the stack of its partial sums. No data moves.
 
 vmap fails on a shard_map that takes an unreduced array, so this one appears only while lowering.
 """
@@ -18,15 +18,17 @@ from jax_ext._setup.mesh import Axes
 Dims = tuple[Axes, ...]
 
 
-def stacked_terms(x: jax.Array, spec: PartitionSpec, axes: Axes) -> tuple[jax.Array, PartitionSpec]:
+def stacked_partial_sums(
+    x: jax.Array, spec: PartitionSpec, axes: Axes
+) -> tuple[jax.Array, PartitionSpec]:
     """`x`, which lies as `spec` says, with a leading dimension for each of `axes`. And its spec."""
     split = tuple(dimensions(spec, x.ndim))
-    stack = _terms.bind(x, axes=axes, split=split, transposed=False)
+    stack = _stack_p.bind(x, axes=axes, split=split, transposed=False)
     return stack, _result_spec(spec, axes, split, False)
 
 
 def _result_spec(spec: PartitionSpec, axes: Axes, split: Dims, transposed: bool) -> PartitionSpec:
-    """Each term of a sum has the same gradient, so a stack of those is a reduced array."""
+    """Every partial sum has the same gradient, so a stack of those is a reduced array."""
     if transposed:
         return PartitionSpec(*spec_of(split), reduced=spec.reduced | set(axes))
     return PartitionSpec(*axes, *spec_of(split), unreduced=spec.unreduced - set(axes))
@@ -44,7 +46,7 @@ def _expand(x: jax.Array, *, axes: Axes, split: Dims, transposed: bool) -> Any:
     spec = own.spec.update(partitions=(*(axes if transposed else ()), *spec_of(split)))
     with jax.sharding.use_abstract_mesh(own.mesh):
         return jax.shard_map(
-            lambda part: (jnp.squeeze if transposed else jnp.expand_dims)(part, tuple(leading)),
+            lambda shard: (jnp.squeeze if transposed else jnp.expand_dims)(shard, tuple(leading)),
             in_specs=spec,
             out_specs=_result_spec(spec, axes, split, transposed),
             check_vma=False,
@@ -61,24 +63,24 @@ def _unwrapped(x: Any, *, axes: Axes, **params: Any) -> Any:
 
 
 def _transpose(cotangent: Any, _: Any, *, transposed: bool, **params: Any) -> list[Any]:
-    return [_terms.bind(ad.instantiate_zeros(cotangent), transposed=not transposed, **params)]
+    return [_stack_p.bind(ad.instantiate_zeros(cotangent), transposed=not transposed, **params)]
 
 
 def _batch(
     operands: Sequence[Any], mapped: Sequence[int], *, axes: Axes, split: Dims, transposed: bool
 ) -> Any:
-    """The mapped dimension becomes a term's first."""
+    """The mapped dimension becomes a partial sum's first."""
     before, after = (len(axes), 0) if transposed else (0, len(axes))
     x = operands[0] if mapped[0] == before else jnp.moveaxis(operands[0], mapped[0], before)
     batch = dimensions(jax.typeof(x).sharding.spec, x.ndim)[before]
-    return _terms.bind(x, axes=axes, split=(batch, *split), transposed=transposed), after
+    return _stack_p.bind(x, axes=axes, split=(batch, *split), transposed=transposed), after
 
 
-_terms: Any = Primitive("stacked_terms")
-_terms.is_high = lambda x, **_: x.is_high
-_terms.to_lojax = _unwrapped
-_terms.def_impl(lambda x, **params: jax.jit(lambda x: _terms.bind(x, **params))(x))
-_terms.def_abstract_eval(_type)
-ad.deflinear2(_terms, _transpose)
-batching.primitive_batchers[_terms] = _batch
-mlir.register_lowering(_terms, mlir.lower_fun(_expand, multiple_results=False))
+_stack_p: Any = Primitive("stacked_partial_sums")
+_stack_p.is_high = lambda x, **_: x.is_high
+_stack_p.to_lojax = _unwrapped
+_stack_p.def_impl(lambda x, **params: jax.jit(lambda x: _stack_p.bind(x, **params))(x))
+_stack_p.def_abstract_eval(_type)
+ad.deflinear2(_stack_p, _transpose)
+batching.primitive_batchers[_stack_p] = _batch
+mlir.register_lowering(_stack_p, mlir.lower_fun(_expand, multiple_results=False))
