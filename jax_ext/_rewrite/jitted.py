@@ -46,6 +46,7 @@ def _programs_of(fun: Function, settings: Settings) -> _Programs:
             if id(fun) not in _shared:
                 weakref.finalize(fun, _shared.pop, id(fun), None).atexit = False
             known = _shared.setdefault(id(fun), [])
+            known[:] = [each for each in known if not any(ws._closed for ws in each.used)]
             if not any(each.settings == settings for each in known):
                 known.append(_Programs(settings, reference, {}, []))
             return next(each for each in known if each.settings == settings)
@@ -60,14 +61,12 @@ class Jitted:
         self._plain: Any = jax_jit(fun, **settings.options)
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._settings = fun, settings
-        self._programs = _programs_of(fun, settings)
-        self._used = self._programs.used
-        self._make_dispatch()
+        self._start()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for ws in self._used:  # A healthy step pays for one native call, and no Python frame.
             if ws._closed or (ws._group and first_failure(ws._group.key)):
-                ws.check()
+                self._after_failure(ws)
         return self._dispatch(*args, **kwargs)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
@@ -108,11 +107,18 @@ class Jitted:
 
     def clear_cache(self) -> None:
         self._programs.jits.clear()
-        self._used.clear()
         self._plain.clear_cache()
-        self._make_dispatch()
+        self._start()
 
-    def _make_dispatch(self) -> None:
+    def _after_failure(self, ws: Workspace) -> None:
+        if ws._closed and self._settings.ws is None:  # One that `jx.jit` made is made again.
+            self._start()
+        else:
+            ws.check()
+
+    def _start(self) -> None:
+        self._programs = _programs_of(self._fun, self._settings)
+        self._used = self._programs.used
         try:
             self._dispatch = compat.fast_dispatch(self._fun, self._plain, self._choose)
         except Exception as error:
@@ -151,6 +157,8 @@ class Jitted:
             traced = self._plain.trace(*args, **kwargs)
             if not compat.names_a_mesh(traced):
                 return self._plain, traced
+        if self._settings.ws is None and any(ws._closed for ws in self._used):
+            self._start()
         _, fun, jits, used = self._programs
         chosen = jits[call] = jits.get(call) or Specialised(fun, self._settings, call, used)
         traced = chosen.jit.trace(*args, **kwargs)

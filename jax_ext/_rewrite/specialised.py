@@ -78,9 +78,9 @@ class Specialised:
             return leaves
 
         closed = jax.make_jaxpr(flat)()
-        leaves = map(id, jax.tree.leaves((args, kwargs)))
-        shardings = dict(zip(leaves, self._call.shardings, strict=True))
         try:
+            leaves = map(id, jax.tree.leaves((args, kwargs)))
+            shardings = dict(zip(leaves, self._call.shardings, strict=True))
             results, report = self._rewrite(closed, shardings)
         except Exception as error:
             results, report = None, Report(complaints=[failed(self._name, error)])

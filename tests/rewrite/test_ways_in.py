@@ -200,3 +200,14 @@ def test_run(tmp_path, monkeypatch, as_module):
     done = run_python("-m", "jax_ext", "run", *program, "--explain", "-h", returncode=3)
     assert done.stdout == "__main__ ['--explain', '-h']\n"
     assert done.stderr.count("became all_reduce_norm") == (not as_module)
+
+
+def test_a_workspace_that_it_made_is_made_again_once_closed():
+    function, args = block(mesh_with())
+    step = jx.jit(function)
+    want = step(*args)
+    for again in step, jx.jit(function):
+        (ws,) = jx.workspaces()
+        ws.close()
+        assert_close(again(*args), want)
+    assert len(jx.workspaces()) == 1

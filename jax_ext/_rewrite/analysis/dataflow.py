@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jax_ext._rewrite.ir.graph import Graph, Node, Value, crossings
-from jax_ext._rewrite.ir.op import ShardMap, While
+from jax_ext._rewrite.ir.op import Scan, ShardMap, While
 
 
 def flows(node: Node) -> Iterator[tuple[Value, Value]]:
@@ -22,6 +22,9 @@ def flows(node: Node) -> Iterator[tuple[Value, Value]]:
             # The loop may not run at all, and its test sees every carry.
             yield from zip(node.inputs[::-1], node.outputs[::-1], strict=False)
             yield from zip(node.outputs[::-1], node.bodies[0].inputs[::-1], strict=False)
+        elif isinstance(node.op, Scan):
+            carries = node.inputs[node.op.consts :][: node.op.carries]
+            yield from zip(carries, node.outputs, strict=False)
         elif node.name == "cond":
             yield from ((node.inputs[0], to) for to in node.outputs)
 
