@@ -31,6 +31,7 @@ _TAG = "jax_ext.tag"
 _A_JIT: Any = jax.jit(lambda: None)
 
 
+@functools.cache
 def _private(module: str) -> Any:
     return importlib.import_module(f"jax._src.{module}")
 
@@ -276,7 +277,8 @@ def propagated(lowered: jax.stages.Lowered) -> dict[int, tuple[tuple[str, ...], 
         return mlir.ir.WalkResult.ADVANCE
 
     with module.context:
-        passes = importlib.import_module("jaxlib.mlir.passmanager").PassManager
-        passes.parse(_PIPELINE).run(module.operation)
+        passes = importlib.import_module("jaxlib.mlir.passmanager").PassManager.parse(_PIPELINE)
+        passes.enable_verifier(False)  # JAX has verified the module, and it is never compiled.
+        passes.run(module.operation)
         module.operation.walk(visit)
     return found

@@ -8,7 +8,7 @@ import jax
 from jax import jit as jax_jit
 
 from jax_ext._rewrite import jitted
-from jax_ext._rewrite.specialised import Settings
+from jax_ext._rewrite.call import Settings
 
 _replaced: list[Any] = []  # What `jax.jit` was, while ours stands in for it.
 _NO_FUNCTION = object()

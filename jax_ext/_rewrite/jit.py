@@ -8,8 +8,8 @@ from typing import Any, overload
 
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._primitive.workspace import require_open
+from jax_ext._rewrite.call import Settings, name_of
 from jax_ext._rewrite.jitted import MAX_BYTES, Bound, Function, Jitted
-from jax_ext._rewrite.specialised import Settings, name_of
 from jax_ext._setup.workspace import Workspace
 
 

@@ -7,7 +7,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax import jit as jax_jit  # `install()` replaces `jax.jit`.
@@ -15,10 +15,13 @@ from jax import jit as jax_jit  # `install()` replaces `jax.jit`.
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._compat import trace_state_clean
 from jax_ext._rewrite import stages
-from jax_ext._rewrite.report import Report
-from jax_ext._rewrite.specialised import Call, Settings, Specialised, failed, name_of, this_jax
+from jax_ext._rewrite.call import Call, Settings, failed, name_of, this_jax
 from jax_ext._runtime import first_failure
 from jax_ext._setup.workspace import Workspace
+
+if TYPE_CHECKING:
+    from jax_ext._rewrite.report import Report
+    from jax_ext._rewrite.specialised import Specialised
 
 Function = Callable[..., Any]
 
@@ -31,7 +34,7 @@ printed: set[str] | None = None
 class _Programs(NamedTuple):
     settings: Settings
     fun: Callable[[], Any]
-    jits: dict[Call, Specialised]
+    jits: "dict[Call, Specialised]"
     used: list[Workspace]
 
 
@@ -101,9 +104,9 @@ class Jitted:
             call = Call.of(args, kwargs)
         except Exception as error:
             return self._give_up(error)
-        fresh = Specialised(self._programs.fun, self._settings, call, [])
+        fresh = self._specialised(call, [])
         compiled = fresh.jit.lower(*args, **kwargs).compile()
-        return (fresh.report or Report()).text(compiled.as_text() or "")
+        return fresh.report.text(compiled.as_text() or "") if fresh.report else ""
 
     def clear_cache(self) -> None:
         self._programs.jits.clear()
@@ -159,12 +162,18 @@ class Jitted:
                 return self._plain, traced
         if self._settings.ws is None and any(ws._closed for ws in self._used):
             self._start()
-        _, fun, jits, used = self._programs
-        chosen = jits[call] = jits.get(call) or Specialised(fun, self._settings, call, used)
+        _, _, jits, used = self._programs
+        chosen = jits[call] = jits.get(call) or self._specialised(call, used)
         traced = chosen.jit.trace(*args, **kwargs)
         report, chosen.report = chosen.report, None
         hooks = stages.Hooks(functools.partial(_check, used), functools.partial(_print, report))
         return chosen.jit, stages.hooked(traced, stages.Traced, hooks)
+
+    def _specialised(self, call: Call, used: list[Workspace]) -> "Specialised":
+        # The passes are imported here, so that a program on one device does not wait for them.
+        from jax_ext._rewrite.specialised import Specialised
+
+        return Specialised(self._programs.fun, self._settings, call, used)
 
     def _has_devices(self, call: Call) -> bool:
         """Whether the arguments, the options or the context put the program on several devices."""
@@ -208,7 +217,7 @@ def _check(used: list[Workspace]) -> None:
         ws.check()
 
 
-def _print(report: Report | None, compiled: jax.stages.Compiled) -> None:
+def _print(report: "Report | None", compiled: jax.stages.Compiled) -> None:
     if printed is not None and report and report.sites:
         text = f"jx.jit of {report.name}:\n{report.text(compiled.as_text() or '')}\n"
         if text not in printed:

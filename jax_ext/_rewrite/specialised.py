@@ -4,16 +4,15 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import jit as jax_jit  # `install()` replaces `jax.jit`.
 from jax.experimental.layout import Format
 from jax.sharding import NamedSharding
 
-from jax_ext import _compat_jaxpr as compat
-from jax_ext._compat import trace_state_clean
 from jax_ext._primitive.workspace import require_open
+from jax_ext._rewrite.call import Call, Settings, failed, name_of
 from jax_ext._rewrite.ir.graph import Graph
 from jax_ext._rewrite.ir.read import Reader
 from jax_ext._rewrite.ir.sharding import from_spec, is_ordinary
@@ -23,25 +22,6 @@ from jax_ext._rewrite.targets import context_of, find_targets, targets_of
 from jax_ext._setup.workspace import Workspace
 
 _TRACING_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
-
-
-class Call(NamedTuple):
-    """What the rewrite depends on, beside all that jit's own cache goes by."""
-
-    shardings: tuple[Any, ...]  # Of each leaf of the arguments, or None.
-    mesh: Any  # The context's.
-    transformed: bool  # Under grad or vmap, which will see the rewritten program.
-
-    @classmethod
-    def of(cls, args: Any, kwargs: Any) -> "Call":
-        leaves = jax.tree.leaves((args, kwargs))
-        return cls(tuple(map(_sharding, leaves)), compat.context_mesh(), not trace_state_clean())
-
-
-class Settings(NamedTuple):
-    ws: Workspace | None
-    max_bytes: int
-    options: dict[str, Any]  # Of `jax.jit`.
 
 
 class Specialised:
@@ -140,23 +120,3 @@ def _read(call: Call, closed: Any, given: dict[int, Any]) -> tuple[Graph, list[A
         if isinstance(sharding, NamedSharding) and is_ordinary(value):
             value.sharding = from_spec(sharding.spec, sharding.mesh, len(value.shape))
     return program, tracers
-
-
-def _sharding(x: Any) -> Any:
-    if isinstance(x, jax.core.Tracer):
-        x = x.to_concrete_value()
-    if isinstance(x, jax.Array):
-        return x.sharding if x.committed else None
-    return x.sharding if isinstance(x, jax.ShapeDtypeStruct) else None
-
-
-def name_of(fun: Any) -> str:
-    return str(getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__))
-
-
-def failed(name: str, error: Exception) -> str:
-    return f"jx.jit leaves all of {name} to XLA: it failed on {this_jax(error)}"
-
-
-def this_jax(error: Exception) -> str:
-    return f"jax {jax.__version__}, with {type(error).__name__}: {error}"

@@ -8,6 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._primitive.region import dimensions, spec_of
+from jax_ext._rewrite.call import Unavailable
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Placement, Sharding, Value, add
 from jax_ext._rewrite.ir.op import PerRank
 from jax_ext._rewrite.ir.sharding import axes_in, retyped, sharding_of, without
@@ -22,10 +23,6 @@ class Context(NamedTuple):
     devices: set[tuple[Any, ...]]  # Of each argument that is committed to some, in their order.
     max_bytes: int
     transformed: bool  # Under grad or vmap, which will see the rewritten program.
-
-
-class Unavailable(Exception):
-    """Why our kernels cannot run over some axes."""
 
 
 class Target:

@@ -8,19 +8,19 @@ from typing import Any
 from jax.sharding import Mesh, NamedSharding
 
 from jax_ext import _compat_jaxpr as compat
+from jax_ext._rewrite.analysis.data_parallel import is_data_parallel
 from jax_ext._rewrite.analysis.dataflow import named_axes
 from jax_ext._rewrite.analysis.patterns import reduced_dims
-from jax_ext._rewrite.analysis.propagate import UNMATCHED, propagate
+from jax_ext._rewrite.analysis.propagate import REDUCING, propagate
+from jax_ext._rewrite.call import Unavailable
 from jax_ext._rewrite.ir.graph import Graph, Node, Sharding, Value
 from jax_ext._rewrite.ir.op import Result, ShardMap
 from jax_ext._rewrite.ir.sharding import axes_in, constraint_of, is_ordinary, sharding_of
 from jax_ext._rewrite.ops.lookup import indexed_dims
-from jax_ext._rewrite.target import Context, Target, Unavailable
+from jax_ext._rewrite.target import Context, Target
 from jax_ext._rewrite.workspaces import renamed, shared_workspace
 from jax_ext._setup.mesh import Axes, reshaped, slices
 from jax_ext._setup.workspace import Workspace
-
-_OVER_AXES = ("reduce_sum", "argmax", "top_k", *UNMATCHED)
 
 
 def context_of(program: Graph, set_mesh: Any, max_bytes: int, transformed: bool) -> Context:
@@ -54,6 +54,8 @@ def targets_of(ws: Workspace, context: Context) -> list[Target]:
 def find_targets(context: Context, program: Graph) -> list[Target]:
     """One for each set of axes that the program exchanges over, the busiest first."""
     meshes = [mesh for mesh in _meshes(context) if mesh.size > 1]
+    if not meshes or is_data_parallel(program):
+        return []
     if all(len(_large_axes(mesh)) == 1 for mesh in meshes):
         found = [(mesh, _large_axes(mesh)) for mesh in meshes]
     else:
@@ -118,7 +120,7 @@ def _axes_at(node: Node, dims: Callable[[Value], Sharding]) -> tuple[list[Any], 
         axes = [axis for value, contracted in pairs for i in contracted for axis in dims(value)[i]]
     elif node.name in ("gather", "dynamic_slice") and is_ordinary(first):
         axes = axes_in(dims(first)[i] for i in indexed_dims(node))
-    elif node.name in _OVER_AXES:
+    elif node.name in REDUCING:
         return axes_in(dims(first)[i] for i in reduced_dims(node)), []
     elif node.name == "reshard" or constraint_of(node):
         unreduced = sorted(first.aval.sharding.spec.unreduced, key=str)

@@ -7,7 +7,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jax_ext import _compat_jaxpr as compat
-from jax_ext._rewrite.target import Unavailable
+from jax_ext._rewrite.call import Unavailable
 from jax_ext._runtime import MAX_RANKS
 from jax_ext._setup.mesh import Axes, size_of, slices
 from jax_ext._setup.workspace import Workspace

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from rewrite_model import B, D, F, array, assert_close, block, census, decoder, mesh_with, rms
 
 import jax_ext as jx
+from jax_ext._rewrite import pipeline
 from jax_ext._setup import workspace as workspace_module
 from jax_ext._setup.topology import Unreachable
 
@@ -211,3 +212,23 @@ def test_a_workspace_that_it_made_is_made_again_once_closed():
         ws.close()
         assert_close(again(*args), want)
     assert len(jx.workspaces()) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "is_skipped"),
+    [
+        (lambda x, w: jax.nn.softmax(rms(x, 1) @ w).argmax(-1), True),
+        (lambda x, w: lax.scan(lambda x, _: (x @ w, None), x, length=2)[0], True),
+        (lambda x, w: x.sum(0), False),
+        (lambda x, w: x.T @ w, False),
+        (lambda x, w: w @ x, False),
+        (lambda x, w: x[jnp.arange(8) // 2], False),
+        (lambda x, w: lax.with_sharding_constraint(x, P()), False),
+    ],
+)
+def test_a_data_parallel_program_is_not_even_analysed(monkeypatch, function, is_skipped):
+    graphs, mesh = [], mesh_of(2)
+    monkeypatch.setattr(pipeline, "checks", [graphs.append])
+    with jax.set_mesh(mesh):
+        text = jx.jit(function).lower(array(mesh, (8, 8), P("tp")), np.eye(8, dtype="f")).as_text()
+    assert (not graphs, "jax_ext" not in text) == (is_skipped, is_skipped)

@@ -30,6 +30,7 @@ from jax_ext._rewrite.target import Target
 UNMATCHED = ("reduce_max", "reduce_min", "reduce_prod", "argmin", "sort", "cumsum", "approx_top_k")
 """Primitives that need a collective along a sharded dimension, and for which we have no op."""
 
+REDUCING = ("reduce_sum", "argmax", "top_k", *UNMATCHED)
 _WITH_RESULTS = ("dot_general", "gather", "dynamic_slice", "psum", "psum_invariant")
 _WITH_INPUTS = (*UNMATCHED, "reduce_sum", "argmax", "top_k", "all_gather", "all_gather_invariant")
 _PLACING = ("sharding_constraint", "Constrain", "ShardMap")

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from jax_ext._rewrite.ir.op import Op, Primitive, Scan, ShardMap, While
 from jax_ext._setup.workspace import Workspace
@@ -110,9 +110,12 @@ class Node:
 
     @property
     def is_dead(self) -> bool:
-        return not self.kept and not any(value.users for value in self.outputs)
+        if self.kept or (self.outputs and self.outputs[0].users):
+            return False
+        return not any(value.users for value in self.outputs)
 
     def insert_input(self, index: int, value: Value) -> None:
+        Graph.edits += 1
         self.inputs.insert(index, value)
         value.users.append(self)
 
@@ -131,10 +134,15 @@ class Graph:
     effects: list[Node] = field(default_factory=list)
     arguments: Sequence[Any] = ()  # For the whole program, each input's `jax.Sharding` or None.
 
+    edits: ClassVar[int] = 0  # How often any node has gained an input, or released one.
+    _sorted: tuple[int, list[Node]] = (-1, [])  # The nodes, as of that count.
+
     def nodes(self) -> list[Node]:
         """Those that are needed, each after its inputs and otherwise in the program's order."""
-        needed = upstream([*self.effects, *(v.node for v in self.result.inputs if v.node)])
-        return upstream(sorted(needed, key=lambda node: node.origin.order))
+        if self._sorted[0] != (edits := Graph.edits):
+            needed = upstream([*self.effects, *(v.node for v in self.result.inputs if v.node)])
+            self._sorted = edits, upstream(sorted(needed, key=lambda node: node.origin.order))
+        return self._sorted[1].copy()
 
     def walk(self) -> Iterator[tuple["Graph", Node]]:
         """The nodes at every depth, each after those of its bodies."""
@@ -165,6 +173,7 @@ def replace(old: Value, new: Value) -> None:
 
 def release(node: Node | None) -> None:
     """If a node is dead, it stops counting as a user, and so on upstream."""
+    Graph.edits += 1
     pending = [node]
     while pending:
         if (node := pending.pop()) and node.is_dead:
@@ -177,17 +186,18 @@ def release(node: Node | None) -> None:
 def upstream(nodes: Sequence[Node]) -> list[Node]:
     """`nodes` and all that they need, each after its inputs."""
     done: dict[Node, None] = {}
-    pending = [(node, False) for node in reversed(nodes)]
-    opened = set()
+    pending, opened = [*reversed(nodes)], set()
     while pending:
-        node, ready = pending.pop()
-        if ready:
-            done[node] = None
-        elif node not in opened:
-            opened.add(node)
-            pending.append((node, True))
-            pending += [(v.node, False) for v in reversed(node.inputs) if v.node]
-            pending += [(node.after, False)] if node.after else []
+        node = pending[-1]
+        if node in opened:
+            done[pending.pop()] = None
+            continue
+        opened.add(node)
+        for value in reversed(node.inputs):
+            if value.node and value.node not in opened:
+                pending.append(value.node)
+        if node.after and node.after not in opened:
+            pending.append(node.after)
     return list(done)
 
 

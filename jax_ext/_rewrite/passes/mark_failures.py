@@ -6,7 +6,6 @@ If the workspace has failed, the program's integer results that depend on its ca
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ext._primitive.op import Op as NativeOp
 from jax_ext._rewrite.analysis.dataflow import named_axes, reached
 from jax_ext._rewrite.analysis.patterns import (
     PLACEMENTS,
@@ -34,14 +32,11 @@ from jax_ext._rewrite.ir.sharding import (
     unsharded,
     varying,
 )
+from jax_ext._rewrite.marked import marked
 from jax_ext._rewrite.target import Target
 from jax_ext._setup.workspace import Workspace
 
 _KEEP_MINUS_ONE = PLACEMENTS | RESHAPES | {"slice", "transpose"}
-
-_mark_failed = NativeOp(
-    "mark_failed", lambda operands, workspace: {}, follows={"marked": ()}, rows=["values"]
-)
 
 
 def mark_failures(target: Target, program: Graph) -> None:
@@ -121,12 +116,12 @@ def _mark_results(target: Target, program: Graph, tainted: set[Value], others: s
     shared = _shared_over(target, origin, others)
     op = MarkIfFailed(tuple(tuple(a for a in shared if a not in axes_in(d)) for _, d in inputs))
     outputs = [(value.aval, dims) for value, dims in inputs]
-    marked = dict(
+    new = dict(
         zip(values, target.per_rank(program, origin, op, inputs, outputs).outputs, strict=True)
     )
     for i, value in enumerate(result.inputs):
-        if value in marked:
-            result.set_input(i, marked[value])
+        if value in new:
+            result.set_input(i, new[value])
 
 
 def _is_integer(value: Value) -> bool:
@@ -170,11 +165,6 @@ def _least(x: Array, axes: tuple[Any, ...]) -> Array:
     return least
 
 
-def _marked(ws: Workspace, values: Sequence[Array]) -> list[Array]:
-    assert ws._group
-    return list(_mark_failed(None, {"values": list(values)}, workspace=ws._group.key)["marked"])
-
-
 @dataclass(frozen=True)
 class EndIfFailed(PerRank):
     is_kernel = True
@@ -182,7 +172,7 @@ class EndIfFailed(PerRank):
     shared_over: tuple[Any, ...]
 
     def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
-        (going,) = _marked(ws, [shards[0].astype(jnp.int32)])
+        (going,) = marked(ws, [shards[0].astype(jnp.int32)])
         return [_least(going, self.shared_over) == 1]
 
 
@@ -194,10 +184,10 @@ class MarkIfFailed(PerRank):
 
     def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
         if not any(self.shared_over):
-            return _marked(ws, shards)
-        flag, *marked = _marked(ws, [jnp.zeros((), jnp.int32), *shards])
+            return marked(ws, shards)
+        flag, *values = marked(ws, [jnp.zeros((), jnp.int32), *shards])
         flags = {axes: _least(flag, axes) for axes in self.shared_over}
         return [
             x | flags[axes].astype(x.dtype)
-            for x, axes in zip(marked, self.shared_over, strict=True)
+            for x, axes in zip(values, self.shared_over, strict=True)
         ]
