@@ -1,4 +1,4 @@
-"""Single tokens of a row's sorted order, for `jx.jit`. Both functions run on one rank's shard."""
+"""What `jx.jit` needs of a row's sorted order. Each function runs on one rank's shard."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,6 +15,13 @@ def argmax(logits: Array, ws: Workspace, *, vocab: int) -> Array:
     group, _ = resolve("argmax", ws)
     ids: Array = _argmax(group, {"logits": logits}, vocab=vocab, k=1, argmax=1)["ids"]
     return ids[..., 0]
+
+
+def best(logits: Array, k: int, ws: Workspace, *, vocab: int) -> tuple[Array, Array]:
+    """The values and the ids of `top_k`, which is spared its sum of exponentials."""
+    group, _ = resolve("top_k", ws)
+    results = _best(group, {"logits": logits}, vocab=vocab, k=k)
+    return results["values"], results["ids"]
 
 
 def cutoff(
@@ -41,6 +48,12 @@ def _argmax_results(operands: Named, **_: int) -> Named:
     return {"ids": per_row(operands["logits"], 1)}
 
 
+def _best_results(operands: Named, *, k: int, **_: int) -> Named:
+    logits = operands["logits"]
+    lists = dict.fromkeys(["values", "ids"], per_row(logits, k))
+    return scratch(logits, "summaries", "maxima") | lists
+
+
 def _cutoff_results(operands: Named, **_: int) -> Named:
     logits = operands["logits"]
     return scratch(logits, "summaries", "maxima") | {
@@ -50,4 +63,5 @@ def _cutoff_results(operands: Named, **_: int) -> Named:
 
 
 _argmax = Op("argmax", _argmax_results, signature="top_k", sharded=["logits"], rows=["logits"])
+_best = Op("best", _best_results, signature="top_k", sharded=["logits"], rows=["logits"])
 _cutoff = Op("cutoff", _cutoff_results, sharded=["logits"], rows=["logits", "top_k", "top_p"])

@@ -92,21 +92,6 @@ JX_DEVICE float TopOfQuad(const float* four) {
                             Block::LargerOrNaN(four[2], four[3]));
 }
 
-// For a thread that has a whole tile. The 16 running maxima become vector code, and one would not.
-template <LogitsBlockLike Block, int N>
-JX_DEVICE float TopOfWholeTile(const float (&logits)[N]) {
-  constexpr int kWidth = 16;
-  float tops[kWidth], top = -INFINITY;
-  for (int j = 0; j < kWidth; j++) tops[j] = logits[j];
-  int nans = 0;
-  for (int i = 0; i < N; i += kWidth) {
-    for (int j = 0; j < kWidth; j++) tops[j] = Block::Larger(tops[j], logits[i + j]);
-  }
-  for (float logit : logits) nans |= logit != logit;
-  for (float each : tops) top = Block::Larger(top, each);
-  return nans ? NaN() : top;
-}
-
 struct Unseen {
   JX_HOST_DEVICE void operator()(const auto&, float) const {}
 };

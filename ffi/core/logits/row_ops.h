@@ -41,16 +41,17 @@ struct TopK {
   static constexpr bool kSearches = true;
   TileStats stats;
   Lists lists;
-  float *logsumexp, *log_sum;  // The first adds the shift, which can round the second away.
+  // The first adds the shift, which can round the second away. Without them, no mass is summed.
+  float *logsumexp, *log_sum;
 
   static TopK Of(const Call& call, const Peers& peers) {
     const Buffer ids = call[out::ids];
     const Shard shard =
         Shard::Of(call, peers, call[in::logits], call[out::summaries], call[out::maxima], {});
-    return {{shard, {}, {}, true},
+    return {{shard, {}, {}, true, !call.Has(out::logsumexp)},
             {ids.as<int>(), call[out::values].as<float>(), int(ids.dims.back())},
-            call[out::logsumexp].as<float>(),
-            call[out::log_sum].as<float>()};
+            call.Find(out::logsumexp).as<float>(),
+            call.Has(out::logsumexp) ? call[out::log_sum].as<float>() : nullptr};
   }
 
   Longest LongestMessage() const { return {Max(kReportLength, lists.length), 0}; }
@@ -60,7 +61,7 @@ struct TopK {
     const LogitsSummary whole = block.Summarise(kLog2E, true).summary;
     const bool valid = !whole.has_nan() && ListTop(block, lists.length, whole.key()) > 0;
     lists.Write(block, valid, [](float logit) { return logit; });
-    if (Block::Thread() != 0) return;
+    if (Block::Thread() != 0 || !logsumexp) return;
     const float log_mass = valid ? logf(whole.mass) : NaN();
     logsumexp[block.row.index] = whole.shift() + log_mass;
     log_sum[block.row.index] = log_mass;

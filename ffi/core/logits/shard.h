@@ -198,6 +198,10 @@ struct Tile {
   // The lowest id of this thread's that has this logit, or one past the tile.
   JX_DEVICE int IdWith(float logit) const {
     int offset = kTile;
+    if constexpr (Block::kLanes == 1) {  // A minimum becomes vector code.
+      for (int i = 0; i < kSize; i++) offset = Min(offset, logits[i] == logit ? i : kTile);
+      return start + offset;
+    }
     JX_UNROLL
     for (int i = kSize - 1; i >= 0; i--) {
       if (logits[i] == logit) offset = id(i) - start;
@@ -205,6 +209,21 @@ struct Tile {
     return start + offset;
   }
 };
+
+// For a thread that has a whole tile. The 16 running maxima become vector code, and one would not.
+template <LogitsBlockLike Block, int N>
+JX_DEVICE float TopOfWholeTile(const float (&logits)[N]) {
+  constexpr int kWidth = 16;
+  float tops[kWidth], top = -INFINITY;
+  for (int j = 0; j < kWidth; j++) tops[j] = logits[j];
+  int nans = 0;
+  for (int i = 0; i < N; i += kWidth) {
+    for (int j = 0; j < kWidth; j++) tops[j] = Block::Larger(tops[j], logits[i + j]);
+  }
+  for (float logit : logits) nans |= logit != logit;
+  for (float each : tops) top = Block::Larger(top, each);
+  return nans ? NaN() : top;
+}
 
 // A chunk that one thread reads.
 template <LogitsBlockLike Block>

@@ -75,8 +75,12 @@ JX_DEVICE void ComputeTileStats(const TileStats& stats, int row_index, int tile_
 
   if (!weighed || (stats.tempered_only && temperature == 0)) {
     float any = tile.logits[0];
-    JX_UNROLL
-    for (float logit : tile.logits) any = Block::LargerOrNaN(any, logit);
+    if constexpr (Block::kLanes == 1) {
+      any = TopOfWholeTile<Block>(tile.logits);
+    } else {
+      JX_UNROLL
+      for (float logit : tile.logits) any = Block::LargerOrNaN(any, logit);
+    }
     const float mass = Block::Ballot(any != any) ? NaN() : top > -INFINITY;
     if (Block::Lane() == 0) row.summaries()[tile_index] = {top, top_id, mass, mass};
     return;

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ext._logits.cutoff import argmax
-from jax_ext._logits.top_k import top_k
+from jax_ext._logits.cutoff import argmax, best
 from jax_ext._rewrite.analysis.patterns import is_float
 from jax_ext._rewrite.edits.shards import sharded_input
 from jax_ext._rewrite.ir.graph import Graph, Node, add, replace
@@ -110,7 +109,7 @@ def _flipped(bits: Array) -> Array:
 def _best_bits(ws: Workspace, bits: Array, k: int, vocab: int) -> tuple[Array, Array]:
     ranks = _flipped(bits)
     if bits.dtype == jnp.int16:
-        keys, ids, _ = top_k(ranks.astype(jnp.float32), k, ws, vocab_size=vocab)
+        keys, ids = best(ranks.astype(jnp.float32), k, ws, vocab=vocab)
         return _flipped(keys.astype(jnp.int16)), ids
 
     # Float32 has too few keys for 32 bits, so each sign gets a row, where the other's are -inf.
@@ -118,7 +117,7 @@ def _best_bits(ws: Workspace, bits: Array, k: int, vocab: int) -> tuple[Array, A
     rows = jnp.stack(
         [jnp.where(ranks >= 0, keys, -math.inf), jnp.where(ranks < 0, keys, -math.inf)]
     )
-    keys, ids, _ = top_k(rows, k, ws, vocab_size=vocab)
+    keys, ids = best(rows, k, ws, vocab=vocab)
     place = lax.broadcasted_iota(jnp.int32, keys.shape[1:], keys.ndim - 2)
     beyond = place - (keys[0] != -math.inf).sum(-1, keepdims=True, dtype=jnp.int32)
 
