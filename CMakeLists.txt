@@ -77,6 +77,9 @@ string(SUBSTRING ${build} 0 16 build)
 set_source_files_properties(ffi/core/build.cc PROPERTIES
                             COMPILE_DEFINITIONS JAX_EXT_BUILD="${build}")
 
+# The product of two 16-bit floats is exact in float32, so there a fused multiply-add rounds alike.
+set_source_files_properties(ffi/cpu/chain/matmul.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+
 nanobind_add_module(_native STABLE_ABI NOMINSIZE ${sources} ${cuda_sources})
 target_include_directories(_native PRIVATE ffi)
 target_include_directories(_native SYSTEM PRIVATE ${jaxlib_dir}/include)

@@ -13,11 +13,23 @@ using namespace chain;
 // A thread's memory, which its calls share.
 struct Scratch {
   std::vector<float> x;
-  float sums[2][kMaxRows][kPanelColumns];
+  PanelRow sums[2][kMaxRows];
 
   static Scratch& OfThread() {
-    thread_local const auto scratch = std::make_unique<Scratch>();
+    thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
     return *scratch;
+  }
+
+  // The rows start at cache lines.
+  template <class T>
+  PaddedRows Widen(const std::byte* input, int rows, int k) {
+    const int stride = PaddedRows::StrideFor(k);
+    x.assign(size_t(rows) * stride + 16, 0);
+    float* data = x.data() + -reinterpret_cast<uintptr_t>(x.data()) % 64 / sizeof(float);
+    for (size_t row = 0; row < size_t(rows); row++) {
+      for (int i = 0; i < k; i++) data[row * stride + i] = LoadElement<T>(input, row * k + i);
+    }
+    return {data, rows, stride};
   }
 };
 
@@ -41,12 +53,12 @@ struct RowTeam {
 // All the tiles of one matrix, or of a gate and the matrix after it.
 template <class T>
 void RunMatrix(DType dtype, Exchange<Block>& exchange, const Stage& stage, const Matrix* matrix,
-               int rows, Scratch& scratch) {
+               PaddedRows x, Scratch& scratch) {
   const int columns = matrix->columns, last = stage.kind == Kind::kGated;
   for (int panel = 0; panel < columns; panel += kPanelColumns) {
     const int width = Min(kPanelColumns, columns - panel);
     for (int i = 0; i <= last; i++) {
-      MultiplyPanel(dtype, scratch.x.data(), rows, matrix[i].weight, panel, width, scratch.sums[i]);
+      MultiplyPanel(dtype, x, matrix[i].weight, panel, width, scratch.sums[i]);
     }
     for (int i = 0; i < width; i += 2) {
       auto channels = [&](const Matrix& of) {
@@ -58,8 +70,8 @@ void RunMatrix(DType dtype, Exchange<Block>& exchange, const Stage& stage, const
       };
       const PairEpilogue<T, Block> epilogue(exchange, stage, *matrix, panel + i,
                                             channels(matrix[0]), channels(matrix[last]));
-      for (int row = 0; row < rows; row++) {
-        const float *first = scratch.sums[0][row] + i, *up = scratch.sums[last][row] + i;
+      for (int row = 0; row < x.rows; row++) {
+        const float *first = scratch.sums[0][row].of + i, *up = scratch.sums[last][row].of + i;
         Pair sums[] = {{first[0], first[1]}};
         epilogue({row}, sums, {Pair{up[0], up[1]}}, [](int) { return true; });
       }
@@ -77,10 +89,9 @@ void RunPlan(DType dtype, const Peers& peers, Plan& plan) {
     auto layer_of = [](const Matrix& of) { return ReadLayer(of.weight.layer, of.weight.layers); };
     for (Matrix& matrix : matrices) SelectLayer(matrix, layer_of(matrix));
     SelectLayer(stage, layer_of(matrices[0]));
-    scratch.x.resize(size_t(plan.rows) * stage.k);
-    for (size_t i = 0; i < scratch.x.size(); i++) scratch.x[i] = LoadElement<T>(stage.x, i);
+    const PaddedRows x = scratch.Widen<T>(stage.x, plan.rows, stage.k);
     for (const Matrix& matrix : stage.kind == Kind::kGated ? matrices.first(1) : matrices) {
-      RunMatrix<T>(dtype, exchange, stage, &matrix, plan.rows, scratch);
+      RunMatrix<T>(dtype, exchange, stage, &matrix, x, scratch);
     }
     if (stage.kind != Kind::kRow) continue;
     RowTeam team{stage.all_reduce.vectors};
