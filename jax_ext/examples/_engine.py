@@ -38,6 +38,8 @@ class Engine:
         self.config = checkpoint.config
         self.mesh = Mesh(np.array(devices), (AXIS,))
         self.workspace = jx.Workspace(self.mesh, AXIS)
+        # By default a GPU multiplies float32 with only ten bits of mantissa.
+        self._precision = "highest" if jnp.dtype(dtype) == jnp.float32 else "default"
 
         heads, _ = head_map(self.config, self.mesh.size)
         shape = (last_page + 1, PAGE_SIZE, len(heads), self.config.head_dim)
@@ -49,16 +51,10 @@ class Engine:
             sharding = NamedSharding(self.mesh, CACHE_SPEC)
             self.cache = jax.tree.map(lambda _: jnp.zeros(shape, dtype, device=sharding), pools)
 
-    def reduce_norm(
-        self, x: jax.Array, weight: jax.Array, residual: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        out = jx.all_reduce_norm(x, weight, self.workspace, residual=residual, eps=self.config.eps)
-        assert out.residual is not None
-        return out.normed, out.residual
-
     def forward(self, *arguments: Any) -> tuple[jax.Array, list[Pool]]:
-        """`_model.forward` from `weights` on, with every all-reduce fused into the next norm."""
-        return forward(self.config, self.reduce_norm, *arguments)
+        """`_model.forward` from `weights` on."""
+        with jax.default_matmul_precision(self._precision):
+            return forward(self.config, self.workspace, *arguments)
 
     def replicate(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: place(np.asarray(leaf), self.mesh, P()), tree)

@@ -1,6 +1,6 @@
 """One rank's part of a Llama-family decoder with a paged cache. It runs inside `shard_map`."""
 
-from collections.abc import Callable
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+import jax_ext as jx
 from jax_ext.examples._config import Config
 from jax_ext.examples._weights import AXIS, Layer, Weights
 
@@ -19,16 +20,6 @@ class Pool(NamedTuple):
 
     keys: jax.Array
     values: jax.Array
-
-
-# (this rank's part of a sum, norm weight, residual) -> (normed, residual)
-ReduceNorm = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-
-
-def contract(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    # By default a GPU multiplies float32 with only ten bits of mantissa.
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(formula, a, b, precision=precision)
 
 
 def rotary_frequencies(config: Config) -> NDArray[np.float32]:
@@ -50,15 +41,10 @@ def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
 
 @jax.jit
 def attention(
-    layer: Layer,
-    pool: Pool,
-    x: jax.Array,
-    positions: jax.Array,
-    angles: jax.Array,
-    table: jax.Array,
+    qkv: jax.Array, pool: Pool, positions: jax.Array, angles: jax.Array, table: jax.Array
 ) -> tuple[jax.Array, Pool]:
     kv_heads, head_dim = pool.keys.shape[2:]
-    qkv = contract("rth,nh->rtn", x, layer.qkv).reshape(*positions.shape, kv_heads, -1, head_dim)
+    qkv = qkv.reshape(*positions.shape, kv_heads, -1, head_dim)
     qk = rotate(qkv[..., :-1, :], angles[:, :, None, None])
     queries, keys, values = qk[..., :-1, :], qk[..., -1, :], qkv[..., -1, :]
 
@@ -66,17 +52,41 @@ def attention(
     pool = Pool(pool.keys.at[slots].set(keys), pool.values.at[slots].set(values))
     keys, values = (jax.lax.collapse(part[table], 1, 3) for part in pool)
 
-    scores = contract("rtkgd,rskd->rktgs", queries, keys).astype(jnp.float32)
+    scores = jnp.einsum("rtkgd,rskd->rktgs", queries, keys).astype(jnp.float32)
     seen = jnp.arange(keys.shape[1]) <= positions[:, None, :, None, None]
     shares = jax.nn.softmax(jnp.where(seen, scores * head_dim**-0.5, -jnp.inf))
-    mixed = contract("rktgs,rskd->rtkgd", shares.astype(x.dtype), values)
-    return contract("rtn,nh->rth", jax.lax.collapse(mixed, 2), layer.out), pool
+    mixed = jnp.einsum("rktgs,rskd->rtkgd", shares.astype(qkv.dtype), values)
+    return jax.lax.collapse(mixed, 2), pool
 
 
-@jax.jit
-def mlp(layer: Layer, x: jax.Array) -> jax.Array:
-    gate_up = contract("rth,nh->rtn", x, layer.gate_up).reshape(*x.shape[:2], -1, 2)
-    return contract("rtn,nh->rth", jax.nn.silu(gate_up[..., 0]) * gate_up[..., 1], layer.down)
+def transposed(matrix: jax.Array) -> jx.Weight:
+    """An `[N, K]` matrix, as Transformers stores it."""
+    return jx.Weight(matrix, contract=1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def after_attention(
+    eps: float,
+    ws: jx.Workspace,
+    layer: Layer,
+    next_norm: jax.Array,
+    next_matrix: jax.Array,
+    attended: jax.Array,
+    residual: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """All that comes before the next attention, or the logits.
+
+    For up to 64 tokens in bfloat16 this is one kernel, with both all-reduces in it.
+    """
+    stages: list[jx.RowParallel | jx.Gated | jx.ColumnParallel] = [
+        jx.RowParallel(layer.out, norm=jx.Norm(layer.mlp_norm, eps=eps)),
+        jx.Gated(transposed(layer.gate), transposed(layer.up)),
+        jx.RowParallel(layer.down, norm=jx.Norm(next_norm, eps=eps)),
+        jx.ColumnParallel(transposed(next_matrix)),
+    ]
+    (projected,), new_residual = jx.matmul_chain(attended, stages, ws, residual=residual)
+    assert new_residual is not None
+    return projected, new_residual
 
 
 def embed(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -87,7 +97,7 @@ def embed(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
 
 def forward(
     config: Config,
-    reduce_norm: ReduceNorm,
+    ws: jx.Workspace,
     weights: Weights,
     cache: list[Pool],
     tokens: jax.Array,
@@ -102,17 +112,19 @@ def forward(
     """
     table = jnp.maximum(table, 0)  # Page 0 belongs to nobody, and takes the writes of padding.
     angles = positions[..., None] * rotary_frequencies(config)
-    part = embed(weights.embedding, tokens)
-    residual = jnp.zeros(part.shape, part.dtype)
+    first, *later = weights.layers
+    partial = embed(weights.embedding, tokens)
+    x, residual = jx.all_reduce_norm(partial, first.attention_norm, ws, eps=config.eps)
+    (projected,), _ = jx.matmul_chain(x, [jx.ColumnParallel(transposed(first.qkv))], ws)
+    following = [(layer.attention_norm, layer.qkv) for layer in later]
+    following.append((weights.final_norm, weights.head))
     updated = []
-    for layer, pool in zip(weights.layers, cache, strict=True):
-        x, residual = reduce_norm(part, layer.attention_norm, residual)
-        part, pool = attention(layer, pool, x, positions, angles, table)
-        x, residual = reduce_norm(part, layer.mlp_norm, residual)
-        part = mlp(layer, x)
+    for layer, pool, (norm, matrix) in zip(weights.layers, cache, following, strict=True):
+        attended, pool = attention(projected, pool, positions, angles, table)
         updated.append(pool)
-    if not after_each:
-        part, residual = part[:, -1], residual[:, -1]
-    x, _ = reduce_norm(part, weights.final_norm, residual)
-    # Asked for wider logits of one row, XLA can convert the whole head at every step.
-    return contract("...h,vh->...v", x, weights.head), updated
+        if len(updated) == len(cache) and not after_each:
+            attended, residual = attended[:, -1], residual[:, -1]
+        projected, residual = after_attention(
+            config.eps, ws, layer, norm, matrix, attended, residual
+        )
+    return projected, updated

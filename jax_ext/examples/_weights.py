@@ -23,7 +23,8 @@ class Layer(NamedTuple):
     qkv: jax.Array  # [KV heads * (queries of one KV head + 2) * head_dim, hidden]
     out: jax.Array  # [KV heads * queries of one KV head * head_dim, hidden]
     mlp_norm: jax.Array  # [hidden]
-    gate_up: jax.Array  # [intermediate * 2, hidden]
+    gate: jax.Array  # [intermediate, hidden]
+    up: jax.Array  # [intermediate, hidden]
     down: jax.Array  # [intermediate, hidden]
 
 
@@ -67,8 +68,9 @@ def head_map(config: Config, ranks: int) -> tuple[NDArray[Any], NDArray[Any]]:
 def shard(checkpoint: Checkpoint, mesh: Mesh, dtype: DTypeLike) -> Weights:
     c = checkpoint.config
     kv_heads, query_heads = head_map(c, mesh.size)
-    neurons = padded(np.arange(c.intermediate), mesh.size)
-    vocabulary = padded(np.arange(c.vocab_size), mesh.size)
+    # `matmul_chain` fuses a matmul only if a rank's K and N are multiples of 8.
+    neurons = padded(np.arange(c.intermediate), 8 * mesh.size)
+    vocabulary = padded(np.arange(c.vocab_size), 8 * mesh.size)
 
     def read(prefix: str, name: str, *shape: int) -> NDArray[Any]:
         return checkpoint.tensor(f"{prefix}{name}.weight", shape).astype(dtype)
@@ -92,13 +94,14 @@ def shard(checkpoint: Checkpoint, mesh: Mesh, dtype: DTypeLike) -> Weights:
             heads(get(f"self_attn.{n}_proj", c.kv_heads * c.head_dim, c.hidden), kv_heads[:, None])
             for n in "kv"
         )
-        gate_up = [get(f"mlp.{n}_proj", c.intermediate, c.hidden) for n in ("gate", "up")]
+        gate, up = (get(f"mlp.{n}_proj", c.intermediate, c.hidden) for n in ("gate", "up"))
         return Layer(
             put(get("input_layernorm", c.hidden)),
             put(np.concatenate([q, k, v], axis=1)),
             put(heads(get("self_attn.o_proj", c.hidden, c.heads * c.head_dim).T, query_heads)),
             put(get("post_attention_layernorm", c.hidden)),
-            put(pick(np.stack(gate_up, axis=1), neurons)),
+            put(pick(gate, neurons)),
+            put(pick(up, neurons)),
             put(pick(get("mlp.down_proj", c.hidden, c.intermediate).T, neurons)),
         )
 

@@ -127,6 +127,17 @@ def test_a_draft_continues_an_earlier_match(text, draft):
     assert _speculate.look_up(text, 3) == draft
 
 
+def test_a_step_in_bfloat16_has_one_call_for_each_layer(tiny_model):
+    checkpoint = _checkpoint.random(_checkpoint.read_config(tiny_model()))
+    engine = _engine.Engine(checkpoint, devices_of(2), "bfloat16", last_page=1)
+    state = _decode.first_state([[1]], _engine.page_table([2]), _decode.Sampling())
+    text = engine.compile(
+        functools.partial(_decode.step, engine), engine.replicate(state)
+    ).as_text()
+    assert text.count('custom_call_target="jax_ext_matmul_chain"') == 1 + checkpoint.config.layers
+    assert text.count('custom_call_target="jax_ext_all_reduce') == 1  # The embedding's.
+
+
 @pytest.mark.slow
 def test_bfloat16_stays_close_to_float32(tiny_model):
     folder = tiny_model()
