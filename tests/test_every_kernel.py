@@ -4,6 +4,7 @@ Each program is one call, whose operands and results are allocations of their ow
 program's temporaries into one, where an overrun would not show.
 """
 
+import functools
 import re
 import subprocess
 
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 from helpers import assert_same_bits, mesh_of, put
 from jax.sharding import PartitionSpec as P
+from matmul_model import assert_equal, expected, layer_call, on_each_rank
 
 import jax_ext as jx
 from jax_ext._logits.cutoff import argmax, cutoff
@@ -60,8 +62,31 @@ def all_reduces(ranks, dtype):
                 assert_same_bits(got, (factor * signs.astype(np.float32)).astype(got.dtype))
 
 
-def products_and_shares(ranks, dtype):
-    """A tile and a stage that are cut short, two tiles a block, and rows that are unaligned."""
+def chains(ranks, dtype):
+    """Each kernel for a number of rows, with tiles and steps that are cut short, and split-K."""
+    mesh = mesh_of(ranks)
+    with jx.Workspace(mesh, "tp", timeout=20, one_shot_bytes=20_000) as ws:
+
+        def layer(x, stages, residual):
+            return jx.matmul_chain(x, stages, ws, residual=residual)
+
+        for rows, k, hidden in (1, 136, 72), (11, 72, 8184), (23, 1160, 264), (64, 8, 1096):
+            make = functools.partial(layer_call, rows=rows, dtype=dtype, k=k, hidden=hidden)
+            calls = on_each_rank(ranks, make)
+            # A rank's arrays are joined along their first axes. The one scalar is every rank's.
+            joined = jax.tree.map(lambda *x: np.concatenate(x) if x[0].ndim else x[0], *calls)
+            specs = jax.tree.map(lambda x: P("tp") if x.ndim else P(), tuple(joined))
+            mapped = jax.shard_map(
+                layer, mesh=mesh, in_specs=specs, out_specs=P("tp"), check_vma=False
+            )
+            got = jax.jit(mapped)(*jax.tree.map(lambda x, s: put(x, mesh, s), tuple(joined), specs))
+            want = jax.tree.map(lambda *each: np.concatenate(each), *expected(calls))
+            jax.tree.map(assert_equal, jax.device_get(got), want)
+        ws.check()
+
+
+def shares(ranks, dtype):
+    """Scattered residuals, with rows that are unaligned too."""
     mesh, random = mesh_of(ranks), np.random.default_rng(0)
     with jx.Workspace(mesh, "tp", timeout=20) as ws:
 
@@ -69,13 +94,6 @@ def products_and_shares(ranks, dtype):
             options = {"residual": residual, "eps": 1e-12, "scatter_residual": True}
             return jx.all_reduce_norm(x, weight, ws, **options).normed
 
-        for rows, depth, columns in (1, 136, 72), (16, 520, 4096), (11, 72, 8184):
-            x, w = (
-                random.integers(-1, 2, s) for s in [(rows, ranks * depth), (ranks * depth, columns)]
-            )
-            op, specs = lambda x, w: jx.matmul_all_reduce(x, w, ws), (P(None, "tp"), P("tp"))
-            total = call(op, mesh, specs, x.astype(dtype), w.astype(dtype))
-            assert_same_bits(total, (x.astype("f4") @ w.astype("f4")).astype(dtype))
         for shape in (ranks, 264), (ranks * 70, 4104), (ranks * 2, 4097):
             x, signs = random.integers(0, 8, (ranks, *shape)), random.choice([-1, 1], shape)
             inputs = np.concatenate(x), np.full(shape[1], 3.5), signs - x.sum(0)
@@ -173,12 +191,13 @@ def a_marked_result(ranks, dtype):
 TOUR = [
     (a_marked_result, 2, "int8"),
     (a_missing_rank, 2, 0.2),
-    (products_and_shares, 2, "float16"),
+    (chains, 2, "float16"),
+    (shares, 2, "float16"),
     *((logits, *case) for case in [(4104, "bfloat16"), (1001, "float32"), (333, "float16")]),
     *((pages, *case) for case in [(48, "put"), (24, "get"), (12, "put"), (6, "get"), (3, "put")]),
     *((all_reduces, 2, dtype) for dtype in ["bfloat16", "float16", "float32"]),
     *((all_reduces, ranks, "bfloat16") for ranks in [3, 4, 8]),
-    *((products_and_shares, ranks, "bfloat16") for ranks in [2, 3, 4, 8]),
+    *((stop, ranks, "bfloat16") for stop in (chains, shares) for ranks in [2, 3, 4, 8]),
 ]
 
 
@@ -193,7 +212,7 @@ def test_a_trace_of_the_tour_names_every_kernel(tmp_path):
         return {found[1] for line in lines if (found := re.search(r"jx::.*?(\w+)[<(]", line))}
 
     with jax.profiler.trace(tmp_path):
-        for function, *arguments in TOUR[:12]:
+        for function, *arguments in TOUR[:13]:
             function(*arguments)
     trace = jax.profiler.ProfileData.from_file(str(max(tmp_path.rglob("*.xplane.pb"))))
     lines = [line for plane in trace.planes if "/device:" in plane.name for line in plane.lines]

@@ -1,4 +1,4 @@
-"""Times the three families beside plain JAX on this machine's devices."""
+"""Times each family of ops beside plain JAX on this machine's devices."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -29,23 +29,45 @@ class Sizes(NamedTuple):
     all_reduces: int  # In a chain of the smallest all-reduces.
     draws: int  # In a chain of samples.
     shots: list[int]  # The tokens at which one shot is timed against two.
+    mlp: tuple[int, int]  # An MLP's hidden and inner sizes.
+    mlps: int  # In a chain of MLPs.
 
 
 _SHOTS = [1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
 _GPU = Sizes(
-    [1, 16, 128, 2048], [1, 32], [1, 256], layers=32, all_reduces=2048, draws=256, shots=_SHOTS
+    [1, 16, 128, 2048],
+    [1, 32],
+    [1, 256],
+    layers=32,
+    all_reduces=2048,
+    draws=256,
+    shots=_SHOTS,
+    mlp=(_HIDDEN, 14336),
+    mlps=64,
 )
-_CPU = Sizes([1, 16], [1], [1, 16], layers=4, all_reduces=128, draws=2, shots=[1, 4, 8])
+_CPU = Sizes(
+    [1, 16],
+    [1],
+    [1, 16],
+    layers=4,
+    all_reduces=128,
+    draws=2,
+    shots=[1, 4, 8],
+    mlp=(256, 1024),
+    mlps=8,
+)
 
 # Times one contender: jax_ext if its argument is true, else plain JAX.
 Case = Callable[[bool], float]
 
 
-def _time_chain(mesh: Mesh, step: Any, carry: Any, constant: Any, spec: P, calls: int) -> float:
+def _time_chain(
+    mesh: Mesh, step: Any, carry: Any, constant: Any, spec: P, calls: int, unroll: int = 16
+) -> float:
     """Of `step(carry, constant)`. The carry is replicated, and `spec` shards the constant."""
 
     def calls_in_a_row(carry: Any, constant: Any) -> Any:
-        return chain(lambda carry: step(carry, constant), carry, calls, unroll=min(calls, 16))
+        return chain(lambda carry: step(carry, constant), carry, calls, unroll=min(calls, unroll))
 
     program = on_ranks(calls_in_a_row, mesh, (P(), spec))
     inputs = put(carry, mesh, P()), put(constant, mesh, spec)
@@ -62,6 +84,33 @@ def _all_reduce(mesh: Mesh, ws: jx.Workspace, tokens: int, calls: int, ours: boo
 
     x = np.random.default_rng(0).standard_normal((tokens, _HIDDEN)).astype(jnp.bfloat16)
     return _time_chain(mesh, step, (x, x), x[0], P(), calls)
+
+
+def _mlp(mesh: Mesh, ws: jx.Workspace, tokens: int, ours: bool) -> float:
+    """Calls go round four layers, whose weights are more than a GPU's cache holds."""
+    (hidden, inner), layers = _sizes().mlp, 4
+
+    def step(carry: tuple[Array, Any], weights: list[list[Array]]) -> Any:
+        x, residual = carry
+        gain = jnp.ones(hidden, x.dtype)
+        for gate, up, down in weights:
+            if ours:
+                mlp = jx.Gated(jx.Weight(gate, contract=1), jx.Weight(up, contract=1))
+                stages: Any = [mlp, jx.RowParallel(down, norm=jx.Norm(gain))]
+                x, residual = jx.matmul_chain(x, stages, ws, residual=residual)
+            else:
+                residual += lax.psum((jax.nn.silu(x @ gate.T) * (x @ up.T)) @ down, AXIS)
+                x = plain.rms_norm(residual, gain)
+        return x, residual
+
+    @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, P(AXIS)))
+    def matrix(seed: int) -> Array:
+        shape = inner + -inner % (8 * mesh.size), hidden
+        return jnp.divide(jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16), hidden**0.5)
+
+    weights = [[matrix(3 * layer + i) for i in range(3)] for layer in range(layers)]
+    x = np.random.default_rng(0).standard_normal((tokens, hidden)).astype(jnp.bfloat16)
+    return _time_chain(mesh, step, (x, x), weights, P(AXIS), _sizes().mlps // layers, 1) / layers
 
 
 def _sample(mesh: Mesh, ws: jx.Workspace, rows: int, top_p: float, calls: int, ours: bool) -> float:
@@ -138,6 +187,9 @@ def _cases(mesh: Mesh, ws: jx.Workspace) -> Iterator[tuple[str, str, Case, bool]
             _all_reduce, mesh, ws, tokens, sizes.all_reduces // (1 if tokens <= 16 else 16)
         )
         yield "all-reduce + residual + RMSNorm", f"{tokens} x {_HIDDEN} bf16", timer, True
+    for tokens in sizes.tokens[:2]:
+        size = "{} x {} x {} bf16".format(tokens, *sizes.mlp)
+        yield "MLP + all-reduce + RMSNorm", size, case(_mlp, mesh, ws, tokens), True
     for name, top_p in ("greedy", 1.0), ("top-p 0.9", 0.9):
         for rows in sizes.rows:
             timer = case(_sample, mesh, ws, rows, top_p, sizes.draws)

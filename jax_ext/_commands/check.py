@@ -1,5 +1,6 @@
 """Describes this machine's devices and links, and runs each family of ops against its reference."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -49,6 +50,25 @@ def _all_reduce(mesh: Mesh, ws: jx.Workspace) -> None:
         _expect("the residual of all_reduce_norm", got[2], want[2])
 
 
+def _matmuls(mesh: Mesh, ws: jx.Workspace) -> None:
+    def layer(module: Any, group: Any, x: Any, out: Any, gate: Any, up: Any, down: Any) -> Any:
+        mlp = jx.Gated(gate, up, activation="relu")
+        return module.matmul_chain(x, [jx.RowParallel(out), mlp, jx.RowParallel(down)], group)[0]
+
+    def picking(k: int, n: int) -> Any:
+        """Each column picks one row, so every sum is a small integer."""
+        return (np.arange(k)[:, None] == random.integers(0, k, n)).astype(jnp.bfloat16)
+
+    random, width, split = np.random.default_rng(0), 128 * mesh.size, P(None, AXIS)
+    weights = [picking(*shape) for shape in [(width, 4096), *[(4096, width)] * 2, (width, 4096)]]
+    specs = split, P(AXIS), split, split, P(AXIS)
+    ours = on_ranks(functools.partial(layer, jx, ws), mesh, specs)
+    reference = jax.jit(functools.partial(layer, jx.reference, ()))
+    for rows in 3, 64:  # One for each algorithm of the all-reduce.
+        x = random.integers(-8, 8, (rows, width)).astype(jnp.bfloat16)
+        _expect("matmul_chain", jax.device_get(ours(x, *weights)), reference(x, *weights))
+
+
 def _logits(mesh: Mesh, ws: jx.Workspace) -> None:
     def ops(module: Any, group: Any, logits: Any) -> Any:
         settings = {
@@ -85,6 +105,7 @@ def _kv(mesh: Mesh, ws: jx.Workspace) -> None:
 
 _FAMILIES: dict[str, Callable[[Mesh, jx.Workspace], None]] = {
     "all-reduce": _all_reduce,
+    "matmuls": _matmuls,
     "logits": _logits,
     "KV transfer": _kv,
 }

@@ -77,16 +77,32 @@ def sandwich_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> A
     return _differing((normed, 3.5 * signs), (residual, signs))
 
 
-def matmul_all_reduce_norm(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
-    """Each row of x picks a row of w, which is its partial sum. The shape is one that is fused."""
-    shape = min(shape[0], 16), shape[1] + -shape[1] % 8
-    partial, weight, options, signs = _norm_inputs(ws, stamp, shape, dtype)
-    k = shape[0] * 8 + 256
-    picked = (8 * jnp.arange(shape[0]) + (stamp % 256).astype(jnp.int32))[:, None]
-    w = _noise(stamp + 1, k, jnp.arange(shape[1]), 8).astype(dtype).at[picked[:, 0]].set(partial)
-    x = (picked == jnp.arange(k)).astype(dtype)
-    normed, residual = jx.matmul_all_reduce_norm(x, w, weight, ws, **options)
-    return _differing((normed, 3.5 * signs), (residual, signs))
+def matmul_chain(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    """Each row of x picks its partial sum from the first weight. Later weights pick columns."""
+    shape = rows, hidden = min(shape[0], 64), shape[1] + -shape[1] % 16
+    partial, _, options, signs = _norm_inputs(ws, stamp, shape, dtype)
+    k, mlp = rows * 8 + 256, 144
+    picked = 8 * jnp.arange(rows) + (stamp % 256).astype(jnp.int32)
+    out = _noise(stamp + 1, k, jnp.arange(hidden), 8).astype(dtype).at[picked].set(partial)
+    sizes = (hidden, mlp), (hidden, mlp), (mlp, hidden), (hidden, 72)
+    gate, up, down, last = (
+        _noise(stamp + i, 1, jnp.arange(n), k)[0] for i, (k, n) in enumerate(sizes)
+    )
+
+    def picking(ids: Array, k: int, stored: Any = dtype) -> jx.Weight:
+        return jx.Weight(jax.nn.one_hot(ids, k, dtype=stored), contract=1)
+
+    norm = jx.Norm(jnp.full(hidden, 2, dtype), eps=options["eps"])
+    stages: list[jx.RowParallel | jx.Gated | jx.ColumnParallel] = [
+        jx.RowParallel(out, norm=norm),
+        jx.Gated(picking(gate, hidden, jnp.int8), picking(up, hidden), activation="relu"),
+        jx.RowParallel(picking(down, mlp)),
+        jx.ColumnParallel(picking(last, hidden)),
+    ]
+    x = jax.nn.one_hot(picked, k, dtype=dtype)
+    (y,), residual = jx.matmul_chain(x, stages, ws, residual=options["residual"])
+    want = signs + ws.size * (4 * jax.nn.relu(signs[:, gate]) * signs[:, up])[:, down]
+    return _differing((y, want[:, last]), (residual, want))
 
 
 def _shard(ws: jx.Workspace, x: Array) -> Array:
@@ -173,5 +189,5 @@ def top_k(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
 
 Call = Callable[[jx.Workspace, Array, Shape, Any], Array]
 SUMS: list[Call] = [all_reduce, all_reduce_norm, all_reduce_norm_quant, sandwich_norm]
-SUMS += [matmul_all_reduce_norm, reduce_scatter, scattered_norm]
+SUMS += [matmul_chain, reduce_scatter, scattered_norm]
 OTHERS: list[Call] = [all_gather, merge_logits, sample, sample_tokens, verify, top_k]

@@ -33,7 +33,8 @@ def test_check_passes_and_describes_the_machine():
         assert lines["links"].strip() == "host memory, kernels promised: 0-1 0-2 0-3 1-2 1-3 2-3"
     elif on_split_gpu():
         assert lines["links"].strip().startswith("same GPU, kernels promised: 0-1")
-    assert [lines[name].strip() for name in ("all-reduce", "logits", "KV transfer")] == ["ok"] * 3
+    families = "all-reduce", "matmuls", "logits", "KV transfer"
+    assert [lines[name].strip() for name in families] == ["ok"] * 4
 
 
 def test_check_fails_on_one_wrong_element_and_runs_the_other_families():
@@ -41,7 +42,7 @@ def test_check_fails_on_one_wrong_element_and_runs_the_other_families():
     output = broken_command(patch, "check")
     assert f"all-reduce:  FAILED: all_reduce: {RANKS} of" in output
     assert 'use transport="xla"' in output
-    assert output.count(" ok\n") == 2
+    assert output.count(" ok\n") == 3
 
 
 def test_soak_passes():
@@ -93,11 +94,16 @@ def test_bench_gives_a_threshold_that_a_workspace_takes():
     assert int(re.fullmatch(r".*Workspace\(\.\.\., one_shot_bytes=(\d+)\)", setting)[1]) % 8192 == 0
 
 
-def test_bench_reports_three_families_as_a_table_and_as_json(tmp_path):
+def test_bench_reports_each_family_as_a_table_and_as_json(tmp_path):
     output = command("bench", f"--ranks={RANKS}", "--json", tmp_path / "bench.json")
     record = json.loads((tmp_path / "bench.json").read_text())
     assert record["hardware"] in output
-    assert {row["op"].split()[0] for row in record["rows"]} == {"all-reduce", "sample,", "KV"}
+    assert {row["op"].split()[0] for row in record["rows"]} == {
+        "all-reduce",
+        "MLP",
+        "sample,",
+        "KV",
+    }
     for row in record["rows"]:
         assert f"{row['jax_ext_us']:.2f}" in output
         if row["op"].startswith("KV") or not on_split_gpu():
