@@ -14,8 +14,7 @@ inline constexpr int kDynamicSharedBytes = (227 << 10) - RoundUp(sizeof(Shared) 
 inline constexpr int kStepElements = gemm::kBox * gemm::kStepK;
 
 // For each SM. These were tuned on an H200, whole and split four ways.
-inline constexpr int kBytesInFlight = 48 << 10, kFirstBytesInFlight = 128 << 10;
-inline constexpr int kPrefetchBytes = 64 << 10;
+inline constexpr int kBytesInFlight = 48 << 10, kPrefetchBytes = 64 << 10;
 inline constexpr int kBoxesToSave = 12;  // For split-K to pay.
 
 inline FirstWeights FirstOf(const WeightView& view, int blocks) {
@@ -83,7 +82,6 @@ void LaunchRows(const cuda::Context& context, const Plan& plan) {
     const int step_bytes = kStepElements * plan.matrix[stage.first_matrix].weight.itemsize();
     return Min(CeilDiv(bytes, step_bytes), gemm::MaxInFlight(weights.slots, kGroups));
   };
-  layout.first_in_flight = in_flight(plan.stage[0], kFirstBytesInFlight);
   for (int s = 0; s < plan.stages; s++) {
     layout.stage[s].in_flight = in_flight(plan.stage[s], kBytesInFlight);
   }

@@ -22,7 +22,6 @@ struct StageGrid {
 };
 
 struct GridLayout {
-  int first_in_flight;  // The first loads miss the TLB, and nothing else is waiting for memory.
   StageGrid stage[kMaxStages];
 };
 

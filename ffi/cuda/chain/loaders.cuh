@@ -22,10 +22,10 @@ JX_DEVICE void LoadWeights(Shared& shared, const TensorMaps& maps, const gemm::P
   const Plan& plan = shared.parameters.plan;
   const GridLayout& layout = shared.parameters.layout;
   gemm::WeightProducer producer(pipeline);
-  int in_flight = layout.first_in_flight, burst = in_flight;
   JX_NO_UNROLL
   for (int s = 0; s < plan.stages; s++) {
     const Stage& stage = plan.stage[s];
+    const int in_flight = layout.stage[s].in_flight;
     layout.stage[s].schedule.ForEach(blockIdx.x, [&](const gemm::Work& work) {
       const int first = plan.MatrixOf(stage, work.tile), last = first + MatricesAtOnce(stage) - 1;
       auto cursor = [&](int m) {
@@ -38,7 +38,6 @@ JX_DEVICE void LoadWeights(Shared& shared, const TensorMaps& maps, const gemm::P
       for (int step = 0; step < work.steps; step++) {
         producer.LoadStep(one, in_flight);
         if (last != first) producer.LoadStep(other, in_flight);
-        if (--burst <= 0) in_flight = layout.stage[s].in_flight;
       }
     });
   }
