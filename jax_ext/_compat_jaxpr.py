@@ -86,6 +86,13 @@ def options_of(jitted: Any) -> tuple[Any, dict[str, Any]] | None:
     return jitted._fun, options
 
 
+def is_for_elsewhere(options: dict[str, Any]) -> bool:
+    """Whether these options of `Traced.lower` are for an export, or name another platform."""
+    platforms = {"gpu" if p == "cuda" else p for p in options.get("lowering_platforms") or ()}
+    is_export = getattr(options.get("_private_parameters"), "for_export", False)
+    return is_export or not platforms <= {jax.default_backend()}
+
+
 def outside_traces() -> Any:
     """A context in which JAX runs ops at once, though a jit is tracing the caller."""
     return _private("core").eval_context()

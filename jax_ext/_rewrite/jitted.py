@@ -79,7 +79,7 @@ class Jitted:
         """Libraries read the attributes that `jax.jit` copies from a function, and its own."""
         if name == "_plain":
             raise AttributeError(name)
-        return getattr(self._plain, name)
+        return getattr(self._dispatch if name == "_cache_size" else self._plain, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self._fun, self._settings)
@@ -167,7 +167,8 @@ class Jitted:
         traced = chosen.jit.trace(*args, **kwargs)
         report, chosen.report = chosen.report, None
         hooks = stages.Hooks(functools.partial(_check, used), functools.partial(_print, report))
-        return chosen.jit, stages.hooked(traced, stages.Traced, hooks)
+        plain = None if self._settings.ws else functools.partial(self._plain.trace, *args, **kwargs)
+        return chosen.jit, stages.traced(traced, hooks, plain)
 
     def _specialised(self, call: Call, used: list[Workspace]) -> "Specialised":
         # The passes are imported here, so that a program on one device does not wait for them.

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jax_ext import _compat_jaxpr as compat
+
 
 class Hooks(NamedTuple):
     before_run: Callable[[], None]
@@ -28,10 +30,20 @@ def hooked(stage: Any, kind: type, hooks: Hooks) -> Any:
     return stage
 
 
+def traced(stage: Any, hooks: Hooks, trace_plain: Callable[[], Any] | None) -> Any:
+    """`trace_plain` gives the program as it was, if the user has named no workspace."""
+    stage._trace_plain = trace_plain
+    return hooked(stage, Traced, hooks)
+
+
 class Traced(jax.stages.Traced):
     _hooks: Hooks
+    _trace_plain: Callable[[], Any] | None
 
     def lower(self, **options: Any) -> Any:
+        # A program for `jax.export`, or for another platform, cannot use this process's workspaces.
+        if self._trace_plain and compat.is_for_elsewhere(options):
+            return self._trace_plain().lower(**options)
         return hooked(super().lower(**options), Lowered, self._hooks)
 
 

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from rewrite_model import BF16, F32, assert_close, census, mesh_with, rms, wide, workspace
 
 import jax_ext as jx
+from jax_ext._matmul import choice
 from jax_ext._rewrite import pipeline
 from jax_ext._rewrite.passes.prove_uniform import prove_uniform
 
@@ -93,6 +94,37 @@ def test_without_the_proof_nothing_is_fused(monkeypatch):
     args = put(np.ones((1, 2), "f"), mesh, P(None, "tp")), put(np.ones((2, 8), "f"), mesh, P("tp"))
     _, calls = rewritten(lambda x, w, r: rms(x @ w + r, 1), (*args, np.ones((1, 8), "f")), mesh)
     assert calls == {"all_reduce": 1}
+
+
+@pytest.mark.parametrize("control", ["cond", "while"])
+@pytest.mark.parametrize("is_in_step", [False, True])
+def test_a_matmul_waits_for_no_rank_that_may_not_come(control, is_in_step, monkeypatch):
+    monkeypatch.setattr(choice, "_MIN_BYTES_ALONE", 0)
+    mesh = mesh_of(2)
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("tp"), P("tp"), P()), out_specs=P("tp"), check_vma=False)
+    def function(x, w, one):
+        turns = one if is_in_step else lax.axis_index("tp")
+        if control == "cond":
+            return lax.cond(turns > 0, lambda x: x @ w, lambda x: x, x)
+        return lax.fori_loop(0, turns, lambda _, x: x @ w, x)
+
+    args = np.ones((2, 64), BF16), np.ones((128, 64), BF16), 1
+    with jx.Workspace(mesh, "tp", timeout=2, nbytes=2 << 20) as ws:
+        compiled = jx.jit(function, ws).lower(*args).compile()
+        assert np.asarray(compiled(*args))[:, 0].tolist() == [64 if is_in_step else 1, 64]
+    assert census(compiled) == ({"matmul_chain": 1} if is_in_step else {})
+
+
+def test_weights_that_fit_float16_only_once_scaled():
+    def function(x, w, scale):
+        return x @ (w * scale).astype(F16)
+
+    mesh = mesh_with()
+    x = put(np.ones((2, 128), F16), mesh, P(None, "tp"))
+    w, scale = put(np.full((128, 64), 2**20, "f"), mesh, P("tp")), np.full(64, 2**-20, "f")
+    got, calls = rewritten(function, (x, w, scale), mesh)
+    assert (got.tolist(), calls) == ([[128] * 64] * 2, {"all_reduce": 1})
 
 
 def summing(partials, dtype, mesh):
@@ -242,6 +274,43 @@ def test_float16_near_its_limit_with_scales_that_differ_by_rank(steps, check_vma
     for ours, want in zip(got, map(np.concatenate, zip(*each, strict=True)), strict=True):
         finite = np.isfinite(want).all(-1)
         np.testing.assert_allclose(np.asarray(ours)[finite], want[finite], rtol=2e-3, atol=1e-4)
+
+
+@settings(max_examples=15)
+@given(
+    steps=st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=3),
+    quantised=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_float16_matmuls_near_their_limit(steps, quantised, seed):
+    """The same between a row-parallel matmul and a column-parallel one, which a chain may fuse."""
+    mesh, random = mesh_of(2), np.random.default_rng(seed)
+    x = 1024 * random.integers(-31, 32, (16, 2 * 64)).astype(F16)
+    down = np.concatenate([np.eye(64, dtype=np.int8 if quantised else F16)] * 2)
+    up = random.integers(-2, 3, (64, 2 * 64)).astype(F16)
+    # Only a few columns overflow, or else no row would be finite.
+    big = 1024 * random.integers(-63, 64, (len(steps), 16, 64)) * (np.arange(64) < 2)
+    small = random.choice(np.array([-1, 0.5], F16), 64)
+    own = random.choice(np.array([-1, 1], F16), (2, 64))
+
+    def body(total, up, big, small, own):
+        for step, addend in zip(steps, big, strict=True):
+            total = STEPS[step](total, addend, small, own)
+        return total.astype(F16), rms(total, small).astype(F16) @ up
+
+    specs = P(None, "tp"), P("tp"), P(None, "tp"), P(), P(), P("tp")
+
+    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=P("tp"), check_vma=False)
+    def function(x, down, up, big, small, own):
+        return body(lax.psum(x @ down.astype(F16), "tp"), up, big, small, own[0])
+
+    got, calls = rewritten(function, (x, down, up, big.astype(F16), small, own), mesh)
+    assert set(calls) & {"matmul_chain", "all_reduce", "all_reduce_norm"}
+    total, ups = x[:, :64] + x[:, 64:], np.split(up, 2, axis=1)
+    each = [jax.jit(body)(total, ups[i], big.astype(F16), small, own[i]) for i in range(2)]
+    for ours, want in zip(got, map(np.concatenate, zip(*each, strict=True)), strict=True):
+        finite = np.isfinite(want).all(-1)
+        np.testing.assert_allclose(np.asarray(ours)[finite], want[finite], rtol=2e-3, atol=0.03)
 
 
 @pytest.mark.xla_collectives

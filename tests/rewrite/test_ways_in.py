@@ -232,3 +232,11 @@ def test_a_data_parallel_program_is_not_even_analysed(monkeypatch, function, is_
     with jax.set_mesh(mesh):
         text = jx.jit(function).lower(array(mesh, (8, 8), P("tp")), np.eye(8, dtype="f")).as_text()
     assert (not graphs, "jax_ext" not in text) == (is_skipped, is_skipped)
+
+
+def test_an_export_is_of_the_plain_program():
+    function, args = block(mesh_with())
+    jx.install()
+    module = jax.export.export(jax.jit(function))(*args).mlir_module()
+    assert "dot_general" in module
+    assert "jax_ext_" not in module

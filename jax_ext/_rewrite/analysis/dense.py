@@ -104,6 +104,8 @@ def _require_exact(weight: Stored, dtype: Any) -> None:
     is_exact = (
         stored in _EXACT or stored == dtype or (stored == _FLOAT32 and dtype in weight.dtypes)
     )
+    if stored == _FLOAT32 and dtype == jnp.float16 and weight.scale:
+        raise Declined("its weights might not fit float16 until they are scaled")
     if not is_exact or not weight.dtypes <= {stored, dtype, _FLOAT32}:
         raise Declined(f"its weights are {stored}, and our kernel would use them as {dtype}")
 

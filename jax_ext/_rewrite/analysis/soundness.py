@@ -4,6 +4,8 @@
    factor that moves before the sum, must be proved the same on all of them.
 2. Arithmetic that moves before the sum, or is regrouped, is done in float32.
 3. A kernel rounds to a 16-bit type only where the program rounds to that type.
+4. Every call waits for all ranks. Where the program had no collective, a call may go only in code
+   that all of them are proved to run equally often.
 
 The analyses ask these functions what they may match, and `require` checks every new all-reduce.
 """
@@ -13,7 +15,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_ext._rewrite.ir.graph import Value
+from jax_ext._rewrite.ir.graph import Graph, Value
 
 FLOAT32 = jnp.dtype(jnp.float32)
 
@@ -27,6 +29,11 @@ def is_uniform(value: Value, axes: Collection[Any]) -> bool:
     if value.constant is not None or not axes:
         return True
     return value.differs is not None and value.differs.isdisjoint(axes)
+
+
+def is_in_step(graph: Graph, axes: Collection[Any]) -> bool:
+    """Rule 4: whether all ranks along `axes` run the graph together."""
+    return not axes or (graph.diverges is not None and graph.diverges.isdisjoint(axes))
 
 
 def require(operands: Iterable[Value], axes: Collection[Any]) -> None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax_ext._matmul.choice import why_not_fused
 from jax_ext._rewrite.analysis.dense import Declined, Dense
 from jax_ext._rewrite.analysis.patterns import is_reshape
+from jax_ext._rewrite.analysis.soundness import is_in_step
 from jax_ext._rewrite.analysis.weights import Channels, Memory
 from jax_ext._rewrite.edits.stacks import as_constant, layer_index
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Sharding, Value, add, replace
@@ -161,6 +162,8 @@ class StageBuilder:
 
     def accept(self, stage: Stage) -> None:
         """Raises `Declined` unless our kernel takes the stage."""
+        if not is_in_step(self._graph, self._target.axes):
+            raise Declined("it is in a branch or a loop that the ranks may not take together")
         if not all(check.k_shape(weight) and check.n_shape(weight) for weight in stage.weights):
             raise Declined("its K or its N is 1")
         checked = _checked(self._x, stage)

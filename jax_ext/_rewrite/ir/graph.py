@@ -134,6 +134,8 @@ class Graph:
     effects: list[Node] = field(default_factory=list)
     arguments: Sequence[Any] = ()  # For the whole program, each input's `jax.Sharding` or None.
 
+    # The manual axes along which ranks may run it unequally often, or None if that is not known.
+    diverges: frozenset[Any] | None = None
     edits: ClassVar[int] = 0  # How often any node has gained an input, or released one.
     _sorted: tuple[int, list[Node]] = (-1, [])  # The nodes, as of that count.
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jax_ext._primitive.region import dimensions
 from jax_ext._rewrite.analysis.dataflow import flows, named_axes
 from jax_ext._rewrite.ir.graph import Graph, Node, Value
-from jax_ext._rewrite.ir.op import Global, PerRank, Sealed, ShardMap
+from jax_ext._rewrite.ir.op import Global, PerRank, Sealed, ShardMap, While
 from jax_ext._rewrite.ir.sharding import axes_in
 from jax_ext._rewrite.ops.all_gather import AllGather
 from jax_ext._rewrite.ops.all_reduce import AllReduce
@@ -50,6 +50,16 @@ def prove_uniform(target: Target, program: Graph) -> None:
                 pending.append(to)
     for value, axes in seeds.items():
         value.differs = axes
+    _mark_divergence(program, frozenset())
+
+
+def _mark_divergence(graph: Graph, axes: frozenset[Any]) -> None:
+    graph.diverges = axes
+    for node in graph.nodes():
+        deciding = node.bodies[0].result.inputs if isinstance(node.op, While) else []
+        deciding = node.inputs[:1] if node.name == "cond" else deciding
+        for body in node.bodies:
+            _mark_divergence(body, axes.union(*(value.differs or () for value in deciding)))
 
 
 def _manual_axes(target: Target, node: Node) -> frozenset[Any]:
