@@ -35,6 +35,7 @@ from jax_ext._rewrite.passes.replicate_residual import replicate_residual, resto
 from jax_ext._rewrite.passes.rotate_scans import rotate_scans
 from jax_ext._rewrite.passes.scatter_sums import scatter_sums
 from jax_ext._rewrite.passes.shard_samplers import shard_samplers
+from jax_ext._rewrite.passes.sink_weights import sink_weights
 from jax_ext._rewrite.passes.split_sums import split_sums, split_sums_early
 from jax_ext._rewrite.passes.sum_on_one_rank import sum_on_one_rank
 from jax_ext._rewrite.passes.top_k import fuse_top_k
@@ -43,6 +44,8 @@ from jax_ext._rewrite.passes.widen_scatters import widen_scatters
 from jax_ext._rewrite.target import Target
 
 Pass = Callable[[Target, Graph], None]
+
+_MATMULS = (sink_weights, fuse_column_matmuls, unrotate_scans, fuse_row_matmuls, merge_chains)
 
 PASSES: tuple[Pass, ...] = (
     # Which values are the same on all ranks, and how each is sharded.
@@ -77,7 +80,7 @@ PASSES: tuple[Pass, ...] = (
     batch_gathers,
     restore_results,
     # Matmuls, a stage at a time, and then the chains that the stages make.
-    *(_MATMULS := (fuse_column_matmuls, unrotate_scans, fuse_row_matmuls, merge_chains)),
+    *_MATMULS,
     # What a failed call leaves behind, and what is left to XLA.
     mark_failures,
     note_leftovers,

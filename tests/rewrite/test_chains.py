@@ -222,3 +222,43 @@ def test_a_residual_that_needs_the_stage_before_makes_two_calls():
         return function, (array(mesh, (4, D), P(), BF16), up, down, -down)
 
     assert check(make, mesh_with()) == {"matmul_chain": 2}
+
+
+@pytest.mark.parametrize("style", ["auto", "explicit"])
+@pytest.mark.parametrize(("stored", "check_vma"), [(BF16, True), (F32, False)])
+def test_a_shard_map_in_a_scan_reads_its_layer_in_place(style, stored, check_vma, however_small):
+    def mlp(x, up, down):
+        return lax.psum(jax.nn.silu(x @ up) @ down, "tp")
+
+    def function(x, ups, downs):
+        specs = {"in_specs": (P(), COLUMNS, P("tp")), "out_specs": P(), "check_vma": check_vma}
+
+        def layer(x, weights):
+            return x + jax.shard_map(mlp, **specs)(
+                rms(x, 1), *(w.astype(BF16) for w in weights)
+            ), None
+
+        return lax.scan(layer, x, (ups, downs))[0]
+
+    def make(mesh):
+        ups = array(mesh, (3, D, F), P(None, None, "tp"), stored)
+        downs = array(mesh, (3, F, D), P(None, "tp"), stored)
+        return function, (array(mesh, (4, D), P(), BF16), ups, downs)
+
+    assert not matmuls_left(make, mesh_with(style))
+    assert check(make, mesh_with(style))["matmul_chain"] == 1
+
+
+@pytest.mark.parametrize("style", ["auto", "explicit"])
+@pytest.mark.parametrize("einsum", ["bk,kn->bn", "kn,bk->nb"])
+def test_sibling_sums_are_one_chain_and_one_all_reduce(style, einsum, however_small):
+    def function(x, *weights):
+        typed = P() if style == "explicit" else None
+        pairs = [(x, w)[:: 1 if einsum[0] == "b" else -1] for w in weights]
+        return [jnp.einsum(einsum, *pair, out_sharding=typed) for pair in pairs]
+
+    def make(mesh):
+        weights = [array(mesh, (F, n), P("tp"), BF16) for n in (D, 2 * D)]
+        return function, (array(mesh, (4, F), COLUMNS, BF16), *weights)
+
+    assert check(make, mesh_with(style)) == {"matmul_chain": 1, "all_reduce": 1}

@@ -90,6 +90,13 @@ def scatter_then_norm(mesh):
     return lambda x: rms(scattered(x), 1), (array(mesh, (B, D), P("tp")),)
 
 
+def cast_then_mapped(mesh):
+    x, w, *_ = block(mesh)[1]
+    specs = {"in_specs": (P(None, "tp"), P("tp")), "out_specs": P()}
+    summed = jax.shard_map(lambda x, w: lax.psum(x @ w, "tp"), **specs)
+    return lambda x, w: summed(x, w.astype(BF16)), (x.astype(BF16), w)
+
+
 def logits(function):
     return lambda mesh: (function, (array(mesh, (B, V), P(None, "tp")),))
 
@@ -139,6 +146,7 @@ def test_the_ops_that_a_pass_makes(around, name, make, made):
         ("fuse_norms", lambda m: decoder(m, loop="scan"), r"(?m)^  %.*AllReduce.*norm=RMS norm"),
         ("finish_joins", joined_then_added, r"AllReduce.*'residual'"),
         ("scatter_sums", rows_sharded, r"AllReduce.*scatter_dim=0"),
+        ("sink_weights", cast_then_mapped, r"(?m)^      %.* = convert_element_type"),
         ("fuse_column_matmuls", lambda m: decoder(m, dtype=BF16), r"Chain.*Gated"),
         ("unrotate_scans", lambda m: decoder(m, dtype=BF16, loop="scan"), "LocalNorm"),
         ("fuse_row_matmuls", lambda m: block(m, BF16), r"Chain.*RowParallel"),

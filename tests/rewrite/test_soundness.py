@@ -96,6 +96,7 @@ def test_without_the_proof_nothing_is_fused(monkeypatch):
     assert calls == {"all_reduce": 1}
 
 
+@pytest.mark.filterwarnings("ignore:jx.jit found nothing")
 @pytest.mark.parametrize("control", ["cond", "while"])
 @pytest.mark.parametrize("is_in_step", [False, True])
 def test_a_matmul_waits_for_no_rank_that_may_not_come(control, is_in_step, monkeypatch):

@@ -96,4 +96,4 @@ def test_a_prompt_and_then_greedy_steps(name, sampling, shape, monkeypatch):
             tokens, caches, start = np.asarray(want[1])[:, None], [want[2], got[2]], end
         explanation = ours.explain(*args[1])
     assert ("post-norm" in explanation) == (name in ("gemma2", "gemma3"))
-    assert "left to XLA" not in explanation
+    assert " 0 not rewritten" in explanation

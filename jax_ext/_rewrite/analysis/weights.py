@@ -17,6 +17,7 @@ from jax_ext._rewrite.analysis.patterns import (
 from jax_ext._rewrite.analysis.views import View, keeps_order, permutation_of
 from jax_ext._rewrite.ir.graph import Graph, Node, Sharding, Value, crossings
 from jax_ext._rewrite.ir.op import Scan, ShardMap
+from jax_ext._rewrite.ir.sharding import varying
 
 _CHEAP = ELEMENTWISE | PLACEMENTS | RESHAPES | SLICES | {"lt", "Count", "Layer"}
 _MAX_STEPS = 32
@@ -142,9 +143,11 @@ def _indexed(found: Stored, node: Node) -> Stored | None:
     for dim, (start, length) in enumerate(zip(starts, node.output.shape, strict=True)):
         if length == (size := array.shape[dim]):
             continue
+        while start.node and start.node.name == "pvary":  # It only takes the array's type.
+            start = start.node.inputs[0]
         if start.number is not None:
             view = view and view.sliced(dim, min(max(int(start.number), 0), size - length), length)
-        elif length == 1 and is_parameter(start):
+        elif length == 1 and is_parameter(start) and not varying(start.aval):
             view, layer = view and view.indexed(dim), start
         else:
             return None

@@ -8,18 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ext._matmul.choice import why_not_fused
+from jax_ext._matmul.choice import why_not_alone, why_not_fused
 from jax_ext._rewrite.analysis.dense import Declined, Dense
 from jax_ext._rewrite.analysis.patterns import is_reshape
 from jax_ext._rewrite.analysis.soundness import is_in_step
+from jax_ext._rewrite.analysis.views import same_elements
 from jax_ext._rewrite.analysis.weights import Channels, Memory
 from jax_ext._rewrite.edits.stacks import as_constant, layer_index
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Sharding, Value, add, replace
 from jax_ext._rewrite.ir.sharding import conformed, retyped, typed_sharding, unsharded
+from jax_ext._rewrite.ops.all_reduce import AllReduce
 from jax_ext._rewrite.ops.chain import Chain, ClampIndex, Input, Layer, Output, Transpose
 from jax_ext._rewrite.target import Target
 from jax_ext._spec import chain_arguments as check
 from jax_ext._spec.stages import Stage, Weight
+
+MAX_SIBLINGS = 4  # With the three stages before them, they still make one launch.
 
 Pending = Callable[[], Value]
 """Gives an operand. It may edit the graph, so it is called only once the stage is accepted."""
@@ -169,6 +173,13 @@ class StageBuilder:
         checked = _checked(self._x, stage)
         if reason := why_not_fused(self._target.ws._group, self.rows, self.dtype, checked):
             raise Declined(reason)
+
+    def why_not_worthwhile(self, stage: Stage) -> str | None:
+        """Why XLA is as fast, for a stage that has no all-reduce."""
+        producer = same_elements(self._first.x).node
+        if producer and isinstance(producer.op, AllReduce | Chain):
+            return None
+        return why_not_alone(self.rows, sum(map(weight_bytes, stage.weights)))
 
     def put(
         self,

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax_ext._matmul.choice import why_not_alone
 from jax_ext._rewrite.analysis.activations import find_activation
 from jax_ext._rewrite.analysis.dense import (
     Declined,
@@ -18,15 +17,11 @@ from jax_ext._rewrite.analysis.dense import (
 from jax_ext._rewrite.analysis.row_matmuls import is_summed
 from jax_ext._rewrite.analysis.views import same_elements
 from jax_ext._rewrite.analysis.weights import Memory
-from jax_ext._rewrite.edits.chain import StageBuilder, weight_bytes
+from jax_ext._rewrite.edits.chain import MAX_SIBLINGS, StageBuilder
 from jax_ext._rewrite.ir.graph import Graph, Node
 from jax_ext._rewrite.ir.notes import Became, LeftLocal, leave
-from jax_ext._rewrite.ops.all_reduce import AllReduce
-from jax_ext._rewrite.ops.chain import Chain
 from jax_ext._rewrite.target import Target
 from jax_ext._spec.stages import ColumnParallel, Gated, Stage
-
-_MAX_SIBLINGS = 4  # With the three stages before them, they still make one launch.
 
 
 def fuse_column_matmuls(target: Target, program: Graph) -> None:
@@ -66,8 +61,8 @@ def _fuse(target: Target, memory: Memory, graph: Graph, group: list[Dense]) -> N
             builder.accept(ColumnParallel(builder.weight(dense)))
             by_dtype[dense.result.dtype].append(dense)
     for dtype, alike in by_dtype.items():
-        for first in range(0, len(alike), _MAX_SIBLINGS):
-            batch = alike[first : first + _MAX_SIBLINGS]
+        for first in range(0, len(alike), MAX_SIBLINGS):
+            batch = alike[first : first + MAX_SIBLINGS]
             with _declining([dense.node for dense in batch]):
                 _project(StageBuilder(target, memory, graph, batch[0]), batch, dtype)
 
@@ -92,11 +87,8 @@ def _gate(target: Target, memory: Memory, graph: Graph, matmuls: list[Dense]) ->
 
 def _project(builder: StageBuilder, matmuls: list[Dense], dtype: Any) -> None:
     stage: Stage = ColumnParallel(*map(builder.weight, matmuls), dtype=dtype)
-    producer = same_elements(matmuls[0].x).node
-    if not (producer and isinstance(producer.op, AllReduce | Chain)):
-        nbytes = sum(map(weight_bytes, stage.weights))
-        if reason := why_not_alone(builder.rows, nbytes):
-            raise Declined(reason)
+    if reason := builder.why_not_worthwhile(stage):
+        raise Declined(reason)
     outputs = [(i, *builder.column_type(d, d.result)) for i, d in enumerate(matmuls)]
     node = builder.put(stage, outputs)
     _report(node, matmuls, "a column-parallel matmul")

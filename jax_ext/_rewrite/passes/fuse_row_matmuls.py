@@ -6,8 +6,9 @@ Where the kernel cannot do that all-reduce, it may still do the matmul, and give
 import contextlib
 import dataclasses
 import math
+from collections import defaultdict
+from typing import Any
 
-from jax_ext._matmul.choice import why_not_alone
 from jax_ext._rewrite.analysis.dense import Declined, Dense, find_dense
 from jax_ext._rewrite.analysis.row_matmuls import (
     Path,
@@ -19,12 +20,12 @@ from jax_ext._rewrite.analysis.row_matmuls import (
 from jax_ext._rewrite.analysis.soundness import FLOAT32
 from jax_ext._rewrite.analysis.views import same_elements
 from jax_ext._rewrite.analysis.weights import Memory
-from jax_ext._rewrite.edits.chain import StageBuilder, weight_bytes
+from jax_ext._rewrite.edits.chain import MAX_SIBLINGS, StageBuilder, transposed
 from jax_ext._rewrite.ir.graph import Graph, Node, Value, replace
 from jax_ext._rewrite.ir.notes import Became, LeftLocal, leave
-from jax_ext._rewrite.ir.sharding import axes_in
+from jax_ext._rewrite.ir.sharding import axes_in, conformed, retyped, unsharded
 from jax_ext._rewrite.ops.all_reduce import AllReduce, all_reduce_of
-from jax_ext._rewrite.ops.chain import Chain, Input
+from jax_ext._rewrite.ops.chain import Input
 from jax_ext._rewrite.target import Target
 from jax_ext._spec import chain_arguments as check
 from jax_ext._spec.stages import ColumnParallel, Norm, RowParallel
@@ -38,12 +39,19 @@ def fuse_row_matmuls(target: Target, program: Graph) -> None:
         if isinstance(node.op, AllReduce) and (path := path_to(node.inputs[0])):
             with contextlib.suppress(Declined):
                 _with_all_reduce(target, memory, graph, node, path)
+    siblings: dict[Any, list[Dense]] = defaultdict(list)
     for graph, node in program.walk():
         if node.name == "LocalMatmul" or (node.name == "dot_general" and is_summed(node)):
             try:
-                _alone(target, memory, graph, node)
+                dense = _alone(target, memory, graph, node)
             except Declined as reason:
                 leave(node, "its matmul", str(reason), LeftLocal)
+                continue
+            layout = dense.x.shape, dense.x_contracted, dense.x_sharding, node.output.dtype
+            siblings[graph, same_elements(dense.x), layout].append(dense)
+    for (graph, *_), group in siblings.items():
+        for first in range(0, len(group), MAX_SIBLINGS):
+            _give_partials(target, memory, graph, group[first : first + MAX_SIBLINGS])
 
 
 def _with_all_reduce(target: Target, memory: Memory, graph: Graph, node: Node, path: Path) -> None:
@@ -104,24 +112,37 @@ def _norm(builder: StageBuilder, op: AllReduce, inputs: list[Value], hidden: int
     )
 
 
-def _alone(target: Target, memory: Memory, graph: Graph, node: Node) -> None:
+def _alone(target: Target, memory: Memory, graph: Graph, node: Node) -> Dense:
     dense = find_dense(target, memory, node)
     if not node.placement and axes_in([*dense.x_sharding, *dense.weight_sharding]):
         raise Declined("XLA shards it over other axes")
-    if dense.weight_first:
-        raise Declined("its result is transposed before the sum")
     builder = StageBuilder(target, memory, graph, dense)
-    stage = ColumnParallel(builder.weight(dense), dtype=node.output.dtype)
-    builder.accept(stage)
-    _require_gain(builder, dense, stage)
-    dims = node.placement.outputs[0] if node.placement else ((),) * len(node.output.shape)
-    chain = builder.put(stage, [(0, node.output.aval, dims)])
-    chain.notes = [*node.notes, Became(node.origin, "its matmul", "a row-parallel matmul")]
-    replace(node.output, chain.output)
+    builder.accept(ColumnParallel(builder.weight(dense), dtype=node.output.dtype))
+    return dense
 
 
-def _require_gain(builder: StageBuilder, dense: Dense, stage: ColumnParallel) -> None:
-    producer = same_elements(dense.x).node
-    is_alone = not (producer and isinstance(producer.op, Chain))
-    if is_alone and (reason := why_not_alone(builder.rows, weight_bytes(stage.weights[0]))):
-        raise Declined(reason)
+def _give_partials(target: Target, memory: Memory, graph: Graph, matmuls: list[Dense]) -> None:
+    """One stage for matmuls of one input, whose partial sums go to an all-reduce of their own."""
+    builder, nodes = StageBuilder(target, memory, graph, matmuls[0]), [d.node for d in matmuls]
+    stage = ColumnParallel(*map(builder.weight, matmuls), dtype=nodes[0].output.dtype)
+    if reason := builder.why_not_worthwhile(stage):
+        for node in nodes:
+            leave(node, "its matmul", reason, LeftLocal)
+        return
+    orders, outputs = list(map(_rows_first, matmuls)), []
+    for i, (node, order) in enumerate(zip(nodes, orders, strict=True)):
+        own = node.placement.outputs[0] if node.placement else unsharded(len(order))
+        dims, shape = tuple(own[j] for j in order), [node.output.shape[j] for j in order]
+        outputs.append((i, retyped(node.output.aval, dims, shape), dims))
+    chain = builder.put(stage, outputs)
+    for node, order, new in zip(nodes, orders, chain.outputs, strict=True):
+        chain.notes += [*node.notes, Became(node.origin, "its matmul", "a row-parallel matmul")]
+        back = transposed(node.origin, new, [order.index(j) for j in range(len(order))])
+        replace(node.output, conformed(node.origin, back, node.output.aval))
+
+
+def _rows_first(dense: Dense) -> list[int]:
+    """The dimensions of the matmul's result, in the kernel's order."""
+    ndim = len(dense.node.output.shape)
+    ranks = ndim - len(dense.row_dims) - len(dense.free)  # An axis of them, or none.
+    return sorted(range(ndim), key=lambda dim: dim - ranks in dense.n_dims)

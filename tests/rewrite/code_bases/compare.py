@@ -15,8 +15,9 @@ DRIVERS = [path.stem.removeprefix("drive_") for path in sorted(HERE.glob("drive_
 DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "PJRT_NPROC": "16"}
 COLUMNS = {
     "Fused norms": r"became .*(RMS|layer) norm",
-    "Other sites rewritten": r"became (?!.*(RMS|layer) norm)|joined",
-    "Sites left": r"left to XLA",
+    "Matmuls in chains": r"in matmul_chain",
+    # Attention's matmuls have a batch dimension, and no weights.
+    "Weight matmuls left": r"matmul is left to XLA, because (?!it has a batch)",
     "XLA's collectives": r"XLA runs its own",
 }
 
