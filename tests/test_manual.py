@@ -25,6 +25,7 @@ def python_in(page, *, without=None):
         "docs/jit.md",
         "docs/quickstart.md",
         "docs/kv.md",
+        "docs/matmul.md",
         "docs/global_arrays.md",
         pytest.param("docs/porting.md", marks=pytest.mark.xla_collectives),
     ],

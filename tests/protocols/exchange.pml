@@ -15,11 +15,10 @@
 #define ONE_SHOT 1
 #define TWO_SHOT 2
 #define FLAG 4
-#define SENT_AHEAD 8
-#define SCATTER 16 /* It needs WORDS=2. */
+#define SCATTER 8 /* It needs WORDS=2. */
 /* The CPU's sum of a large message, in ffi/cpu/all_reduce/bulk_sum.h. Two-shot needs WORDS=2. */
-#define BULK_ONE_SHOT 32
-#define BULK_TWO_SHOT 64
+#define BULK_ONE_SHOT 16
+#define BULK_TWO_SHOT 32
 
 #if PROTOCOLS & (BULK_ONE_SHOT | BULK_TWO_SHOT)
 #define BULK_WORDS (RANKS * WORDS)
@@ -100,15 +99,6 @@ inline flag(writer) {
   fi
 }
 
-/* A matmul sends its partial sums, to its own rank too, ahead of the handshake. */
-inline sent_ahead() {
-  send(me);
-  FOR_EACH_PEER { send(PEER) }
-  send_handshake();
-  receive(me);
-  FOR_EACH_PEER { receive(PEER) }
-}
-
 /* One word stands for the partial sums of a shard, and the other for its normalised rows. */
 inline scatter(word) {
   atomic { FOR_EACH_PEER { store(SLOT(PEER, me) + word, DATA(me)) } }
@@ -145,7 +135,6 @@ proctype Rank(byte me) {
     :: protocol[epoch] == ONE_SHOT -> send_handshake(); one_shot()
     :: protocol[epoch] == TWO_SHOT -> send_handshake(); two_shot(root[epoch])
     :: protocol[epoch] == FLAG -> send_handshake(); flag(root[epoch])
-    :: protocol[epoch] == SENT_AHEAD -> sent_ahead()
     :: protocol[epoch] == SCATTER -> send_handshake(); scatter(0); scatter(1)
     :: protocol[epoch] == BULK_ONE_SHOT -> send_handshake(); bulk_shot(0)
     :: protocol[epoch] == BULK_TWO_SHOT -> send_handshake(); bulk_shot(0); bulk_shot(1)
@@ -170,7 +159,6 @@ init {
       :: PROTOCOLS & ONE_SHOT -> protocol[i] = ONE_SHOT
       :: PROTOCOLS & TWO_SHOT -> protocol[i] = TWO_SHOT
       :: PROTOCOLS & FLAG -> protocol[i] = FLAG
-      :: PROTOCOLS & SENT_AHEAD -> protocol[i] = SENT_AHEAD
       :: PROTOCOLS & SCATTER -> protocol[i] = SCATTER
       :: PROTOCOLS & BULK_ONE_SHOT -> protocol[i] = BULK_ONE_SHOT
       :: PROTOCOLS & BULK_TWO_SHOT -> protocol[i] = BULK_TWO_SHOT

@@ -1,12 +1,12 @@
 import pytest
 from spin import first_error
 
-ONE_SHOT, TWO_SHOT, FLAG, SENT_AHEAD, SCATTER = 1, 2, 4, 8, 16
-BULK_ONE_SHOT, BULK_TWO_SHOT = 32, 64
+ONE_SHOT, TWO_SHOT, FLAG, SCATTER = 1, 2, 4, 8
+BULK_ONE_SHOT, BULK_TWO_SHOT = 16, 32
 PAIR = {"RANKS": 2, "WORDS": 2, "LAUNCHES": 4, "PROTOCOLS": ONE_SHOT | TWO_SHOT | FLAG}
 TRIO = PAIR | {"RANKS": 3, "WORDS": 1, "LAUNCHES": 3}
 IMPATIENT = PAIR | {"LAUNCHES": 3, "TIMEOUTS": 1}
-FUSED = IMPATIENT | {"PROTOCOLS": SENT_AHEAD | SCATTER}
+SCATTERED = IMPATIENT | {"PROTOCOLS": ONE_SHOT | SCATTER}
 ON_CPU = IMPATIENT | {"PROTOCOLS": ONE_SHOT | BULK_ONE_SHOT | BULK_TWO_SHOT}
 CPU_TRIO = TRIO | {"WORDS": 2, "PROTOCOLS": BULK_TWO_SHOT}
 WRONG, DEADLOCK = "assertion violated", "invalid end state"
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.cpu_only
         TRIO,
         IMPATIENT,
         ON_CPU,
-        *(pytest.param(x, marks=pytest.mark.slow) for x in (FUSED, CPU_TRIO)),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (SCATTERED, CPU_TRIO)),
     ],
-    ids=["pair", "trio", "timeouts", "on CPU", "fused", "trio on CPU"],
+    ids=["pair", "trio", "timeouts", "on CPU", "scatter", "trio on CPU"],
 )
 def test_every_mix_of_protocols_is_safe(size, tmp_path):
     assert first_error("exchange.pml", tmp_path, **size) is None
@@ -36,7 +36,6 @@ def test_every_mix_of_protocols_is_safe(size, tmp_path):
         ({"BANKS": 1}, ONE_SHOT),
         ({"BANKS": 1}, TWO_SHOT),
         ({"BANKS": 1}, FLAG),
-        ({"BANKS": 1}, SENT_AHEAD),
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, SCATTER),
         ({"NO_HANDSHAKE": 1}, FLAG),
         ({"NO_CLEARING": 1, "LAUNCHES": 5}, TWO_SHOT),
