@@ -63,7 +63,7 @@ def chain(x: Any, stages: Sequence[Stage], residual: Any) -> Chain:
     if not isinstance(stages, list | tuple) or not stages:
         raise TypeError(f"stages is {stages!r}: pass a list of one or more stages")
     checked = [
-        _stage(f"stages[{i}]", stage, x.dtype, last=i == len(stages) - 1)
+        _stage(f"stages[{i}]", stage, x.dtype, last=i == len(stages) - 1, alone=len(stages) == 1)
         for i, stage in enumerate(stages)
     ]
     leading = leading_shape(x, checked[0].weights[0])
@@ -127,16 +127,18 @@ def leading_shape(x: Array, weight: Weight) -> tuple[int, ...]:
     )
 
 
-def _stage(name: str, stage: Stage, dtype: Any, *, last: bool) -> Stage:
+def _stage(name: str, stage: Stage, dtype: Any, *, last: bool, alone: bool) -> Stage:
+    """A stage that is `alone` may be `matmul_all_reduce`'s, whose caller knows of no stages."""
     if not isinstance(stage, Stage):
         raise TypeError(f"{name} is {type(stage)}: pass a RowParallel, Gated or ColumnParallel")
-    weights = [checked_weight(f"{name}: w", each, dtype) for each in stage.weights]
+    prefix = "" if alone else f"{name}: "
+    weights = [checked_weight(f"{prefix}w", each, dtype) for each in stage.weights]
     stage = with_weights(stage, weights)
     if isinstance(stage, RowParallel):
         hidden = math.prod(n_shape(stage.weight))
         if (bias := stage.weight.bias) is not None:
             bias = jnp.broadcast_to(bias, (*bias.shape[:-1], hidden))
-        norm = None if stage.norm is None else _norm(f"{name}.norm", stage.norm, hidden, dtype)
+        norm = None if stage.norm is None else _norm(f"{prefix}the norm", stage.norm, hidden, dtype)
         return RowParallel(dataclasses.replace(stage.weight, bias=bias), norm=norm)
     if isinstance(stage, Gated):
         if stage.activation not in ACTIVATIONS:

@@ -39,6 +39,8 @@ INPUTS = {
     "shard": np.linspace(-3, 3, 64, dtype=np.float32).reshape(2, 32),
     "weight": np.linspace(1, 2, 32, dtype=np.float32),
     "wide": np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32),
+    "codes": np.stack([np.eye(32, k=k, dtype=np.int8) for k in (0, 1)]),
+    "layer": np.int32(-1),
     "rows": np.int32([[1, -1], [0, 1]]),
     "gates": np.float32([[1, 2], [3, 4]]),
     "ids": np.int32([5, -1]),
@@ -70,7 +72,18 @@ def collectives(ops, ws, a):
         with jax.transfer_guard_host_to_device("allow"):
             return result, ops.merge_logits(*back(result), ws)
 
+    def chain(x):
+        first = jx.Weight(a["codes"], layer=a["layer"], scale=0.25, bias=weight)
+        second = jx.Weight(a["codes"], layer=0, contract=1, scale=weight)
+        stages = [
+            jx.Gated(first, first, activation="relu"),
+            jx.RowParallel(second, norm=jx.Norm(None)),
+        ]
+        return ops.matmul_chain(x, stages, ws, residual=a["wide"])[0]
+
     return (
+        chain(x),
+        gradient(chain),
         gradient(lambda x: ops.all_reduce(x, ws)),
         gradient(lambda x: norm(x, weight, ws, residual=x).normed),
         gradient(lambda x: ops.log_probs(x, a["ids"], ws, vocab_size=30), a["shard"]),
