@@ -40,10 +40,9 @@ def geometry_of(weight: Weight) -> Geometry | str:
         offset += (entry[0] if isinstance(entry, tuple) else entry) * axis.stride
     k = _merged([view[i] for i in contracted(weight)])
     n = _merged([axis for i, axis in enumerate(view) if i not in contracted(weight)])
-    if any(
-        math.prod(axis.size for axis in part) % 8 or not all(s for s, _ in part) for part in (k, n)
-    ):
-        return "its K and N are not both positive multiples of 8"
+    sizes = [math.prod(axis.size for axis in part) for part in (k, n)]
+    if any(size % 8 or not size for size in sizes):
+        return f"a rank's K and N, {sizes[0]} and {sizes[1]}, are not both positive multiples of 8"
     if len(k) > 2 or len(n) > 2:
         return "its K or N lies in more than two runs of axes"
     if any(len(part) == 2 and part[0].size % Chain.TILE_COLUMNS for part in (k, n)):

@@ -117,14 +117,17 @@ def _axes_at(node: Node, dims: Callable[[Value], Sharding]) -> tuple[list[Any], 
     first, kept = node.inputs[0], axes_in(dims(node.output))
     if node.name == "dot_general":
         pairs = zip(node.inputs, node.params["dimension_numbers"][0], strict=True)
-        axes = [axis for value, contracted in pairs for i in contracted for axis in dims(value)[i]]
+        left, right = (axes_in(dims(value)[i] for i in contracted) for value, contracted in pairs)
+        # If both are sharded along K it is a sum, though XLA may scatter that over the same axes.
+        axes, kept = left + right, [a for a in kept if a not in left or a not in right]
     elif node.name in ("gather", "dynamic_slice") and is_ordinary(first):
         axes = axes_in(dims(first)[i] for i in indexed_dims(node))
     elif node.name in REDUCING:
         return axes_in(dims(first)[i] for i in reduced_dims(node)), []
     elif node.name == "reshard" or constraint_of(node):
         unreduced = sorted(first.aval.sharding.spec.unreduced, key=str)
-        return unreduced, [axis for axis in axes_in(dims(first)) if axis not in kept]
+        dropped = ([axis for axis in axes if axis not in kept] for axes in dims(first))
+        return unreduced, next(filter(None, dropped), [])
     else:
         return [], []
     return [axis for axis in axes if axis not in kept], []

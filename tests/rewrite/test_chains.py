@@ -94,7 +94,7 @@ def test_explain_gives_each_matmul_s_part():
     text = explained(lambda mesh: model(mesh, "plain"), mesh_with())
     for part in (
         "matmul_all_reduce_norm, with its residual and RMS norm",
-        "gate or up with silu",
+        "a gate or up projection with silu",
         "a column-parallel matmul",
     ):
         assert f"a matmul became {part}, in matmul_chain of 4 stages" in text
@@ -158,7 +158,7 @@ def test_activations_are_known_by_their_values(name, however_small):
         return lambda x, gate, up: combine(x @ gate, x @ up), (x, *weights)
 
     assert check(make, mesh_with()) == {"matmul_chain": 1}
-    found = re.findall(r"gate or up with (\w+)", explained(make, mesh_with()))
+    found = re.findall(r"gate or up projection with (\w+)", explained(make, mesh_with()))
     assert set(found) == {activation} - {None}
 
 
@@ -183,7 +183,7 @@ def test_float32_partial_sums_are_not_narrowed(however_small):
         step = jx.jit(lambda x, w: jnp.dot(x, w, preferred_element_type=F32), workspace(mesh))
         args = jax.device_put(x, P(None, "tp")), jax.device_put(w, P("tp"))
         assert step(*args).tolist() == [[1.0] * 8]
-        assert "became a row-parallel matmul, in matmul_chain" in step.explain(*args)
+        assert "all-reduce became a stage, in matmul_chain" in step.explain(*args)
 
 
 def test_a_scale_after_a_float16_sum_is_not_moved_before_it(however_small):

@@ -45,7 +45,7 @@ def test_a_line_for_each_site():
     first = inspect.getsourcelines(model)[1]
     lines = jx.jit(model, workspace(mesh)).explain(*args).splitlines()
     assert lines.pop(0).endswith(f": a gather of float32[{D}] became all_gather")
-    left = [line for line in lines if "matmul is left to XLA, because it is in float32" in line]
+    left = [line for line in lines if "is left to XLA, because it is in float32" in line]
     assert [int(line.split(":")[1]) - first for line in left] == [2, 2, 3]
     lines = [line for line in lines if line not in left]
     rows, logits = f"(float32[{B}, {D}])", f"(float32[{B}, {V}])"
@@ -238,5 +238,5 @@ def test_a_weight_that_no_layer_uses_is_not_gathered():
     mesh = mesh_with()
     args = *block(mesh)[1][:2], array(mesh, (2, F, D), P(None, "tp"))
     matmul, total, _ = jx.jit(function, workspace(mesh)).explain(*args).splitlines()
-    assert "its matmul is left to XLA" in matmul
+    assert "the matmul before an all-reduce is left to XLA" in matmul
     assert total.endswith("a matmul became all_reduce (float32[4, 48])")

@@ -240,3 +240,23 @@ def test_an_export_is_of_the_plain_program():
     module = jax.export.export(jax.jit(function))(*args).mlir_module()
     assert "dot_general" in module
     assert "jax_ext_" not in module
+
+
+def test_the_tensor_axis_comes_first_where_the_model_shards_its_residual():
+    mesh = mesh_with(shape=(2, 2))
+    x, w, _, _ = block(mesh)[1]
+
+    def function(x, w):
+        return x.sum(), [lax.with_sharding_constraint(y @ w, P("dp", "tp")) for y in (x, 2 * x)]
+
+    with jax.set_mesh(mesh):
+        jx.jit(function).trace(x, w)
+    assert [ws._axes for ws in jx.workspaces()] == [("tp",), ("dp", "tp")]
+
+
+def test_sharded_weights_that_the_function_closes_over():
+    function, (x, w, residual, weight) = block(mesh_with())
+    step = jx.jit(lambda x: function(x, w, residual, weight))
+    x = put(np.asarray(x), mesh_with(), P())
+    assert calls(step, x) == FUSED
+    assert_close(step(x), on_host(function, (x, w, residual, weight)))

@@ -35,6 +35,8 @@ def _shards_only_rows(value: Value, sharding: NamedSharding) -> bool:
 def _keeps_rows(node: Node, batched: set[Value]) -> bool:
     if isinstance(node.op, ShardMap) or node.name == "reshard" or node.name.startswith("jax_ext_"):
         return False
+    if any(value.constant is not None and any(sharding_of(value)) for value in node.inputs):
+        return False
     if sharding := constraint_of(node):
         return node.output in batched and _shards_only_rows(node.output, sharding)
     pairs = [(source, to) for source, to in flows(node) if source in batched]

@@ -63,8 +63,10 @@ def find_dense(target: Target, memory: Memory, node: Node) -> Dense:
     """For a `dot_general` or a `LocalMatmul`."""
     params = vars(node.op) if isinstance(node.op, LocalMatmul) else node.params
     contracted, (batch, _) = params["dimension_numbers"]
-    if len(batch) or not len(contracted[0]):
-        raise Declined("it has a batch dimension, or no K")
+    if len(batch):
+        raise Declined("it has a batch dimension, as attention's matmuls do")
+    if not len(contracted[0]):
+        raise Declined("it is an outer product")
     if not all(is_ordinary(value) and value.size for value in (*node.inputs, node.output)):
         raise Declined("it has an array that is empty, or typed as reduced or unreduced")
     if isinstance(params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):

@@ -48,6 +48,7 @@ def options(target: Target, graph: Graph, node: Node) -> Iterator[tuple[Epilogue
                 post_norm=epilogue.post.config if epilogue.post else None,
                 scatter_dim=_scatter_dim(target, node.origin, epilogue.end, dims),
                 rounded_to=epilogue.dtypes,
+                has_early_addends=bool(epilogue.early),
             )
             if op.scatter_dim is not None:  # No rank has the whole sum, so it ends once sharded.
                 epilogue = dataclasses.replace(epilogue, end=_last_placed(target, epilogue.end))

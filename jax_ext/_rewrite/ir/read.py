@@ -14,7 +14,7 @@ from jax.extend import core
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Value, add, release
 from jax_ext._rewrite.ir.op import Op, Primitive, Result, Scan, ShardMap, While
-from jax_ext._rewrite.ir.sharding import constrained, is_ordinary
+from jax_ext._rewrite.ir.sharding import constrained, from_spec, is_ordinary
 
 _FOLDED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(
@@ -182,6 +182,11 @@ def _is_real(dtype: Any) -> bool:
 
 def _constant(atom: Any, x: Any) -> Value:
     value = Value(atom.aval, constant=x)
+    sharding = (
+        x.sharding if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) else None
+    )
+    if isinstance(sharding, jax.NamedSharding) and not sharding.is_fully_replicated:
+        value.sharding = from_spec(sharding.spec, sharding.mesh, len(value.shape))
     if value.size == 1 and _is_real(value.dtype) and is_ordinary(value):
         with jax.transfer_guard("allow"):
             value.number = float(np.asarray(x, value.dtype).item())

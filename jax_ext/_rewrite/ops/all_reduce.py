@@ -49,6 +49,7 @@ class AllReduce(PerRank):
     norm: NormConfig | None = None
     scatter_dim: int | None = None  # Along which `residual` and `h` stay sharded.
     rounded_to: frozenset[Any] = frozenset()  # The dtypes that the program rounds to before `h`.
+    has_early_addends: bool = False  # Whether `x` has addends that come before the bias.
     # `put_all_reduce` sets the rest.
     operands: tuple[str, ...] = ("x",)
     sent_dtype: Any = None
@@ -62,7 +63,8 @@ class AllReduce(PerRank):
             return "all_reduce_norm, with its post-norm"
         if not self.norm:
             return "all_reduce" if self.scatter_dim is None else "reduce_scatter"
-        steps = ["bias"] * ("bias" in self.operands) + ["post-norm"] * bool(self.post_norm)
+        steps = ["earlier addends"] * self.has_early_addends
+        steps += ["bias"] * ("bias" in self.operands) + ["post-norm"] * bool(self.post_norm)
         steps += ["residual"] * ("residual" in self.operands)
         words = f"all_reduce_norm, with its {', '.join(steps)}{' and ' * bool(steps)}{self.norm}"
         return words if self.scatter_dim is None else f"{words}, and scatter_residual"

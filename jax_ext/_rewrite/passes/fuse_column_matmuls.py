@@ -80,7 +80,7 @@ def _gate(target: Target, memory: Memory, graph: Graph, matmuls: list[Dense]) ->
     stage = Gated(gate[0] if gate else None, up, activation=found.activation)
     builder.accept(stage)
     node = builder.put(stage, [(0, *builder.column_type(first, found.result))])
-    _report(node, matmuls, f"{'gate or up' if gate else 'up'} with {found.activation}")
+    _report(node, matmuls, f"{'a gate or' if gate else 'an'} up projection with {found.activation}")
     builder.replace_column(first, found.result, node.output)
     return True
 

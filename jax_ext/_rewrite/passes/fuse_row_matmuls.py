@@ -30,6 +30,8 @@ from jax_ext._rewrite.target import Target
 from jax_ext._spec import chain_arguments as check
 from jax_ext._spec.stages import ColumnParallel, Norm, RowParallel
 
+_LOCAL = "the matmul before an all-reduce"
+
 
 def fuse_row_matmuls(target: Target, program: Graph) -> None:
     if target.transformed:
@@ -45,7 +47,7 @@ def fuse_row_matmuls(target: Target, program: Graph) -> None:
             try:
                 dense = _alone(target, memory, graph, node)
             except Declined as reason:
-                leave(node, "its matmul", str(reason), LeftLocal)
+                leave(node, _LOCAL, str(reason), LeftLocal)
                 continue
             layout = dense.x.shape, dense.x_contracted, dense.x_sharding, node.output.dtype
             siblings[graph, same_elements(dense.x), layout].append(dense)
@@ -127,7 +129,7 @@ def _give_partials(target: Target, memory: Memory, graph: Graph, matmuls: list[D
     stage = ColumnParallel(*map(builder.weight, matmuls), dtype=nodes[0].output.dtype)
     if reason := builder.why_not_worthwhile(stage):
         for node in nodes:
-            leave(node, "its matmul", reason, LeftLocal)
+            leave(node, _LOCAL, reason, LeftLocal)
         return
     orders, outputs = list(map(_rows_first, matmuls)), []
     for i, (node, order) in enumerate(zip(nodes, orders, strict=True)):
@@ -136,7 +138,7 @@ def _give_partials(target: Target, memory: Memory, graph: Graph, matmuls: list[D
         outputs.append((i, retyped(node.output.aval, dims, shape), dims))
     chain = builder.put(stage, outputs)
     for node, order, new in zip(nodes, orders, chain.outputs, strict=True):
-        chain.notes += [*node.notes, Became(node.origin, "its matmul", "a row-parallel matmul")]
+        chain.notes += [*node.notes, Became(node.origin, _LOCAL, "a stage")]
         back = transposed(node.origin, new, [order.index(j) for j in range(len(order))])
         replace(node.output, conformed(node.origin, back, node.output.aval))
 

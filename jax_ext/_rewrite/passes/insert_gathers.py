@@ -11,6 +11,7 @@ from jax_ext._rewrite.ir.graph import Graph, Node, Value, replace
 from jax_ext._rewrite.ir.notes import leave
 from jax_ext._rewrite.ir.op import Result, ShardMap
 from jax_ext._rewrite.ir.sharding import (
+    axes_in,
     conformed,
     constraint_of,
     from_spec,
@@ -32,6 +33,8 @@ def insert_gathers(target: Target, program: Graph) -> None:
             value = node.inputs[i]
             if not is_ordinary(value) or not target.is_sharded(value):
                 continue
+            if len(target.axes) > 1 and not set(target.axes) <= set(axes_in(sharding_of(value))):
+                continue  # Only some of these axes shard it, so it is another workspace's.
             if replicated := done.get(value) or gathered(target, graph, node, value):
                 done[value] = replicated
                 node.set_input(i, replicated)

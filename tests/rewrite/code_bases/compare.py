@@ -17,7 +17,7 @@ COLUMNS = {
     "Fused norms": r"became .*(RMS|layer) norm",
     "Matmuls in chains": r"in matmul_chain",
     # Attention's matmuls have a batch dimension, and no weights.
-    "Weight matmuls left": r"matmul is left to XLA, because (?!it has a batch)",
+    "Weight matmuls left": r"matmul .*left to XLA, because (?!it has a batch|it is an outer)",
     "XLA's collectives": r"XLA runs its own",
 }
 
