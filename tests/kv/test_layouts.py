@@ -209,7 +209,7 @@ def test_a_rank_gets_each_head_from_one_owner_and_the_owners_share_the_work(mode
     plan = plan_link(*json.loads(json.dumps([source, target])), mode)
     assert plan == plan_link(source, target, mode)
     (move,) = plan.send if mode == "put" else plan.recv
-    pairs = [(r.rank, r.owner_side) if mode == "put" else (r.owner, r.rank) for r in move.routes]
+    pairs = [(r.rank, r.owner) if mode == "put" else (r.owner, r.rank) for r in move.routes]
     assert sorted(pairs) == [(0, 1), (1, 3), (2, 0), (3, 2)]
 
 
