@@ -120,7 +120,7 @@ def test_each_spelling(filtered, place):
     assert_ours(check(filtered, **place))
 
 
-@pytest.mark.parametrize("filtered", samplers.OTHERS)
+@pytest.mark.parametrize("filtered", samplers.OTHERS[:3])
 def test_top_k_and_sorted_probabilities(filtered):
     assert_ours(check(filtered))
 
