@@ -57,12 +57,13 @@ ffi::Error Execute(CUstream stream, int32_t ordinal, ffi::RunId run, Marker* mar
   return Guard({}, [&] {
     const Occasion occasion{run.run_id, marker};
     if (marker->step < Marker::kStart) return ChangeGroup(*marker, occasion, ordinal, stream);
+    // First, while the devices arrive one by one and so do not contend for its lock.
+    marker->Admit(run.run_id, ordinal);
     // Building a CUDA graph can wait for a kernel on another device, which may be waiting for that
     // very graph. So no device launches until all have built theirs, which XLA does before this.
     if (marker->step == Marker::kStart && marker->devices() > 1) {
       Rendezvous(occasion, marker->devices(), kStartPatience, nullptr);
     }
-    marker->Admit(run.run_id, ordinal);
     marker->CheckPlacement(run.run_id, ordinal,
                            [&] { return ReadWord(*args.get<ffi::AnyBuffer>(0), ordinal, stream); });
   });

@@ -1,4 +1,4 @@
-"""Each case could hang, so it runs in a child process under a deadline."""
+"""Ranks that skip a call or disagree. A case that could end its process runs in a child."""
 
 import contextlib
 import sys
@@ -39,7 +39,8 @@ def skipping(ranks, op):
     return unchecked(ranks, body)
 
 
-def a_rank_skips(warm):
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_rank_skips(warm):
     ranks = Ranks(4, timeout=TIMEOUT)
     program, (x, want) = skipping(ranks, lambda x: jx.all_reduce(x, ranks.ws)), stamp(1, 4, 4096)
     nobody, last = np.zeros(4, bool), np.arange(4) == 3
@@ -56,15 +57,7 @@ def a_rank_skips(warm):
     assert_works(ranks)
 
 
-def a_rank_skips_a_program_s_first_call():
-    a_rank_skips(warm=False)
-
-
-def a_rank_skips_a_later_call():
-    a_rank_skips(warm=True)
-
-
-def ranks_disagree():
+def test_ranks_disagree():
     ranks = Ranks(4, timeout=TIMEOUT)
 
     def shaped(*shape):
@@ -83,7 +76,7 @@ def ranks_disagree():
             assert_same_bits(program(x, np.full(4, odd)), want)
 
 
-def equal_calls_at_two_places_do_not_pair():
+def test_equal_calls_at_two_places_do_not_pair():
     ranks = Ranks(2, timeout=TIMEOUT)
 
     def scaled(factor):
@@ -98,7 +91,7 @@ def equal_calls_at_two_places_do_not_pair():
         ranks.ws.check()
 
 
-def every_kernel_shows_a_failure():
+def test_every_kernel_shows_a_failure():
     ranks = Ranks(4, timeout=0.5)
     shapes = [(1, 4096), (70, 4096), (2, 16384), (2, 7)]
     xs = [np.ones((4, *shape), BF16) for shape in shapes]
@@ -136,7 +129,7 @@ def a_refused_run_leaves_no_device_in_a_psum():
             jax.block_until_ready(program(xs))
 
 
-def an_old_program_after_close():
+def test_an_old_program_after_close():
     old = Ranks(4, timeout=TIMEOUT)
     program = old.program(lambda x: [jx.all_reduce(x + i, old.ws) for i in range(6)])
     x, want = stamp(1, 4, 64)
@@ -171,16 +164,7 @@ def exit_with_refused_runs_queued():
             program(x)
 
 
-CASES = [
-    a_rank_skips_a_program_s_first_call,
-    a_rank_skips_a_later_call,
-    ranks_disagree,
-    equal_calls_at_two_places_do_not_pair,
-    every_kernel_shows_a_failure,
-    an_old_program_after_close,
-    exit_with_work_queued,
-    exit_with_refused_runs_queued,
-]
+CASES = [exit_with_work_queued, exit_with_refused_runs_queued]
 
 
 @pytest.mark.parametrize("case", CASES)
