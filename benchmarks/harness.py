@@ -47,10 +47,13 @@ WHEEL_HEADERS = {
 
 
 def psum_limit():
-    """The bytes of the largest `lax.psum` that runs here. The split GPU has no NCCL."""
+    """The bytes of the largest `lax.psum` that runs here.
+
+    The split GPU has no NCCL, and XLA's own kernel has hung there at 2 MiB.
+    """
     if not is_split_gpu():
         return math.inf
-    return 4 << 20 if "SPLIT_GPU_XLA_KERNELS" in os.environ else 0
+    return 1 << 20 if "SPLIT_GPU_XLA_KERNELS" in os.environ else 0
 
 
 def wheel_includes():

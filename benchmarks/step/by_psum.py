@@ -35,7 +35,7 @@ def argmax(mesh, logits):
 
 
 def all_gather(mesh, logits):
-    """Sums shards among zeros, 8 rows at a time, since XLA's kernels take at most 4 MiB."""
+    """Sums shards among zeros, 4 rows at a time, which keeps to the harness's `psum_limit`."""
     rows, width = len(logits), logits.shape[1] // mesh.size
 
     def among_zeros(some):
@@ -45,7 +45,7 @@ def all_gather(mesh, logits):
 
     @jax.shard_map(mesh=mesh, in_specs=LOGITS, out_specs=P())
     def on_rank(shard):
-        pieces = shard.reshape(-1, np.gcd(rows, 8), width)
+        pieces = shard.reshape(-1, np.gcd(rows, 4), width)
         whole = among_zeros(shard) if len(pieces) == 1 else lax.map(among_zeros, pieces)
         return whole.reshape(rows, -1)
 
