@@ -266,6 +266,7 @@ def test_ctrl_c_ends_a_wait_for_a_receive(call):
 
 @pytest.mark.gpu_only
 @pytest.mark.skipif(ONE_CONNECTION, reason="this is that run")
+@pytest.mark.slow
 def test_all_of_this_with_one_connection():
     option = ["--split-gpu", os.environ["SPLIT_GPU"]] if on_split_gpu() else ["--gpu"]
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": 1, "PYTEST_XDIST_WORKER": None}

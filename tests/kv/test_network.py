@@ -133,6 +133,7 @@ def test_in_a_namespace_with_two_networks_only_one_has_open_ports():
 
 
 @pytest.mark.nixl
+@pytest.mark.cpu_only
 def test_signals_are_left_as_they_were():
     run_script("""
         import ctypes, os, signal

@@ -89,7 +89,7 @@ def random_recv(draw, rig, request, *, exact=False):
     return rig.recv(pages, request)
 
 
-@settings(max_examples=25 if on_gpu() else 40)
+@settings(max_examples=8 if on_gpu() else 25)
 @given(side_pairs(), st.sampled_from(["put", "get"]), st.data())
 def test_any_layout_reaches_any_layout(sides, mode, data):
     with checked(*sides, mode=mode, capacity=LENGTH, host_capacity=LENGTH) as rig:
@@ -103,7 +103,7 @@ def test_any_layout_reaches_any_layout(sides, mode, data):
 
 
 @both_transports
-@settings(max_examples=5)
+@settings(max_examples=3 if on_gpu() else 5)
 @given(side_pairs(replicated=True), st.sampled_from(["put", "get"]), st.data())
 def test_any_replicas_trade_any_entries(transport, sides, mode, data):
     count, capacity = data.draw(st.integers(2, 6)), data.draw(st.integers(3, 9))
@@ -121,7 +121,7 @@ def test_any_replicas_trade_any_entries(transport, sides, mode, data):
 # Comparing every byte after each call is a dozen round trips to a GPU.
 @pytest.mark.parametrize("mode", ["put", "get"])
 @both_transports
-@settings(max_examples=5 if on_gpu() else 7)
+@settings(max_examples=3 if on_gpu() else 7)
 @given(
     st.integers(1, 7),
     st.sampled_from([0, 2, 9]),

@@ -24,6 +24,7 @@ import tempfile
 import textwrap
 import traceback
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -100,6 +101,15 @@ class Job:
         outcomes = self.start(function, *arguments, on=on)(may_raise=True)
         assert all(isinstance(each, Raised) and each.kind == kind for each in outcomes), outcomes
         return [outcome.message for outcome in outcomes]
+
+
+@contextlib.contextmanager
+def jobs_at_once(*counts):
+    """Jobs that start side by side, since starting is most of their time."""
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(len(counts)) as pool:
+            started = list(pool.map(lambda each: stack.enter_context(Job(each)), counts))
+        yield started
 
 
 class Process:

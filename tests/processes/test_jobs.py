@@ -68,6 +68,7 @@ def prefill(two_jobs):
     return two_jobs[1]
 
 
+@pytest.mark.slow
 def test_a_killed_job_breaks_only_its_link_and_can_connect_again(decode, prefill, address):
     join(decode, "steady", prefill, address)
     with Job([1]) as doomed:

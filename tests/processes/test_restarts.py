@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 from kv.two_jobs import KEY, threads, until
 from processes import pages, steps
-from processes.jobs import Job, free_address, mesh_of, state
+from processes.jobs import Job, free_address, jobs_at_once, mesh_of, state
 
 import jax_ext as jx
 from jax_ext import Status
@@ -101,11 +101,11 @@ def count_steps():
 @pytest.mark.nixl
 def test_prefill_is_killed_and_replaced_three_times_while_decode_goes_on():
     """Each prefill job has a link of each transport, and is killed in the middle of its sends."""
-    with Job([2]) as decode:
+    with jobs_at_once([2], *[[1]] * 4) as (decode, *prefills):
         (addresses,), seen = decode.run(listen, ["peer", "nixl"]), []
-        for life in range(4):
+        for life, prefill in enumerate(prefills):
             joining = decode.start(reset if life else accept_and_decode)
-            with Job([1]) as prefill:
+            with prefill:
                 prefill.run(connect_and_send_for_ever, addresses, life * 10**6)
                 joining()
                 seen += decode.run(await_requests_of, life * 10**6)

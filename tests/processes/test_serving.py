@@ -10,7 +10,7 @@ import numpy as np
 from helpers import ROOT
 from jax.sharding import PartitionSpec as P
 from kv.two_jobs import until
-from processes.jobs import Job, state
+from processes.jobs import jobs_at_once, state
 
 import jax_ext as jx
 
@@ -91,19 +91,17 @@ def each_alone():
 def test_each_request_gets_the_tokens_that_it_gets_alone():
     """Request 3 is cancelled before it is sent, and request 1 in the middle of its text."""
     address = uuid.uuid4().hex
-    with Job([2]) as decode:
-        loading = decode.start(load)
-        with Job([2]) as doomed:
-            doomed.run(load)
+    with jobs_at_once([2], [2], [2]) as (decode, doomed, restarted):
+        for loading in [job.start(load) for job in (decode, doomed, restarted)]:
             loading()
+        with doomed:
             decode.run(start_decode, address, [3])
             doomed.start(prefill, address, 0, 5, True)
             decode.run(decode_until, {1: 3})
             decode.run(cancel, 1)
             decode.run(decode_until, {4: 2})
         decode.run(fail_the_workspace)
-        with Job([2]) as restarted:
-            restarted.run(load)
+        with restarted:
             sending = restarted.start(prefill, address, 5, 8, False)
             (got,) = decode.run(decode_until, {i: 14 - i for i in (0, 2, 4, 5, 6, 7)})
             sending()
