@@ -31,7 +31,7 @@ def test_the_protocol_holds(mode, tmp_path):
     "fault", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in COMPLAINTS]
 )
 def test_a_planted_fault_is_found(fault, tmp_path):
-    number = re.search(rf"#define {fault} (\d+)", (TESTS / "models" / MODEL).read_text())[1]
+    number = re.search(rf"#define {fault} (\d+)", (TESTS / "protocols" / MODEL).read_text())[1]
     assert COMPLAINTS[fault] in str(first_error(MODEL, tmp_path, FAULT=number, EVICTS=True))
 
 
