@@ -28,6 +28,7 @@ from jax_ext._rewrite.passes.lift_sums import lift_sums
 from jax_ext._rewrite.passes.mark_failures import mark_failures
 from jax_ext._rewrite.passes.merge_chains import merge_chains
 from jax_ext._rewrite.passes.note_leftovers import note_leftovers
+from jax_ext._rewrite.passes.pin_layouts import pin_layouts
 from jax_ext._rewrite.passes.prove_uniform import prove_uniform
 from jax_ext._rewrite.passes.reduce_shards import reduce_shards
 from jax_ext._rewrite.passes.replace_sorts import replace_sorts
@@ -39,13 +40,17 @@ from jax_ext._rewrite.passes.sink_weights import sink_weights
 from jax_ext._rewrite.passes.split_sums import split_sums, split_sums_early
 from jax_ext._rewrite.passes.sum_on_one_rank import sum_on_one_rank
 from jax_ext._rewrite.passes.top_k import fuse_top_k
+from jax_ext._rewrite.passes.unroll_scans import unroll_scans
 from jax_ext._rewrite.passes.unrotate_scans import unrotate_scans
 from jax_ext._rewrite.passes.widen_scatters import widen_scatters
 from jax_ext._rewrite.target import Target
 
 Pass = Callable[[Target, Graph], None]
 
-_MATMULS = (sink_weights, fuse_column_matmuls, unrotate_scans, fuse_row_matmuls, merge_chains)
+_MATMULS = (
+    *(sink_weights, fuse_column_matmuls, unrotate_scans, fuse_row_matmuls, merge_chains),
+    *(unroll_scans, pin_layouts),  # What XLA would run between the chains.
+)
 
 PASSES: tuple[Pass, ...] = (
     # Which values are the same on all ranks, and how each is sharded.

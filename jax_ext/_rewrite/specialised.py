@@ -76,9 +76,10 @@ class Specialised:
 
     def _rewrite(self, closed: Any, given: dict[int, Any]) -> tuple[Any, Report]:
         """The results, or None if the program stays as it is."""
-        (ws, max_bytes, _), call = self._settings, self._call
+        (ws, max_bytes, options), call = self._settings, self._call
         first, tracers = _read(call, closed, given)
-        context = context_of(first, call.mesh, max_bytes, call.transformed)
+        formats = any(isinstance(s, Format) for s in jax.tree.leaves(options.get("out_shardings")))
+        context = context_of(first, call.mesh, max_bytes, call.transformed, formats)
         targets, unused = targets_of(ws, context) if ws else find_targets(context, first), [first]
         program, results, failures = rewrite(
             self._name,

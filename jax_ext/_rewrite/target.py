@@ -23,6 +23,7 @@ class Context(NamedTuple):
     devices: set[tuple[Any, ...]]  # Of each argument that is committed to some, in their order.
     max_bytes: int
     transformed: bool  # Under grad or vmap, which will see the rewritten program.
+    has_own_layouts: bool  # `out_shardings` has a `Format`.
 
 
 class Target:
@@ -44,6 +45,7 @@ class Target:
         self._is_set = compat.is_mesh_set()
         self._all_concrete = len(concrete) == len(context.meshes)
         self.max_bytes, self.transformed = context.max_bytes, context.transformed
+        self.has_own_layouts = context.has_own_layouts
         self.axes: tuple[Any, ...] = tuple(a for a in axes if [*fitting, mesh][0].shape[a] > 1)
         self._meshes: dict[Any, bool] = {}
         self._ws: Workspace | None = None

@@ -23,7 +23,9 @@ from jax_ext._setup.mesh import Axes, reshaped, slices
 from jax_ext._setup.workspace import Workspace
 
 
-def context_of(program: Graph, set_mesh: Any, max_bytes: int, transformed: bool) -> Context:
+def context_of(
+    program: Graph, set_mesh: Any, max_bytes: int, transformed: bool, has_own_layouts: bool
+) -> Context:
     assert isinstance(program.result.op, Result)
     named = [*program.arguments, *program.result.op.shardings]
     meshes = [s.mesh for s in named if isinstance(s, NamedSharding)]
@@ -35,7 +37,7 @@ def context_of(program: Graph, set_mesh: Any, max_bytes: int, transformed: bool)
     if not set_mesh.empty:  # Unlike `jax.set_mesh`, `with mesh:` does not place the program.
         meshes.insert(0 if compat.is_mesh_set() else len(meshes), set_mesh)
     devices = {order for sharding in named if (order := compat.devices_of(sharding))}
-    return Context(list(dict.fromkeys(meshes)), devices, max_bytes, transformed)
+    return Context(list(dict.fromkeys(meshes)), devices, max_bytes, transformed, has_own_layouts)
 
 
 def targets_of(ws: Workspace, context: Context) -> list[Target]:

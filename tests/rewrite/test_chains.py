@@ -1,5 +1,6 @@
 """Matmuls that become stages of `matmul_chain`, and those that are left to XLA."""
 
+import functools
 import re
 
 import jax
@@ -8,6 +9,7 @@ import layer_styles
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import PartitionSpec as P
 from layer_styles import STYLES, model
 from rewrite_model import BF16, F32, array, check, check_decoder, mesh_with, rms, workspace
@@ -262,3 +264,62 @@ def test_sibling_sums_are_one_chain_and_one_all_reduce(style, einsum, however_sm
         return function, (array(mesh, (4, F), COLUMNS, BF16), *weights)
 
     assert check(make, mesh_with(style)) == {"matmul_chain": 1, "all_reduce": 1}
+
+
+def lowered(make, **options):
+    with jax.set_mesh(mesh := mesh_with()):
+        function, args = make(mesh)
+        return jx.jit(function, workspace(mesh), **options).lower(*args).as_text()
+
+
+def mlps(layers, stacks_results, mesh):
+    def layer(x, w):
+        x += jax.nn.silu(rms(x, 1) @ w[0]) @ w[1]
+        return x, x if stacks_results else None
+
+    up = array(mesh, (layers, D, F), P(None, None, "tp"), BF16, scale=D**-0.5)
+    down = array(mesh, (layers, F, D), P(None, "tp"), BF16, scale=F**-0.5)
+    return lambda x, w: lax.scan(layer, x, w), (array(mesh, (2, D), dtype=BF16), (up, down))
+
+
+@pytest.mark.parametrize(
+    ("layers", "stacks_results", "unroll"),
+    [(8, False, 4), (6, False, 3), (5, False, 1), (8, True, 1)],
+)
+def test_a_scan_of_chains_is_unrolled(layers, stacks_results, unroll):
+    make = functools.partial(mlps, layers, stacks_results)
+    loop = lowered(make).split("stablehlo.while")[1].split("cond {")[1]
+    assert re.search(r"dense<(\d+)>", loop)[1] == str(layers // unroll)
+    check(make, mesh_with())
+
+
+def cached(how, mesh):
+    def attend(x, cache):
+        keys = lax.dynamic_update_slice_in_dim(cache, x.reshape(2, 1, 2, -1), 3, 1)
+        return x + jnp.einsum("bthe->bhe", keys).reshape(2, D) @ jnp.eye(D, dtype=BF16), keys
+
+    def step(x, w, cache):
+        x = (x @ w[0]) @ w[1]
+        if how == "stacked":
+            return lax.scan(attend, x, cache)
+        if how == "carried":
+            return lax.scan(lambda c, _: (attend(*c), None), (x, cache), length=2)[0]
+        x, keys = attend(x, cache * 2 if how == "computed" else cache)
+        return x if how == "dropped" else (x, keys)
+
+    stack = (2,) * (how == "stacked")
+    cache = array(mesh, (*stack, 2, 8, 2, D // 2), P(*[None] * len(stack), None, None, "tp"), BF16)
+    w = array(mesh, (D, F), COLUMNS, BF16), array(mesh, (F, D), P("tp"), BF16)
+    return step, (array(mesh, (2, D), dtype=BF16), w, cache)
+
+
+@pytest.mark.parametrize("how", ["returned", "stacked", "carried", "computed", "dropped"])
+def test_an_updated_cache_keeps_its_layout(how):
+    make = functools.partial(cached, how)
+    assert lowered(make).count("@LayoutConstraint") == (how in ("returned", "stacked"))
+
+
+def test_a_cache_in_a_layout_of_the_user_s_is_not_pinned():
+    own = Format(Layout((0, 2, 1, 3)), jax.NamedSharding(mesh_with(), P(None, None, "tp")))
+    text = lowered(functools.partial(cached, "returned"), out_shardings=(None, own))
+    assert "@jax_ext_" in text and "@LayoutConstraint" not in text
