@@ -92,7 +92,10 @@ def test_vmap(mapped, count, calls):
     jax.tree.map(assert_equal, got, stacked(map(expected, points)))
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+# With check_vma, JAX transposes a replicated input of a sharded matmul to a psum.
+@pytest.mark.parametrize(
+    "check_vma", [pytest.param(True, marks=pytest.mark.xla_collectives), False]
+)
 def test_derivatives_are_those_of_the_plain_program(check_vma):
     ranks, draw = ranks_of(2), Draw(0)
     own = [
