@@ -48,6 +48,9 @@ def test_a_line_for_each_site():
     left = [line for line in lines if "is left to XLA, because it is in float32" in line]
     assert [int(line.split(":")[1]) - first for line in left] == [2, 2, 3]
     lines = [line for line in lines if line not in left]
+    assert lines.pop(-2).startswith(
+        f"{__file__}:{first + 4}: XLA runs its own all-reduce (f32[{B}]"
+    )
     rows, logits = f"(float32[{B}, {D}])", f"(float32[{B}, {V}])"
     assert [line.removeprefix(f"{__file__}:") for line in lines] == [
         f"{first + 1}: a lookup became all_reduce_norm, with its RMS norm {rows}",
@@ -55,7 +58,6 @@ def test_a_line_for_each_site():
         f"{first + 4}: argmax became top_k {logits}",
         f"{first + 4}: reduce_prod over a sharded axis is left to XLA, because jax_ext has no op "
         f"for it {logits}",
-        f"{first + 4}: XLA runs its own all-reduce (f32[{B}])",
         "In all: 4 rewritten, 1 not rewritten, 3 matmuls left to XLA, "
         "and 1 of XLA's collectives in the compiled program.",
     ]

@@ -72,7 +72,9 @@ def test_the_failing_run_has_no_token_and_the_next_raises(rig, ahead_of_time):
 
 
 def test_a_nan_of_the_program_s_own_is_no_failure(rig):
-    x = rig.x.at[1, 3].set(np.nan)
+    x = np.array(rig.x)
+    x[1, 3] = np.nan
+    x = put(x, rig.mesh, P("dp", "tp"))
     assert jx.jit(rig.tokens, rig.ws)(x, rig.good).tolist() == [1, 3]
 
 

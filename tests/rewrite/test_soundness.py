@@ -56,8 +56,8 @@ USES = {
 @pytest.mark.xla_collectives
 @pytest.mark.parametrize(
     ("source", "use"),
-    [*((source, "scale") for source in DIFFERING), *(("argument", use) for use in USES)][1:]
-    + [("callback", use) for use in ("scale", "bias", "norm weight")],
+    sorted({(s, "scale") for s in DIFFERING} | {("argument", use) for use in USES})
+    + [("callback", use) for use in ("bias", "norm weight")],
 )
 def test_what_differs_by_rank_is_not_taken_to_be_the_same(source, use):
     (differing, check_vma), ws = DIFFERING[source], jx.Workspace(mesh_of(4), "tp", one_shot_bytes=0)

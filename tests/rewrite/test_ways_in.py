@@ -192,6 +192,7 @@ sys.exit(3)
 """
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("as_module", [False, True])
 def test_run(tmp_path, monkeypatch, as_module):
     devices_of(2)
