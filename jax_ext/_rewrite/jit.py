@@ -40,7 +40,7 @@ def jit(
 
     Args:
       ws: rewrites only the collectives over this workspace's groups. Without it, a workspace is
-        made for each set of mesh axes that the program exchanges over.
+        made for each set of mesh axes that the program sums or gathers over.
       max_bytes: a rank's largest message, 32 MiB by default. Larger ones are left to XLA.
 
     Example:

@@ -54,14 +54,14 @@ def targets_of(ws: Workspace, context: Context) -> list[Target]:
 
 
 def find_targets(context: Context, program: Graph) -> list[Target]:
-    """One for each set of axes that the program exchanges over, the busiest first."""
+    """One for each set of axes that the program sums or gathers over, the busiest first."""
     meshes = [mesh for mesh in _meshes(context) if mesh.size > 1]
     if not meshes or is_data_parallel(program):
         return []
     if all(len(_large_axes(mesh)) == 1 for mesh in meshes):
         found = [(mesh, _large_axes(mesh)) for mesh in meshes]
     else:
-        found = _exchanged_over(context, program, meshes)
+        found = _axes_of_collectives(context, program, meshes)
     targets: dict[Any, Target] = {}
     for mesh, axes in found:
         make = functools.partial(shared_workspace, mesh, axes)
@@ -90,7 +90,7 @@ def _meshes(context: Context) -> list[Mesh]:
     return list(found.values())
 
 
-def _exchanged_over(
+def _axes_of_collectives(
     context: Context, program: Graph, meshes: list[Mesh]
 ) -> list[tuple[Mesh, Axes]]:
     probe = _target(context, meshes[0], _large_axes(meshes[0])[:1], _no_workspace)

@@ -31,9 +31,9 @@ from jax_ext import _compat_jaxpr
 from jax_ext._rewrite.source import Frame, line_in
 
 
-def model(table, ids, up, down, gain):
+def model(table, ids, up, down, norm_weight):
     x = jnp.take(table, ids, axis=0)
-    y = rms(x + rms(x, gain) @ up @ down, 1)
+    y = rms(x + rms(x, norm_weight) @ up @ down, 1)
     logits = y @ table.T
     return logits.argmax(-1), logits.prod(-1)
 
@@ -104,7 +104,7 @@ def test_max_bytes_is_a_rank_s_message():
         ((P(None, ("dp", "tp")), P(("dp", "tp"))), F32, "the workspace's axes are ('tp',)"),
     ],
 )
-def test_a_product_that_is_left(specs, dtype, reason):
+def test_a_matmul_that_is_left(specs, dtype, reason):
     mesh = mesh_with(shape=(2, 2))
     args = [put(np.ones((8, 8), dtype), mesh, spec) for spec in specs]
     step = jx.jit(lambda x, w: x @ w, workspace(mesh))

@@ -12,7 +12,7 @@ import jax_ext as jx
 
 @pytest.mark.parametrize("loop", ["unrolled", "scan"])
 @pytest.mark.parametrize("style", ["auto", "explicit", "manual"])
-def test_all_gains_come_in_one_call(style, loop):
+def test_all_norm_weights_come_in_one_call(style, loop):
     settings = {"norm": "gpt2", "bias": True, "post": True, "split_gains": True}
     found = check_decoder(style, (2, 2), loop=loop, **settings)
     assert found.pop("all_gather") == 1
@@ -49,7 +49,7 @@ def test_a_split_result_stays_split():
     assert result.sharding.shard_shape(result.shape)[-1] == D // 2
 
 
-def test_the_bias_of_a_split_product_is_not_gathered():
+def test_the_bias_of_a_split_matmul_is_not_gathered():
     def make(mesh):
         def function(x, up, bias, down):
             return jax.nn.relu(x @ up + bias) @ down
@@ -60,7 +60,7 @@ def test_the_bias_of_a_split_product_is_not_gathered():
     assert check(make, mesh_with()) == {"all_reduce": 1}
 
 
-@pytest.mark.parametrize("by", ["constraint", "out_shardings", "product", "all_gather"])
+@pytest.mark.parametrize("by", ["constraint", "out_shardings", "matmul", "all_gather"])
 def test_an_activation_that_is_needed_whole(by):
     def make(mesh):
         def function(x, w):
@@ -70,7 +70,7 @@ def test_an_activation_that_is_needed_whole(by):
                 return jax.shard_map(
                     lambda y: lax.all_gather(y, "tp", axis=1).reshape(B, D), **specs
                 )(y)
-            if by == "product":
+            if by == "matmul":
                 return y @ w
             return lax.with_sharding_constraint(y, P()) if by == "constraint" else y
 
@@ -82,8 +82,11 @@ def test_an_activation_that_is_needed_whole(by):
 
 def test_a_batch_of_gathers_keeps_to_max_bytes():
     def make(mesh):
-        gains = [array(mesh, (D,), P("tp"), seed=seed) for seed in range(5)]
-        return lambda x, gains: [x * g for g in gains], (array(mesh, (B, D)), gains)
+        norm_weights = [array(mesh, (D,), P("tp"), seed=seed) for seed in range(5)]
+        return lambda x, norm_weights: [x * g for g in norm_weights], (
+            array(mesh, (B, D)),
+            norm_weights,
+        )
 
     shard = D // 2 * np.dtype(F32).itemsize
     assert check(make, mesh_with(), max_bytes=2 * shard) == {"all_gather": 3}

@@ -57,11 +57,11 @@ def test_static_arguments_keywords_and_pytrees(mesh):
 def test_donation(mesh):
     function, args = block(mesh)
     step = jx.jit(function, workspace(mesh), donate_argnames="residual")
-    want, (x, w, residual, gain) = on_host(function, block(mesh)[1]), args
-    assert_close(step(x, w, residual, gain), want)
+    want, (x, w, residual, norm_weight) = on_host(function, block(mesh)[1]), args
+    assert_close(step(x, w, residual, norm_weight), want)
     assert residual.is_deleted()
     again = block(mesh)[1][2]  # This call takes the fast path.
-    assert_close(step(x, w, again, gain), want)
+    assert_close(step(x, w, again, norm_weight), want)
     assert again.is_deleted()
     assert not x.is_deleted()
 
@@ -105,11 +105,11 @@ def test_later_calls_run_no_python_but_one_frame(mesh):
 def test_each_placement_gets_its_own_program(mesh):
     traces = []
 
-    def product(x, w):
+    def matmul(x, w):
         traces.append(1)
         return x @ w
 
-    step, x = jx.jit(product, workspace(mesh)), array(mesh, (B, F))
+    step, x = jx.jit(matmul, workspace(mesh)), array(mesh, (B, F))
     by_rows, by_columns = (array(mesh, (F, D), spec) for spec in (P("tp"), P(None, "tp")))
     want = jnp.asarray(np.asarray(x) @ np.asarray(by_rows))
     assert_close(step(x, by_rows), want)
@@ -121,12 +121,12 @@ def test_each_placement_gets_its_own_program(mesh):
 
 
 def test_effects_keep_their_order(mesh):
-    def function(kept, x, w, residual, gain):
-        product = x @ w
+    def function(kept, x, w, residual, norm_weight):
+        matmul = x @ w
         kept[...] = residual  # The fused call needs what is read after this.
-        h = product + kept[...]
+        h = matmul + kept[...]
         kept[...] = h
-        return rms(h, gain)
+        return rms(h, norm_weight)
 
     plain, args = block(mesh)
     kept = jax.new_ref(put(np.zeros((B, D), np.float32), mesh, P()))
@@ -136,9 +136,9 @@ def test_effects_keep_their_order(mesh):
 
 
 def test_strict_modes(mesh):
-    def function(table, ids, w, scale, gain):
-        x = table[ids] * scale[None] + scale[None] + gain[None]
-        return lax.top_k((y := rms(x, gain[None]) @ w), 2), y.astype(BF16).argmax(-1)
+    def function(table, ids, w, scale, norm_weight):
+        x = table[ids] * scale[None] + scale[None] + norm_weight[None]
+        return lax.top_k((y := rms(x, norm_weight[None]) @ w), 2), y.astype(BF16).argmax(-1)
 
     gains = array(mesh, (D,), P("tp")), array(mesh, (D,), P("tp"), seed=1)
     args = array(mesh, (V, D), P("tp")), put(np.arange(B), mesh, P())
@@ -205,10 +205,10 @@ def test_bad_arguments(mesh):
 
 def test_under_vmap():
     mesh = mesh_with("explicit")
-    x, w, residual, gain = block(mesh)[1]
+    x, w, residual, norm_weight = block(mesh)[1]
 
     def function(residual, x, w):
-        return rms(jnp.dot(x, w, out_sharding=P()) + residual, gain)
+        return rms(jnp.dot(x, w, out_sharding=P()) + residual, norm_weight)
 
     with jax.set_mesh(mesh):
         step = jx.jit(function, workspace(mesh))

@@ -32,12 +32,12 @@ FUSED, PLAIN = {"all_reduce_norm": 1}, {"all_reduce": 1}
 WITH_MATMUL = {"matmul_chain": 1}
 
 
-def after_a_product(tail, dtype=F32, rows=B, tolerance=None, **options):
-    """`tail(sum, residual, gain, bias)`."""
+def after_a_matmul(epilogue, dtype=F32, rows=B, tolerance=None, **options):
+    """`epilogue(sum, residual, gain, bias)`."""
 
     def make(mesh):
         def function(x, w, *rest):
-            return tail(jnp.dot(x, w, **options), *rest)
+            return epilogue(jnp.dot(x, w, **options), *rest)
 
         x, w = array(mesh, (rows, F), P(None, "tp"), dtype), array(mesh, (F, D), P("tp"), dtype)
         vectors = [array(mesh, (D,), P(), dtype, seed=seed) for seed in range(2)]
@@ -48,13 +48,13 @@ def after_a_product(tail, dtype=F32, rows=B, tolerance=None, **options):
 
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_is_fused_however_it_is_spelled(name):
-    def tail(s, r, g, b):
+    def epilogue(s, r, g, b):
         return NORMS[name](s + r, g, b)
 
-    assert after_a_product(tail) == FUSED
+    assert after_a_matmul(epilogue) == FUSED
     mesh = mesh_with()
     x, w, r, g = block(mesh, BF16)[1]
-    step = jx.jit(lambda x, w, r, g, b: tail(x @ w, r, g, b).astype(BF16), workspace(mesh))
+    step = jx.jit(lambda x, w, r, g, b: epilogue(x @ w, r, g, b).astype(BF16), workspace(mesh))
     text = step.lower(x, w, r, g, g).as_text()
     assert "jax_ext_matmul_chain" in text and "rsqrt" not in text
     assert "stablehlo.reduce" not in text
@@ -63,17 +63,17 @@ def test_a_norm_is_fused_however_it_is_spelled(name):
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_a_look_alike_is_not(name):
-    assert after_a_product(lambda s, r, g, b: LOOK_ALIKES[name](s + r, g, b)) == PLAIN
+    assert after_a_matmul(lambda s, r, g, b: LOOK_ALIKES[name](s + r, g, b)) == PLAIN
 
 
 def test_a_square_array_normalised_by_the_wrong_rows():
-    def tail(s, r, g, b):
+    def epilogue(s, r, g, b):
         return s * lax.rsqrt((s * s).mean(-1) + EPS) * g
 
-    assert after_a_product(tail, rows=D) == PLAIN
+    assert after_a_matmul(epilogue, rows=D) == PLAIN
 
 
-TAILS = {
+EPILOGUES = {
     "bias then residual": (lambda s, r, g, b: rms(r + (s + b), g), FUSED),
     "residual then bias": (lambda s, r, g, b: rms(r + s + b, g), FUSED),
     "many addends": (lambda s, r, g, b: rms(s + b + r + g + r[::-1] + r[:, :1] + 2, g), FUSED),
@@ -99,10 +99,10 @@ TAILS = {
 
 
 @pytest.mark.parametrize("rows", [1, B])
-@pytest.mark.parametrize("name", TAILS)
+@pytest.mark.parametrize("name", EPILOGUES)
 def test_what_lies_between(name, rows):
-    tail, expected = TAILS[name]
-    assert after_a_product(tail, rows=rows) == expected
+    epilogue, expected = EPILOGUES[name]
+    assert after_a_matmul(epilogue, rows=rows) == expected
 
 
 def test_parts_in_float32_are_not_narrowed():
@@ -122,16 +122,16 @@ def test_parts_in_float32_are_not_narrowed():
 
 def test_a_float32_residual_keeps_its_precision():
     mesh = mesh_with()
-    x, w, _, gain = block(mesh, BF16)[1]
+    x, w, _, norm_weight = block(mesh, BF16)[1]
     residual = array(mesh, (B, D))
 
-    def function(x, w, residual, gain):
+    def function(x, w, residual, norm_weight):
         h = residual + x @ w
-        return h, rms(h, gain).astype(BF16)
+        return h, rms(h, norm_weight).astype(BF16)
 
     step = jx.jit(function, workspace(mesh))
-    assert census(step.lower(x, w, residual, gain).compile()) == WITH_MATMUL
-    np.testing.assert_array_equal(step(0 * x, w, residual, gain)[0], residual)
+    assert census(step.lower(x, w, residual, norm_weight).compile()) == WITH_MATMUL
+    np.testing.assert_array_equal(step(0 * x, w, residual, norm_weight)[0], residual)
 
 
 @pytest.mark.parametrize("library", ["linen", "equinox"])
@@ -141,19 +141,19 @@ def test_the_norms_of_libraries(library, kind):
         "flax.linen" if library == "linen" else library, exc_type=ImportError
     )
 
-    def tail(s, r, g, b):
+    def epilogue(s, r, g, b):
         if library == "linen":
             return getattr(module, kind)().apply({"params": {"scale": g, "bias": b}}, s + r)
         norm = module.tree_at(lambda n: (n.weight, n.bias), getattr(module.nn, kind)(D), (g, b))
         return jax.vmap(norm)(s + r)
 
-    assert after_a_product(tail) == FUSED
+    assert after_a_matmul(epilogue) == FUSED
 
 
 def test_a_residual_that_is_added_in_float32_and_kept_narrow():
-    def function(x, w, residual, gain):
+    def function(x, w, residual, norm_weight):
         h = wide(x @ w) + wide(residual)
-        return rms(h, gain).astype(BF16), h.astype(BF16)
+        return rms(h, norm_weight).astype(BF16), h.astype(BF16)
 
     mesh = mesh_with()
     assert check(lambda mesh: (function, block(mesh, BF16)[1]), mesh) == WITH_MATMUL
@@ -161,15 +161,18 @@ def test_a_residual_that_is_added_in_float32_and_kept_narrow():
 
 def test_a_float32_norm_of_narrow_rows_keeps_its_precision():
     def make(mesh):
-        table, gain = array(mesh, (F, D), P("tp"), BF16), array(mesh, (D,))
-        return lambda table, gain: rms(wide(table[np.arange(B) * 9]), gain), (table, gain)
+        table, norm_weight = array(mesh, (F, D), P("tp"), BF16), array(mesh, (D,))
+        return lambda table, norm_weight: rms(wide(table[np.arange(B) * 9]), norm_weight), (
+            table,
+            norm_weight,
+        )
 
     assert check(make, mesh_with()) == FUSED
 
 
 def test_a_norm_that_each_user_casts_is_computed_once():
-    def function(x, w, residual, gain):
-        y = rms(wide(x @ w + residual), gain)
+    def function(x, w, residual, norm_weight):
+        y = rms(wide(x @ w + residual), norm_weight)
         return jnp.sin(y.astype(BF16)), jnp.cos(y.astype(BF16))
 
     mesh = mesh_with()
@@ -178,7 +181,7 @@ def test_a_norm_that_each_user_casts_is_computed_once():
 
 
 def test_a_lone_row_with_a_scalar_variance():
-    def tail(s, r, g, b):
+    def epilogue(s, r, g, b):
         return (h := s.ravel()) * lax.rsqrt(jnp.mean(h * h) + EPS) * g
 
-    assert after_a_product(tail, rows=1) == FUSED
+    assert after_a_matmul(epilogue, rows=1) == FUSED

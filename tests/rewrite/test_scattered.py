@@ -57,8 +57,8 @@ def test_a_sum_that_is_needed_only_by_rows(style):
 
 def test_arguments_that_are_split_by_rows():
     def make(mesh):
-        function, (x, w, _, gain) = block(mesh)
-        return function, (x, w, array(mesh, (B, D), P("tp")), gain)
+        function, (x, w, _, norm_weight) = block(mesh)
+        return function, (x, w, array(mesh, (B, D), P("tp")), norm_weight)
 
     assert check(make, mesh_with()) == {"all_reduce_norm_scattered": 1}
     assert "and scatter_residual" in explained(make, mesh_with())
@@ -68,11 +68,11 @@ def test_arguments_that_are_split_by_rows():
 def test_psum_scatter(tiled):
     def make(mesh):
         @jax.shard_map(in_specs=(P(None, "tp"), P("tp"), P()), out_specs=P("tp"))
-        def function(x, w, gain):
+        def function(x, w, norm_weight):
             parts = x @ w if tiled else (x @ w).reshape(lax.axis_size("tp"), -1, D)
-            return rms(lax.psum_scatter(parts, "tp", tiled=tiled), gain)
+            return rms(lax.psum_scatter(parts, "tp", tiled=tiled), norm_weight)
 
-        x, w, _, gain = block(mesh)[1]
-        return function, (x, w, gain)
+        x, w, _, norm_weight = block(mesh)[1]
+        return function, (x, w, norm_weight)
 
     assert check(make, mesh_with()) == {"reduce_scatter": 1}

@@ -93,7 +93,7 @@ PARALLEL = {
 
 
 @pytest.mark.parametrize("name", PARALLEL)
-def test_parallel_blocks_share_an_exchange(name):
+def test_parallel_blocks_share_an_all_reduce(name):
     def make(mesh):
         def function(x, w, r, g):
             return rms(PARALLEL[name][0](lambda: jnp.tanh(x) @ w, lambda: x @ w, r, g), g)
@@ -162,9 +162,9 @@ def test_a_loop_over_tokens_round_a_scan_over_layers(style):
 
 def test_layers_that_a_loop_indexes():
     def make(mesh):
-        def function(x, up, down, gains):
+        def function(x, up, down, norm_weights):
             def layer(i, x):
-                return x + jnp.tanh(rms(x, gains[i]) @ up[i]) @ down[i]
+                return x + jnp.tanh(rms(x, norm_weights[i]) @ up[i]) @ down[i]
 
             return lax.fori_loop(0, 3, layer, x)
 

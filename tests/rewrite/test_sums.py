@@ -54,7 +54,7 @@ def test_every_layer_and_the_lookup(style):
     ],
     ids=["llama", "gpt2", "gemma", "int8"],
 )
-def test_a_sum_meets_its_norm_in_the_next_turn_of_a_scan(style, settings, lookups):
+def test_a_sum_meets_its_norm_in_the_next_iteration_of_a_scan(style, settings, lookups):
     found = check_decoder(style, loop="scan", layers=3, **settings)
     assert found.pop("all_reduce", 0) == lookups * (style != "manual")
     is_16_bit = settings.get("dtype") == BF16
@@ -156,8 +156,8 @@ def test_experts_in_a_shard_map_meet_the_norm_outside(style, check_vma):
         def experts(x, gates, w):
             return lax.psum(jnp.einsum("be,bd,edk->bk", gates, x, w), "tp").reshape(-1, 1, D) / 2
 
-        def function(x, gates, w, gain):
-            return rms(x[:, None] + experts(x, gates, w), gain)
+        def function(x, gates, w, norm_weight):
+            return rms(x[:, None] + experts(x, gates, w), norm_weight)
 
         x, gates = array(mesh, (B, D), P("dp")), array(mesh, (B, 4), P("dp", "tp"))
         return function, (x, gates, array(mesh, (4, D, D), P("tp")), array(mesh, (D,)))
@@ -199,7 +199,7 @@ def test_what_differs_between_ranks_without_check_vma():
     assert_close(jx.jit(mapped, workspace(mesh))(x, own), want)
 
 
-def test_an_unreduced_product():
+def test_an_unreduced_matmul():
     def make(mesh):
         def function(x, w, r, g):
             parts = jnp.dot(x, w, out_sharding=P("dp", None, unreduced={"tp"}))
@@ -215,7 +215,7 @@ def test_a_mesh_with_both_kinds_of_axes():
     assert check(block, Mesh(mesh_with(shape=(2, 2)).devices, ("dp", "tp"), kinds)) == FUSED
 
 
-def test_products_with_batch_dimensions_and_plain_sums():
+def test_matmuls_with_batch_dimensions_and_plain_sums():
     def make(mesh):
         def function(x, w):
             return jnp.einsum("ebfk,efkd->dbe", x, w), x.sum((0, 2))
@@ -275,12 +275,12 @@ def test_a_lookup_of_one_row_as_equinox_has(mapped):
     assert check(make, mesh_with()) == FUSED
 
 
-def test_a_gain_that_differs_between_replicas_where_the_sum_does_not():
+def test_a_norm_weight_that_differs_between_replicas_where_the_sum_does_not():
     mesh = mesh_with(shape=(2, 2))
 
     @jax.shard_map(mesh=mesh, in_specs=(P("tp"), P("dp")), out_specs=(P(), P("dp")))
-    def function(x, gain):
-        return (h := lax.psum(x, "tp")), rms(h, gain)
+    def function(x, norm_weight):
+        return (h := lax.psum(x, "tp")), rms(h, norm_weight)
 
     args = array(mesh, (2, D), P("tp")), array(mesh, (2, D), P("dp"))
     step, total = jx.jit(function, workspace(mesh)), np.asarray(args[0]).sum(0, keepdims=True)

@@ -117,7 +117,7 @@ def require_column_parallel(target: Target, dense: Dense, check_vma: bool) -> No
     along_k = [dense.x_sharding[i] for i in dense.x_contracted]
     along_k += [dense.weight_sharding[i] for i in dense.contracted]
     if axes_in(along_k) or set(axes_in(rows)) & {*target.axes, *axes_in(dense.weight_sharding)}:
-        raise Declined("XLA has to exchange its operands or its result")
+        raise Declined("XLA has to move its operands or its result between ranks")
     # The kernel's results are typed as differing between ranks.
     spread = set(axes_in(dense.weight_sharding)) | varying(dense.node.output.aval)
     if not set(target.axes) <= spread and (check_vma or not target.is_manual(dense.node.origin)):
