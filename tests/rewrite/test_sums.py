@@ -55,7 +55,7 @@ def test_every_layer_and_the_lookup(style):
     ids=["llama", "gpt2", "gemma", "int8"],
 )
 def test_a_sum_meets_its_norm_in_the_next_iteration_of_a_scan(style, settings, lookups):
-    found = check_decoder(style, loop="scan", layers=3, **settings)
+    found = check_decoder(style, loop="scan", layers=5, **settings)  # Five are not unrolled.
     assert found.pop("all_reduce", 0) == lookups * (style != "manual")
     is_16_bit = settings.get("dtype") == BF16
     assert found == (
