@@ -40,7 +40,7 @@ def all_gather(x: ArrayLike, ws: Workspace, *, axis: int = 0) -> Array:
     differentiable in float32, bfloat16 and float16.
 
     Example:
-      gain = jx.all_gather(gain_shard, ws)  # [hidden / W] -> [hidden]
+      weight = jx.all_gather(weight_shard, ws)  # [hidden / W] -> [hidden]
     """
     group, axes = resolve("all_gather", ws)
     if group is None:

@@ -92,15 +92,15 @@ def _mlp(mesh: Mesh, ws: jx.Workspace, tokens: int, ours: bool) -> float:
 
     def step(carry: tuple[Array, Any], weights: list[list[Array]]) -> Any:
         x, residual = carry
-        gain = jnp.ones(hidden, x.dtype)
+        weight = jnp.ones(hidden, x.dtype)
         for gate, up, down in weights:
             if ours:
                 mlp = jx.Gated(jx.Weight(gate, contract=1), jx.Weight(up, contract=1))
-                stages: Any = [mlp, jx.RowParallel(down, norm=jx.Norm(gain))]
+                stages: Any = [mlp, jx.RowParallel(down, norm=jx.Norm(weight))]
                 x, residual = jx.matmul_chain(x, stages, ws, residual=residual)
             else:
                 residual += lax.psum((jax.nn.silu(x @ gate.T) * (x @ up.T)) @ down, AXIS)
-                x = plain.rms_norm(residual, gain)
+                x = plain.rms_norm(residual, weight)
         return x, residual
 
     @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, P(AXIS)))

@@ -105,7 +105,7 @@ def matmul_all_reduce_norm(
     """`all_reduce_norm`, whose keywords it takes, of a matmul as in `matmul_all_reduce`.
 
     Example:
-      y, residual = jx.matmul_all_reduce_norm(x, w_shard, gain, ws, residual=residual)
+      y, residual = jx.matmul_all_reduce_norm(x, w_shard, weight, ws, residual=residual)
     """
     options: Any = {"eps": eps, "norm": norm, "weight_offset": weight_offset}
     options |= {"norm_bias": norm_bias, "post_weight": post_weight}

@@ -81,11 +81,11 @@ def assert_normed(
     """Within a unit in the last place of a 16-bit type, beside the rounding of float32 terms."""
     n = h.astype(np.float64)
     mean = n.mean(-1, keepdims=True) * (norm == "layer")
-    gain = weight_offset + weight.astype(np.float64)
-    gain = gain / np.sqrt(((n - mean) ** 2).mean(-1, keepdims=True) + eps)
+    factor = weight_offset + weight.astype(np.float64)
+    factor = factor / np.sqrt(((n - mean) ** 2).mean(-1, keepdims=True) + eps)
     shift = 0 if norm_bias is None else norm_bias.astype(np.float64)
-    want = (n - mean) * gain + shift
-    terms = (abs(n) + abs(n).mean(-1, keepdims=True) * (norm == "layer")) * abs(gain) + abs(shift)
+    want = (n - mean) * factor + shift
+    terms = (abs(n) + abs(n).mean(-1, keepdims=True) * (norm == "layer")) * abs(factor) + abs(shift)
     facts = jnp.finfo(dtype or h.dtype)
     unit = 2.0 ** np.floor(np.log2(np.maximum(abs(want), float(facts.tiny)))) * float(facts.eps)
     assert (got.shape, got.dtype) == (h.shape, dtype or h.dtype)
