@@ -16,6 +16,7 @@ from rewrite_model import BF16, F32, array, check, check_decoder, mesh_with, rms
 
 import jax_ext as jx
 from jax_ext._matmul import choice
+from jax_ext._rewrite.passes import unroll_scans
 
 D, F, COLUMNS = 64, 128, P(None, "tp")
 
@@ -23,6 +24,11 @@ D, F, COLUMNS = 64, 128, P(None, "tp")
 @pytest.fixture
 def however_small(monkeypatch):
     monkeypatch.setattr(choice, "_MIN_BYTES_ALONE", 0)
+
+
+@pytest.fixture
+def not_unrolled(monkeypatch):
+    monkeypatch.setattr(unroll_scans, "_MAX_UNROLL", 1)
 
 
 def explained(make, mesh):
@@ -55,6 +61,7 @@ def test_one_call_between_two_attentions(style, however_small):
 
 
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.usefixtures("not_unrolled")
 def test_one_call_in_each_iteration_of_a_scan(style, however_small):
     """The first layer's norm, q, k and v are before the loop."""
     assert chains(style, "scan", layers=3) == {"all_reduce_norm": 1, "matmul_chain": 2}
@@ -62,8 +69,14 @@ def test_one_call_in_each_iteration_of_a_scan(style, however_small):
 
 @pytest.mark.parametrize("loop", ["scan on axis 1", "reverse", "indexed"])
 @pytest.mark.parametrize("style", ["heads", "int8"])
+@pytest.mark.usefixtures("not_unrolled")
 def test_other_loops_over_a_stack(style, loop, however_small):
     assert chains(style, loop, layers=3) == {"all_reduce_norm": 1, "matmul_chain": 2}
+
+
+@pytest.mark.parametrize("loop", ["scan", "reverse"])
+def test_an_unrolled_scan_gives_the_same_results(loop, however_small):
+    assert chains("int8", loop, layers=3) == {"all_reduce_norm": 1, "matmul_chain": 4}
 
 
 def test_static_slices_of_a_stack(however_small):
@@ -71,12 +84,14 @@ def test_static_slices_of_a_stack(however_small):
 
 
 @pytest.mark.parametrize(("loop", "norms"), [("unrolled", 0), ("scan", 1)])
+@pytest.mark.usefixtures("not_unrolled")
 def test_a_workspace_of_one_rank(loop, norms, however_small):
     found = chains("int8", loop, (1, 1))
     assert (found["matmul_chain"], found.get("all_reduce_norm", 0)) == (3 - norms, norms)
 
 
 @pytest.mark.parametrize("style", ["plain", "manual"])
+@pytest.mark.usefixtures("not_unrolled")
 def test_rows_that_are_sharded_over_another_axis(style, however_small):
     assert chains(style, "scan", (2, 2), rows=128, batch="dp")["matmul_chain"] == 2
 
@@ -228,6 +243,7 @@ def test_a_residual_that_needs_the_stage_before_makes_two_calls():
 
 @pytest.mark.parametrize("style", ["auto", "explicit"])
 @pytest.mark.parametrize(("stored", "check_vma"), [(BF16, True), (F32, False)])
+@pytest.mark.usefixtures("not_unrolled")
 def test_a_shard_map_in_a_scan_reads_its_layer_in_place(style, stored, check_vma, however_small):
     def mlp(x, up, down):
         return lax.psum(jax.nn.silu(x @ up) @ down, "tp")
