@@ -131,4 +131,11 @@ struct Block {
 
 static_assert(BlockLike<Block>);
 
+// A warp that is split by a wait stays so until a barrier of the block, and its shuffles are then
+// several times as slow. These warps leave a short wait together.
+struct WholeWarps : Block {
+  static constexpr bool kWaitsWhole = true;
+  static JX_DEVICE bool AllHere(bool vote) { return __all_sync(__activemask(), vote); }
+};
+
 }  // namespace jx::cuda

@@ -96,6 +96,13 @@ JX_DEVICE uint64_t Nanoseconds() { return cccl::get_sreg_globaltimer(); }
 #define JX_WITH_CLUSTERS(...) __trap()
 #endif
 
+// A barrier of so many threads, in whole warps. It is the aligned form, which first joins a warp
+// that a wait has split, as `__syncthreads` does. With `barrier.sync` such a warp stays split, and
+// on an H200 with CUDA 13.0 half of it was left behind at its second barrier.
+JX_DEVICE void NamedBarrier(uint32_t name, uint32_t threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 JX_DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A barrier in shared memory opens, once, when it has been told how many bytes to expect and they

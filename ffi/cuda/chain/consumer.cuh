@@ -95,7 +95,6 @@ class Consumer {
     const PairEpilogue<T, Consumers> epilogue(exchange_, stage, matrix, column + 2 * lane,
                                               channels(0), channels(1));
     const bool gated = stage.kind == Kind::kGated, stale = shared_.stale_input;
-    if (!epilogue.in_matrix()) return;
     int row[kRowsPerWarp];
     LaneSums sums[kRowsPerWarp];
     bool wanted[kRowsPerWarp];
@@ -108,7 +107,7 @@ class Consumer {
       if constexpr (gemm::kWarpgroups<kRows> == 4) sums[i] = {of(0) + of(2), of(1) + of(3)};
       if (stale) sums[i].even = {NaN(), NaN()};
     }
-    if (work.slices > 1) {
+    if (work.slices > 1) {  // Lanes past the matrix's edge take part, which keeps the warp whole.
       const SplitK split_k(exchange_, grid, work, rows, lane);
       JX_UNROLL
       for (int i = 0; i < kRowsPerWarp; i++) {
@@ -126,7 +125,7 @@ class Consumer {
       first[i] = gated ? sums[i].even : sums[i].even + sums[i].odd;
       up[i] = sums[i].odd;
     }
-    epilogue(row, first, up, [&](int i) { return wanted[i]; });
+    if (epilogue.in_matrix()) epilogue(row, first, up, [&](int i) { return wanted[i]; });
   }
 
   // Team t of block b takes row t * blocks + b, and so on. The block has sent all its tiles.

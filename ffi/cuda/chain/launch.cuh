@@ -15,6 +15,8 @@ inline constexpr int kStepElements = gemm::kBox * gemm::kStepK;
 
 // For each SM. These were tuned on an H200, whole and split four ways.
 inline constexpr int kBytesInFlight = 48 << 10, kPrefetchBytes = 64 << 10;
+// In a long stage, bandwidth counts for more than the latency of the exchanges round it.
+inline constexpr int kLongStageBytes = 512 << 10, kLongBytesInFlight = 64 << 10;
 inline constexpr int kBoxesToSave = 12;  // For split-K to pay.
 
 inline FirstWeights FirstOf(const WeightView& view, int blocks) {
@@ -48,6 +50,15 @@ inline void ScheduleStages(const Plan& plan, int sms, int64_t room, GridLayout& 
   }
 }
 
+inline int SlotsInFlight(const Plan& plan, const StageGrid& grid) {
+  const Stage& stage = plan.stage[grid.index];
+  const int step_bytes = kStepElements * plan.matrix[stage.first_matrix].weight.itemsize();
+  int64_t steps = 0;
+  grid.schedule.ForEach(0, [&](const gemm::Work& work) { steps += work.steps; });
+  const bool is_long = steps * MatricesAtOnce(stage) * step_bytes > kLongStageBytes;
+  return CeilDiv(is_long ? kLongBytesInFlight : kBytesInFlight, step_bytes);
+}
+
 template <class T, int kRows>
 void LaunchRows(const cuda::Context& context, const Plan& plan) {
   using Step = gemm::InputStep<kRows>;
@@ -78,12 +89,9 @@ void LaunchRows(const cuda::Context& context, const Plan& plan) {
   if (gemm::MaxInFlight(weights.slots, kGroups) * weights.slot_bytes < kBytesInFlight) {
     weights.slots -= weights.slots % kGroups;
   }
-  auto in_flight = [&](const Stage& stage, int bytes) {
-    const int step_bytes = kStepElements * plan.matrix[stage.first_matrix].weight.itemsize();
-    return Min(CeilDiv(bytes, step_bytes), gemm::MaxInFlight(weights.slots, kGroups));
-  };
   for (int s = 0; s < plan.stages; s++) {
-    layout.stage[s].in_flight = in_flight(plan.stage[s], kBytesInFlight);
+    const int most = gemm::MaxInFlight(weights.slots, kGroups);
+    layout.stage[s].in_flight = Min(SlotsInFlight(plan, layout.stage[s]), most);
   }
 
   const cuda::Grid grid{unsigned(blocks), kThreads, size_t(weights.bytes() + others)};

@@ -12,15 +12,13 @@ inline constexpr int kWeightWarp = kConsumerWarps, kInputWarp = kWeightWarp + 1;
 inline constexpr int kThreads = (kInputWarp + 1) * 32;
 
 // The four warpgroups that multiply, and run every epilogue. They have a named barrier.
-struct Consumers : cuda::Block {
+struct Consumers : cuda::WholeWarps {
   static JX_DEVICE int Threads() { return kConsumerThreads; }
-  static JX_DEVICE void Sync() {
-    asm volatile("barrier.sync 1, %0;" ::"n"(kConsumerThreads) : "memory");
-  }
+  static JX_DEVICE void Sync() { cuda::ptx::NamedBarrier(1, kConsumerThreads); }
   static JX_DEVICE bool All(bool vote) {
     uint32_t all;
     asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, 1, %2, p;"
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.and.pred p, 1, %2, p;"
         "selp.u32 %0, 1, 0, p; }"
         : "=r"(all)
         : "r"(uint32_t(vote)), "n"(kConsumerThreads)
@@ -36,7 +34,7 @@ struct InputLoader : Consumers {
 };
 
 // The block's one barrier. Each role reaches it from its own branch.
-JX_DEVICE void SyncAllRoles() { asm volatile("barrier.sync 0, %0;" ::"n"(kThreads) : "memory"); }
+JX_DEVICE void SyncAllRoles() { cuda::ptx::NamedBarrier(0, kThreads); }
 
 // Across a chunk of 32 vectors, and then across the chunks: the order of `all_reduce_norm`.
 using ChunkSums = float[2][2 * kConsumerWarps];

@@ -9,14 +9,14 @@ namespace jx::cuda {
 
 struct AllButLastWarp : Block {
   static JX_DEVICE int Threads() { return blockDim.x - kLanes; }
-  static JX_DEVICE void Sync() { __barrier_sync_count(1, Threads()); }
+  static JX_DEVICE void Sync() { ptx::NamedBarrier(1, Threads()); }
   // These would wait for the control warp, so they have no body.
   static __device__ bool All(bool vote);
   template <class T, class Combine>
   static __device__ T Reduce(T value, Combine combine);
 };
 
-struct LastWarp : Block {
+struct LastWarp : WholeWarps {
   static JX_DEVICE int Thread() { return Lane(); }
   static JX_DEVICE int Threads() { return kLanes; }
   static JX_DEVICE void Sync() { __syncwarp(); }
@@ -25,10 +25,6 @@ struct LastWarp : Block {
   static JX_DEVICE T Reduce(T value, Combine combine) {
     return Sync(), WarpReduce(value, combine);
   }
-  // A warp that is split by a wait stays so until a barrier of the block, and its shuffles are then
-  // several times as slow.
-  static constexpr bool kWaitsWhole = true;
-  static JX_DEVICE bool AllHere(bool vote) { return __all_sync(__activemask(), vote); }
 };
 
 struct WarpRoles {
@@ -47,7 +43,7 @@ struct WarpRoles {
   static JX_DEVICE bool IsControlWarp() {
     return __any_sync(~0u, threadIdx.x >= Workers::Threads());
   }
-  static JX_DEVICE void SyncRoles() { __barrier_sync(0); }
+  static JX_DEVICE void SyncRoles() { ptx::NamedBarrier(0, blockDim.x); }
 };
 
 static_assert(logits::WarpRolesLike<WarpRoles>);
