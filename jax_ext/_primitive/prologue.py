@@ -3,8 +3,8 @@
 "start" raises if the workspace has failed or closed, and on CUDA lets the local devices meet.
 "place" checks, on the first run of a program that does not name its devices, where each rank is.
 
-XLA schedules a call that has no user first, so these split no CUDA graph. Every process gets the
-same program, since the order of its calls follows from that.
+They run before everything else, and so split no CUDA graph. Every process gets the same program,
+since the order of its calls follows from that.
 """
 
 from collections import Counter
@@ -22,6 +22,7 @@ from jax_ext._runtime import BUILD, marker_target
 from jax_ext._setup.group import Group
 from jax_ext._setup.placement import places_in
 
+_FIRST = {"scheduler_hint": "force_delay"}
 _BALLAST = 4096  # XLA:CPU's line is at 1,000 operations, and it counts a custom call as -1.
 
 
@@ -101,7 +102,7 @@ def _weigh_down() -> None:
 
 
 def _marker(platform: str, step: str, *operands: Any, **attributes: Any) -> Any:
-    return stablehlo.CustomCallOp(
+    call = stablehlo.CustomCallOp(
         [ir.RankedTensorType.get([], ir.IntegerType.get_signless(8))],
         operands,
         marker_target(platform),
@@ -109,3 +110,6 @@ def _marker(platform: str, step: str, *operands: Any, **attributes: Any) -> Any:
         backend_config=mlir.ir_attribute(attributes | {"build": BUILD, "step": step}),
         api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4),
     )
+    # XLA's latency-hiding scheduler works back from a program's end, so what it delays runs first.
+    call.attributes["mhlo.frontend_attributes"] = mlir.ir_attribute(_FIRST)
+    return call

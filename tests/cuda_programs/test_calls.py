@@ -202,3 +202,16 @@ def test_gathered_rows_never_reach_xlas_top_k_kernel_by_columns(cuda_mesh):
     text = compiled(body, cuda_mesh, [((4, 1000), F32)])
     assert "all-gather" in text
     assert not re.search(r"\{0,1\}.*TopK", text)
+
+
+def test_the_start_marker_runs_before_every_call(cuda_mesh):
+    """Left to XLA's latency-hiding scheduler, it follows the all-reduce here."""
+    cache = jax.ShapeDtypeStruct((8, 16), "bfloat16", sharding=NamedSharding(cuda_mesh, P("tp")))
+    with jx.Workspace(mesh_of(2), "tp") as ws:
+
+        @jax.shard_map(mesh=cuda_mesh, in_specs=P("tp"), out_specs=P("tp"), check_vma=False)
+        def step(keys, values):
+            return keys.at[0].set(jx.all_reduce(keys[0], ws)), values
+
+        entry = jax.jit(step).lower(cache, cache).compile().as_text().split("ENTRY")[1]
+    assert re.findall(r'custom_call_target="(\w+)', entry) == ["jx_marker", "jax_ext_all_reduce"]
