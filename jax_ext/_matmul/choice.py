@@ -9,12 +9,14 @@ from jax_ext._matmul.geometry import geometry_of
 from jax_ext._primitive.shots import shots_for
 from jax_ext._runtime import Chain, JaxDevice, machine_of, ordinal_of, region_bytes
 from jax_ext._setup.group import Group
-from jax_ext._spec.chain_arguments import n_shape
-from jax_ext._spec.stages import RowParallel, Stage
+from jax_ext._spec.chain_arguments import n_shape, view_shape
+from jax_ext._spec.stages import ColumnParallel, RowParallel, Stage
 
 # By compute capability. Only Hopper's tensor cores are used well beyond 16 rows.
 _MAX_ROWS = {90: Chain.MAX_ROWS, 100: 16}
-_MIN_BYTES_ALONE = 4 << 20
+# In weights of a stage on a rank.
+_MIN_QUANTISED_ALONE = 8 << 20
+_MIN_ON_ONE_RANK, _MIN_ON_ONE_RANK_MANY_ROWS = 2 << 20, 16 << 20
 
 
 def _max_rows(device: JaxDevice) -> int:
@@ -63,8 +65,20 @@ def why_not_fused(group: Group | None, rows: int, dtype: Any, stage: Stage) -> s
     return None
 
 
-def why_not_alone(rows: int, weight_bytes: int) -> str | None:
-    """Why `jx.jit` leaves a matmul that would be a launch of its own, with nothing fused to it."""
-    if weight_bytes < _MIN_BYTES_ALONE:
-        return f"it has nothing to fuse with, and only {weight_bytes} bytes of weights on a rank"
+def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> str | None:
+    """Why `jx.jit` leaves a stage that the kernel could take. docs/benchmarks.md has the timings.
+
+    A launch of ours starts about 2 us later than one of XLA's. It wins that back where it hides an
+    all-reduce, or loads the next matmul's weights during this one's tail.
+
+    Args:
+      is_chained: whether it is an MLP's or a row-parallel stage, or follows one.
+    """
+    elements = sum(math.prod(view_shape(weight)) for weight in stage.weights)
+    is_quantised = all(weight.array.dtype.itemsize == 1 for weight in stage.weights)
+    if not is_chained and not (is_quantised and elements >= _MIN_QUANTISED_ALONE):
+        return "it has nothing to fuse with, and XLA's matmul alone is as fast"
+    least = _MIN_ON_ONE_RANK if rows <= 16 else _MIN_ON_ONE_RANK_MANY_ROWS
+    if ranks == 1 and elements < least and not isinstance(stage, ColumnParallel):
+        return f"with one rank, XLA is as fast for {rows} rows and {elements} weights"
     return None

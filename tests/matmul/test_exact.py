@@ -208,3 +208,9 @@ def test_a_small_workspace():
     check(ranks, {"two launches": functools.partial(make, rows=64)})
     too_wide = functools.partial(make, rows=64, k=16, hidden=4096)
     check(ranks, {"XLA's row-parallel matmuls": too_wide}, calls=2)
+
+
+def test_split_k_on_a_partial_tile_and_then_two_all_reduces():
+    """Only some lanes of a warp have columns, and the warp must stay whole at every barrier."""
+    makers = {k: functools.partial(layer_call, rows=40, k=k) for k in (2048, 3072)}
+    check(ranks_of(1), makers)

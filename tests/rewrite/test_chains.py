@@ -15,7 +15,7 @@ from layer_styles import STYLES, model
 from rewrite_model import BF16, F32, array, check, check_decoder, mesh_with, rms, workspace
 
 import jax_ext as jx
-from jax_ext._matmul import choice
+from jax_ext._rewrite.edits import chain
 from jax_ext._rewrite.passes import unroll_scans
 
 D, F, COLUMNS = 64, 128, P(None, "tp")
@@ -23,7 +23,7 @@ D, F, COLUMNS = 64, 128, P(None, "tp")
 
 @pytest.fixture
 def however_small(monkeypatch):
-    monkeypatch.setattr(choice, "_MIN_BYTES_ALONE", 0)
+    monkeypatch.setattr(chain, "why_not_faster", lambda *_, **__: None)
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_explain_gives_each_matmul_s_part():
         "a column-parallel matmul",
     ):
         assert f"a matmul became {part}, in matmul_chain of 4 stages" in text
-    assert "it has nothing to fuse with, and only 49152 bytes of weights on a rank" in text
+    assert "it has nothing to fuse with, and XLA's matmul alone is as fast" in text
 
 
 def _column(function, x=(4, D), w=(D, F), spec=COLUMNS, dtype=BF16):
@@ -339,3 +339,33 @@ def test_a_cache_in_a_layout_of_the_user_s_is_not_pinned():
     own = Format(Layout((0, 2, 1, 3)), jax.NamedSharding(mesh_with(), P(None, None, "tp")))
     text = lowered(functools.partial(cached, "returned"), out_shardings=(None, own))
     assert "@jax_ext_" in text and "@LayoutConstraint" not in text
+
+
+@pytest.mark.filterwarnings("ignore:jx.jit found nothing")
+@pytest.mark.parametrize(
+    ("ranks", "rows", "k", "dtype", "is_mlp", "is_ours"),
+    [
+        (2, 8, 4096, BF16, False, False),
+        (2, 8, 4096, np.int8, False, True),
+        (2, 8, 2048, np.int8, False, False),
+        (2, 64, 64, BF16, True, True),
+        (1, 16, 512, BF16, True, True),
+        (1, 16, 256, BF16, True, False),
+        (1, 17, 2048, BF16, True, False),
+        (1, 17, 4096, BF16, True, True),
+    ],
+)
+def test_a_matmul_is_left_where_xla_is_as_fast(ranks, rows, k, dtype, is_mlp, is_ours):
+    def step(x, up, down):
+        y = x @ up.astype(BF16)
+        return rms(x + jax.nn.silu(y) @ down, 1) if is_mlp else y
+
+    def like(shape, spec, dtype=BF16):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    mesh = mesh_with(shape=(1, ranks))
+    ws = workspace(mesh)
+    args = like((rows, k), P()), like((k, 4096), COLUMNS, dtype), like((4096, k), P("tp"))
+    with jax.set_mesh(mesh):
+        text = jx.jit(step, ws).explain(*args)
+    assert ("matmul_chain" in text, "as fast" in text) == (is_ours, not is_ours), text

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 from rewrite_model import BF16, F32, assert_close, census, mesh_with, rms, wide, workspace
 
 import jax_ext as jx
-from jax_ext._matmul import choice
 from jax_ext._rewrite import pipeline
+from jax_ext._rewrite.edits import chain
 from jax_ext._rewrite.passes.prove_uniform import prove_uniform
 
 F16 = jnp.float16
@@ -100,7 +100,7 @@ def test_without_the_proof_nothing_is_fused(monkeypatch):
 @pytest.mark.parametrize("control", ["cond", "while"])
 @pytest.mark.parametrize("is_in_step", [False, True])
 def test_a_matmul_waits_for_no_rank_that_may_not_come(control, is_in_step, monkeypatch):
-    monkeypatch.setattr(choice, "_MIN_BYTES_ALONE", 0)
+    monkeypatch.setattr(chain, "why_not_faster", lambda *_, **__: None)
     mesh = mesh_of(2)
 
     @jax.shard_map(mesh=mesh, in_specs=(P("tp"), P("tp"), P()), out_specs=P("tp"), check_vma=False)

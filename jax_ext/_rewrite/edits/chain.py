@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ext._matmul.choice import why_not_alone, why_not_fused
+from jax_ext._matmul.choice import why_not_faster, why_not_fused
 from jax_ext._rewrite.analysis.dense import Declined, Dense
 from jax_ext._rewrite.analysis.patterns import is_reshape
 from jax_ext._rewrite.analysis.soundness import is_in_step
@@ -21,7 +21,7 @@ from jax_ext._rewrite.ops.all_reduce import AllReduce
 from jax_ext._rewrite.ops.chain import Chain, ClampIndex, Input, Layer, Output, Transpose
 from jax_ext._rewrite.target import Target
 from jax_ext._spec import chain_arguments as check
-from jax_ext._spec.stages import Stage, Weight
+from jax_ext._spec.stages import ColumnParallel, Stage, Weight
 
 MAX_SIBLINGS = 4  # With the three stages before them, they still make one launch.
 
@@ -173,13 +173,15 @@ class StageBuilder:
         checked = _checked(self._x, stage)
         if reason := why_not_fused(self._target.ws._group, self.rows, self.dtype, checked):
             raise Declined(reason)
+        if not isinstance(stage, ColumnParallel) and (reason := self.why_not_worthwhile(stage)):
+            raise Declined(reason)
 
     def why_not_worthwhile(self, stage: Stage) -> str | None:
-        """Why XLA is as fast, for a stage that has no all-reduce."""
+        """Why XLA is as fast. Column-parallel matmuls are judged together, once all are known."""
         producer = same_elements(self._first.x).node
-        if producer and isinstance(producer.op, AllReduce | Chain):
-            return None
-        return why_not_alone(self.rows, sum(map(weight_bytes, stage.weights)))
+        follows = bool(producer and isinstance(producer.op, AllReduce | Chain))
+        is_chained = follows or not isinstance(stage, ColumnParallel)
+        return why_not_faster(self._target.size, self.rows, stage, is_chained=is_chained)
 
     def put(
         self,
@@ -226,10 +228,6 @@ def _checked(x: Input, stage: Stage) -> Stage:
 def flat_sharding(shape: Sequence[int], dims: Sharding) -> set[tuple[int, tuple[str, ...]]]:
     """Arrays of one size for which this is equal give each rank the same elements."""
     return {(math.prod(shape[:i]), axes) for i, axes in enumerate(dims) if axes}
-
-
-def weight_bytes(weight: Weight) -> int:
-    return math.prod(check.view_shape(weight)) * int(weight.array.dtype.itemsize)
 
 
 def transposed(origin: Origin, value: Value, order: Sequence[int]) -> Value:
