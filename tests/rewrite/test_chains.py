@@ -282,8 +282,8 @@ def test_sibling_sums_are_one_chain_and_one_all_reduce(style, einsum, however_sm
     assert check(make, mesh_with(style)) == {"matmul_chain": 1, "all_reduce": 1}
 
 
-def lowered(make, **options):
-    with jax.set_mesh(mesh := mesh_with()):
+def lowered(make, style="auto", **options):
+    with jax.set_mesh(mesh := mesh_with(style)):
         function, args = make(mesh)
         return jx.jit(function, workspace(mesh), **options).lower(*args).as_text()
 
@@ -333,6 +333,36 @@ def cached(how, mesh):
 def test_an_updated_cache_keeps_its_layout(how):
     make = functools.partial(cached, how)
     assert lowered(make).count("@LayoutConstraint") == (how in ("returned", "stacked"))
+
+
+def updated_twice(make_cache, mesh):
+    def step(x, up, down, cache):
+        for place in 3, 5:
+            cache = lax.dynamic_update_slice_in_dim(cache, cache[:, :1], place, 1)
+        typed = P("dp") if mesh.explicit_axes else None
+        return jnp.dot(jax.nn.silu(x @ up), down, out_sharding=typed), cache
+
+    weights = array(mesh, (D, F), COLUMNS, BF16), array(mesh, (F, D), P("tp"), BF16)
+    return step, (array(mesh, (2, D), P("dp"), BF16), *weights, make_cache(mesh))
+
+
+@pytest.mark.parametrize("style", ["auto", "explicit"])
+@pytest.mark.parametrize("dtype", [BF16, jnp.int8])
+def test_each_update_of_a_cache_is_pinned_with_no_gather(style, dtype):
+    def cache(mesh):
+        return array(mesh, (2, 8, 2, 16), P("dp", None, "tp"), dtype, scale=9)
+
+    make = functools.partial(updated_twice, cache)
+    assert check(make, mesh_with(style, (2, 2))) == {"matmul_chain": 1}
+    assert lowered(make, style).count("call @PinLayout") == 2
+
+
+def test_prng_keys_are_not_pinned():
+    make = functools.partial(
+        updated_twice, lambda _: jax.random.split(jax.random.key(0), (2, 8, 2))
+    )
+    text = lowered(make, "explicit")
+    assert "@jax_ext_" in text and "@LayoutConstraint" not in text
 
 
 def test_a_cache_in_a_layout_of_the_user_s_is_not_pinned():

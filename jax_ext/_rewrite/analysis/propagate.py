@@ -31,6 +31,7 @@ UNMATCHED = ("reduce_max", "reduce_min", "reduce_prod", "argmin", "sort", "cumsu
 """Primitives that need a collective along a sharded dimension, and for which we have no op."""
 
 REDUCING = ("reduce_sum", "argmax", "top_k", *UNMATCHED)
+UPDATES = ("dynamic_update_slice", "scatter")
 _WITH_RESULTS = ("dot_general", "gather", "dynamic_slice", "psum", "psum_invariant")
 _WITH_INPUTS = (*UNMATCHED, "reduce_sum", "argmax", "top_k", "all_gather", "all_gather_invariant")
 _PLACING = ("sharding_constraint", "Constrain", "ShardMap")
@@ -69,7 +70,8 @@ def propagate(target: Target, program: Graph, hidden: Sequence[Value]) -> dict[V
 
 
 def _has_auto_axes(target: Target, node: Node) -> bool:
-    if node.name not in (*_WITH_RESULTS, *_WITH_INPUTS, *_PLACING, "add", "add_any", "mul", "Scan"):
+    names = (*_WITH_RESULTS, *_WITH_INPUTS, *_PLACING, *UPDATES, "add", "add_any", "mul", "Scan")
+    if node.name not in names:
         return False
     mesh = target.mesh_at(node.origin)
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
@@ -78,7 +80,9 @@ def _has_auto_axes(target: Target, node: Node) -> bool:
 def _of_interest(target: Target, node: Node) -> Iterator[Value]:
     if node.name in _WITH_RESULTS:
         yield from node.outputs
-    if isinstance(node.op, Scan):
+    if node.name in UPDATES:  # What may turn out to be a KV cache.
+        yield from (value for value in node.outputs if len(value.shape) >= 3)
+    elif isinstance(node.op, Scan):
         yield from node.inputs[node.op.consts :][: node.op.carries]
     elif node.name not in ("add", "add_any", "mul"):
         yield from node.inputs
