@@ -179,6 +179,57 @@ def test_activations_are_known_by_their_values(name, however_small):
     assert set(found) == {activation} - {None}
 
 
+def _halves(both):
+    return both[:, 0], both[:, 1]
+
+
+# Gate and up from x, their weights, and a scale and a bias that have the weights' output axes.
+IN_ONE_ARRAY = {
+    "scaled weights": lambda x, w, s, b: _halves(jnp.einsum("bd,dgf->bgf", x, w * s)),
+    "scale and bias": lambda x, w, s, b: _halves(jnp.einsum("bd,dgf->bgf", x, w) * s + b),
+    "one scale": lambda x, w, s, b: jnp.unstack(jnp.einsum("bd,dgf->bgf", x, w) * 0.01 + b, axis=1),
+    "up first": lambda x, w, s, b: jnp.split(x @ w.reshape(D, -1) * s.reshape(-1), 2, -1)[::-1],
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "style"),
+    [
+        ("scaled weights", "auto"),
+        ("scale and bias", "explicit"),
+        ("one scale", "auto"),
+        ("up first", "manual"),
+    ],
+)
+@pytest.mark.parametrize("scanned", [False, True])
+def test_quantised_gate_and_up_in_one_array(form, style, scanned):
+    def layer(x, weights):
+        both, scale, bias, down = weights
+        gate, up = IN_ONE_ARRAY[form](rms(x, 1), both.astype(BF16), scale, bias)
+        y = jnp.dot(jax.nn.silu(gate) * up, down, out_sharding=P() if style == "explicit" else None)
+        return x + (lax.psum(y, "tp") if style == "manual" else y), None
+
+    def function(x, weights):
+        if scanned:
+            return lax.scan(layer, x, weights, reverse=True)[0]
+        return layer(x, [w[1] for w in weights])[0]
+
+    def make(mesh):
+        weights = [
+            array(mesh, (2, D, 2, F), P(None, None, None, "tp"), jnp.int8, scale=16),
+            array(mesh, (2, 2, F), P(None, None, "tp"), BF16, scale=1 / 128),
+            array(mesh, (2, 2, F), P(None, None, "tp"), BF16, seed=1),
+            array(mesh, (2, F, D), P(None, "tp"), BF16),
+        ]
+        args = array(mesh, (4, D), P(), BF16), weights
+        specs = jax.tree.map(lambda x: x.sharding.spec, args)
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=P())
+        return mapped if style == "manual" else function, args
+
+    assert "gate or up projection with silu" in explained(make, mesh_with(style))
+    assert not any("-" in name for name in check(make, mesh_with(style)))
+
+
 def test_a_float32_head_joins_the_last_chain():
     def function(x, w, residual, gain, table):
         return jnp.dot(rms(x @ w + residual, gain), table.T, preferred_element_type=F32)

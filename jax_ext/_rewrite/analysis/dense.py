@@ -172,20 +172,29 @@ def parts_of(dense: Dense) -> list[Dense]:
             break
         value = user.output
     users, parts = dict.fromkeys(value.users), []
-    if dense.scale or dense.bias or not {u.name for u in users} <= {"slice", "split", "unstack"}:
+    if not {u.name for u in users} <= {"slice", "split", "unstack"}:
         return []
     for user in users:
         for result in (result for result in user.outputs if result.users):
             part = View.of(value.shape).after(user, result)
             view: View | None = dense.weight.view
+            spans = {dim: range(value.shape[dim]) for dim in dense.n_dims if value.shape[dim] != 1}
             for factor in [*part.factors(), *part.fixed] if part else []:
                 if not factor.is_whole and factor.axis not in dense.n_dims:
                     return []
                 if not factor.is_whole:
                     dim = dense.free[dense.n_dims.index(factor.axis)]
                     view = view and view.sliced(dim, factor.start, factor.length)
+                    spans[factor.axis] = range(factor.start, factor.start + factor.length)
             if not part or not view:
                 return []
             weight = dataclasses.replace(dense.weight, view=view)
-            parts.append(dataclasses.replace(dense, weight=weight, result=result))
+            scale, bias = (_sliced(each, *spans.values()) for each in (dense.scale, dense.bias))
+            parts.append(
+                dataclasses.replace(dense, weight=weight, result=result, scale=scale, bias=bias)
+            )
     return parts
+
+
+def _sliced(channels: Channels | None, *part: range) -> Channels | None:
+    return dataclasses.replace(channels, part=part) if channels and channels.dims else channels

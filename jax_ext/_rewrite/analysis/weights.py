@@ -29,6 +29,7 @@ class Channels:
 
     value: Value
     dims: tuple[int, ...]
+    part: tuple[range, ...] = ()  # Along each of those dimensions, if only a slice is meant.
 
 
 @dataclass(frozen=True)

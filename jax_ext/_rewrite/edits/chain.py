@@ -18,7 +18,7 @@ from jax_ext._rewrite.edits.stacks import as_constant, layer_index
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Sharding, Value, add, replace
 from jax_ext._rewrite.ir.sharding import conformed, retyped, typed_sharding, unsharded
 from jax_ext._rewrite.ops.all_reduce import AllReduce
-from jax_ext._rewrite.ops.chain import Chain, ClampIndex, Input, Layer, Output, Transpose
+from jax_ext._rewrite.ops.chain import Chain, ClampIndex, Input, Layer, Output, Slice, Transpose
 from jax_ext._rewrite.target import Target
 from jax_ext._spec import chain_arguments as check
 from jax_ext._spec.stages import ColumnParallel, Stage, Weight
@@ -85,11 +85,18 @@ class StageBuilder:
         return self._memory.stack_of(value)
 
     def vector(
-        self, value: Value, long: Sharding, shape: tuple[int, ...], layer: Any, plus: float = 0.0
+        self,
+        value: Value,
+        long: Sharding,
+        shape: tuple[int, ...],
+        layer: Any,
+        plus: float = 0.0,
+        part: Sequence[range] = (),
     ) -> Input:
         """A scale, a bias or a norm's weight, whose dimensions not of size 1 are sharded by `long`.
 
         If `layer` picks it from a stack, the kernel takes the stack, which saves XLA's slice.
+        `part` is as in `Channels`. A scan's stack is cut to it once, before the loop.
         """
         dtype = self.dtype if value.dtype == self.dtype and not plus else jnp.dtype("float32")
         picker, stack = self._stack(value) or (None, value)
@@ -103,15 +110,19 @@ class StageBuilder:
             or [n for n in stack.shape[1:] if n != 1] != [n for n in value.shape if n != 1]
         ):
             picker, stack, lead = None, value, ()
-        spread = iter(long)
-        own = tuple(next(spread) if n != 1 else () for n in stack.shape[len(lead) :])
-        dims = unsharded(len(lead)) + own
-        self.local(stack.shape, dims)
+        spread, cuts = iter(long), iter(part)
+        spans = [next(cuts) if part and n != 1 else range(n) for n in stack.shape[len(lead) :]]
+        dims = unsharded(len(lead)) + tuple(next(spread) if len(s) != 1 else () for s in spans)
+        cut = Slice((*map(range, lead), *spans))
+        self.local([*map(len, cut.spans)], dims)
 
         def pending() -> Value:
-            return as_constant(picker, stack) if isinstance(picker, Node) else stack
+            origin = picker.origin if isinstance(picker, Node) else self.origin
+            aval = stack.aval.update(shape=tuple(map(len, cut.spans)))
+            array = add(cut, origin, [stack], [aval]).output if part else stack
+            return as_constant(picker, array) if isinstance(picker, Node) else array
 
-        return Input(self._add(stack, pending, dims), (*lead, *shape), dtype, plus)
+        return Input(self._add((stack, cut), pending, dims), (*lead, *shape), dtype, plus)
 
     def weight(self, dense: Dense) -> Weight:
         stored, view = dense.weight, dense.weight.view
@@ -148,7 +159,7 @@ class StageBuilder:
 
         def channels(found: Channels | None) -> Input | None:
             shape = n_shape if found and found.dims else ()
-            return self.vector(found.value, long, shape, layer) if found else None
+            return self.vector(found.value, long, shape, layer, part=found.part) if found else None
 
         return Weight(
             Input(self._add((source, stored.scans), pending, tuple(dims)), shape, source.dtype),

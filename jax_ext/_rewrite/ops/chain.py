@@ -79,6 +79,14 @@ class Transpose(Global):
 
 
 @dataclass(frozen=True)
+class Slice(Global):
+    spans: tuple[range, ...]
+
+    def lower(self, *args: Array) -> list[Array]:
+        return [lax.slice(args[0], [s.start for s in self.spans], [s.stop for s in self.spans])]
+
+
+@dataclass(frozen=True)
 class ClampIndex(Global):
     """A start of `dynamic_slice` as an int32 layer."""
 
