@@ -92,6 +92,7 @@ PASSES: tuple[Pass, ...] = (
 )
 
 ON_ONE_RANK: tuple[Pass, ...] = (
+    infer_shardings,
     sum_on_one_rank,
     fuse_norms_early,
     rotate_scans,

@@ -12,7 +12,17 @@ from jax import lax
 from jax.experimental.layout import Format, Layout
 from jax.sharding import PartitionSpec as P
 from layer_styles import STYLES, model
-from rewrite_model import BF16, F32, array, check, check_decoder, mesh_with, rms, workspace
+from rewrite_model import (
+    BF16,
+    F32,
+    array,
+    assert_close,
+    check,
+    check_decoder,
+    mesh_with,
+    rms,
+    workspace,
+)
 
 import jax_ext as jx
 from jax_ext._rewrite.edits import chain
@@ -88,6 +98,37 @@ def test_static_slices_of_a_stack(however_small):
 def test_a_workspace_of_one_rank(loop, norms, however_small):
     found = chains("int8", loop, (1, 1))
     assert (found["matmul_chain"], found.get("all_reduce_norm", 0)) == (3 - norms, norms)
+
+
+def test_a_workspace_of_one_rank_leaves_the_rows_sharded(however_small):
+    def make(mesh):
+        return model(mesh, "plain", rows=4, batch="dp")
+
+    with jax.set_mesh(mesh := mesh_with(shape=(2, 1))):
+        function, args = make(mesh)
+        results = jx.jit(function, workspace(mesh))(*args)
+    assert [result.sharding.shard_shape(result.shape) for result in results] == [(2, D)] * 2
+    assert "all-gather" not in check(make, mesh)
+
+
+def test_a_column_parallel_matmul_of_another_s_result(however_small):
+    """Each rank has a low-rank pair of its own, so nothing is summed between the two."""
+
+    def make(mesh):
+        specs = P(), COLUMNS, COLUMNS
+        args = [
+            array(mesh, *each, BF16)
+            for each in zip([(4, D), (D, F), (F // 2, F)], specs, strict=True)
+        ]
+        pair = jax.shard_map(
+            lambda x, a, b: x @ a @ b, mesh=mesh, in_specs=specs, out_specs=COLUMNS
+        )
+        return pair, args
+
+    with jax.set_mesh(mesh := mesh_with()):
+        function, args = make(mesh)
+        assert_close(jx.jit(function, workspace(mesh))(*args), jax.jit(function)(*args))
+    assert not matmuls_left(make, mesh)
 
 
 @pytest.mark.parametrize("style", ["plain", "manual"])

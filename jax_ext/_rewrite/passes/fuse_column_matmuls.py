@@ -1,6 +1,7 @@
 """Gives column-parallel matmuls to our GEMM: gate and up with their activation, or q, k and v."""
 
 import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -37,7 +38,10 @@ def fuse_column_matmuls(target: Target, program: Graph) -> None:
                 layout = dense.x.shape, dense.x_contracted, dense.x_sharding
                 siblings[graph, same_elements(dense.x), layout].append(dense)
     for (graph, *_), group in siblings.items():
-        _fuse(target, memory, graph, group)
+        # The input may be the result of an earlier group, which is a stage's by now.
+        with _declining([dense.node for dense in group]):
+            now = [dataclasses.replace(d, x=find_dense(target, memory, d.node).x) for d in group]
+            _fuse(target, memory, graph, now)
 
 
 @contextlib.contextmanager
