@@ -240,10 +240,11 @@ IN_ONE_ARRAY = {
         ("scale and bias", "explicit"),
         ("one scale", "auto"),
         ("up first", "manual"),
+        ("scaled weights", "manual"),
     ],
 )
-@pytest.mark.parametrize("scanned", [False, True])
-def test_quantised_gate_and_up_in_one_array(form, style, scanned):
+@pytest.mark.parametrize("loop", ["scan", "indexed"])
+def test_quantised_gate_and_up_in_one_array(form, style, loop):
     def layer(x, weights):
         both, scale, bias, down = weights
         gate, up = IN_ONE_ARRAY[form](rms(x, 1), both.astype(BF16), scale, bias)
@@ -251,9 +252,9 @@ def test_quantised_gate_and_up_in_one_array(form, style, scanned):
         return x + (lax.psum(y, "tp") if style == "manual" else y), None
 
     def function(x, weights):
-        if scanned:
+        if loop == "scan":
             return lax.scan(layer, x, weights, reverse=True)[0]
-        return layer(x, [w[1] for w in weights])[0]
+        return lax.fori_loop(0, 2, lambda i, x: layer(x, [w[i] for w in weights])[0], x)
 
     def make(mesh):
         weights = [
@@ -269,6 +270,22 @@ def test_quantised_gate_and_up_in_one_array(form, style, scanned):
 
     assert "gate or up projection with silu" in explained(make, mesh_with(style))
     assert not any("-" in name for name in check(make, mesh_with(style)))
+
+
+@pytest.mark.parametrize("is_gated", [True, False])
+def test_a_parallel_block_s_mlp_is_one_chain(is_gated):
+    def function(x, q, k, v, gate, up, out, down):
+        y = rms(x, 1)
+        hidden = jax.nn.silu(y @ gate) * (y @ up) if is_gated else jax.nn.gelu(y @ up)
+        return rms(x + (layer_styles.attend(y @ q, y @ k, y @ v) @ out + hidden @ down), 1)
+
+    def make(mesh):
+        columns = [array(mesh, (D, F), COLUMNS, BF16, seed=i) for i in range(5)]
+        rows = [array(mesh, (F, D), P("tp"), BF16, seed=i) for i in range(2)]
+        return function, (array(mesh, (4, D), P(), BF16), *columns, *rows)
+
+    assert check(make, mesh_with()) == {"matmul_chain": 1, "all_reduce_norm": 1}
+    assert re.search(r"up projection with \w+, in matmul_chain of 2", explained(make, mesh_with()))
 
 
 def test_a_float32_head_joins_the_last_chain():

@@ -189,12 +189,9 @@ def channels_in(operand: Value, shape: tuple[int, ...]) -> Channels | None:
 
 def is_parameter(value: Value) -> bool:
     """Whether a few cheap steps give it from the graph's inputs, so that it waits for no matmul."""
-    pending = [value]
-    for _ in range(_MAX_STEPS):
-        if not pending:
-            return True
-        if node := pending.pop().node:
-            if node.name not in _CHEAP and node.name != "AllGather":
-                return False
-            pending += node.inputs
-    return False
+    steps = [value.node] if value.node else []
+    for node in steps:
+        if len(steps) > _MAX_STEPS or (node.name not in _CHEAP and node.name != "AllGather"):
+            return False
+        steps += dict.fromkeys(v.node for v in node.inputs if v.node and v.node not in steps)
+    return True

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,6 +24,8 @@ from jax_ext._rewrite.ir.graph import Graph, Node
 from jax_ext._rewrite.ir.notes import Became, LeftLocal, leave
 from jax_ext._rewrite.target import Target
 from jax_ext._spec.stages import ColumnParallel, Gated, Stage
+
+_MATMULS = ("dot_general", "LocalMatmul")
 
 
 def fuse_column_matmuls(target: Target, program: Graph) -> None:
@@ -54,10 +57,11 @@ def _declining(nodes: Sequence[Node]) -> Iterator[None]:
 
 
 def _fuse(target: Target, memory: Memory, graph: Graph, group: list[Dense]) -> None:
-    for candidates in [parts_of(group[0]), group] if len(group) == 1 else [group]:
+    for members, candidates in _possible_mlps(group):
         with contextlib.suppress(Declined):
-            if 1 <= len(candidates) <= 2 and _gate(target, memory, graph, candidates):
-                return
+            if _gate(target, memory, graph, candidates, has_siblings=len(members) < len(group)):
+                group = [dense for dense in group if all(dense is not m for m in members)]
+                break
     by_dtype: dict[Any, list[Dense]] = defaultdict(list)
     for dense in group:
         with _declining([dense.node]):
@@ -71,13 +75,30 @@ def _fuse(target: Target, memory: Memory, graph: Graph, group: list[Dense]) -> N
                 _project(StageBuilder(target, memory, graph, batch[0]), batch, dtype)
 
 
-def _gate(target: Target, memory: Memory, graph: Graph, matmuls: list[Dense]) -> bool:
+def _possible_mlps(group: list[Dense]) -> Iterator[tuple[list[Dense], list[Dense]]]:
+    """One or two of the group, each time with the gate and up that they would be.
+
+    In a parallel block they have the same input as q, k and v.
+    """
+    yield from ((list(pair), list(pair)) for pair in itertools.pairwise(group))
+    for dense in group:
+        if 1 <= len(parts := parts_of(dense)) <= 2:
+            yield [dense], parts
+        yield [dense], [dense]
+
+
+def _gate(
+    target: Target, memory: Memory, graph: Graph, matmuls: list[Dense], *, has_siblings: bool
+) -> bool:
     first = matmuls[0]
     layouts = {
         (d.weight_first, d.n_shape, *(d.weight_sharding[i] for i in d.free)) for d in matmuls
     }
     found = len(layouts) == 1 and find_activation([d.result for d in matmuls], first.x.dtype)
     if not found:
+        return False
+    # Parting it from its siblings costs a launch, which the down projection then shares.
+    if has_siblings and not any(u.name in _MATMULS for u in found.result.users):
         return False
     builder = StageBuilder(target, memory, graph, first)
     *gate, up = (builder.weight(matmuls[i]) for i in found.order)
