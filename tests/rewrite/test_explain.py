@@ -242,3 +242,13 @@ def test_a_weight_that_no_layer_uses_is_not_gathered():
     matmul, total, _ = jx.jit(function, workspace(mesh)).explain(*args).splitlines()
     assert "the matmul before an all-reduce is left to XLA" in matmul
     assert total.endswith("a matmul became all_reduce (float32[4, 48])")
+
+
+def test_your_own_call_on_global_arrays_has_your_line():
+    ws = workspace(mesh := mesh_with())
+
+    def step(logits):
+        return jx.top_k(logits, 2, ws)
+
+    text = jx.jit(step, ws).explain(array(mesh, (B, V), P(None, "tp")))
+    assert text.startswith(f"{__file__}:{step.__code__.co_firstlineno + 1}: a call of top_k stays")

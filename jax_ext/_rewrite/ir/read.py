@@ -45,7 +45,7 @@ class Reader:
         given = dict(zip(jaxpr.constvars, consts, strict=True))
         tracers = {v: x for v, x in given.items() if isinstance(x, jax.core.Tracer)}
         env = {v: Value(v.aval) if v in tracers else _constant(v, x) for v, x in given.items()}
-        graph = self._graph([env[v] for v in tracers], jaxpr, env, True, outermost=True)
+        graph = self._graph([env[v] for v in tracers], jaxpr, env, True, None)
         declared: dict[int, Any] = {}
         for eqn in jaxpr.eqns:
             atoms = [*eqn.invars, *eqn.outvars]
@@ -69,10 +69,11 @@ class Reader:
         return result
 
     def _graph(
-        self, inputs: list[Value], jaxpr: Any, env: Any, check_vma: bool, outermost: bool = False
+        self, inputs: list[Value], jaxpr: Any, env: Any, check_vma: bool, owner: Origin | None
     ) -> Graph:
         nodes: list[Node] = []
-        outputs = self._inline(jaxpr, env, nodes, check_vma, None, False, outermost)
+        caller = replace(owner, names=owner.names[:0]) if owner and _is_ours(jaxpr) else None
+        outputs = self._inline(jaxpr, env, nodes, check_vma, caller, bool(caller), not owner)
         origin = nodes[-1].origin if nodes else Origin(None, None, None, next(self._orders))
         graph = Graph(inputs, add(Result(), origin, outputs, ()), check_vma)
         graph.result.kept, graph.effects = True, [node for node in nodes if node.kept]
@@ -107,7 +108,7 @@ class Reader:
                 before, after = compat.declared_shardings(eqn)
                 inputs = inputs if outermost else _constrained(origin, inputs, before)
                 inner, inner_env = _bound(called, inputs)
-                library = compat.is_library_code(inner) and not outermost
+                library = (compat.is_library_code(inner) or _is_ours(inner)) and not outermost
                 outputs = self._inline(inner, inner_env, nodes, check_vma, origin, library)
                 last = replace(origin, order=next(self._orders))
                 outputs = outputs if outermost else _constrained(last, outputs, after)
@@ -131,13 +132,18 @@ class Reader:
         for body in compat.bodies(eqn):
             arguments = [Value(v.aval) for v in compat.opened(body)[0].invars]
             checked = node.op.check_vma if isinstance(node.op, ShardMap) else check_vma
-            node.bodies.append(self._graph(arguments, *_bound(body, arguments), checked))
+            node.bodies.append(self._graph(arguments, *_bound(body, arguments), checked, origin))
         # Whether a call of ours with unused results runs is for JAX to say, as without the rewrite.
         ours = node.name.startswith("jax_ext_") or any(body.effects for body in node.bodies)
         node.kept = ours or compat.has_effects(eqn)
         if node.name in _FOLDED and all(value.number is not None for value in inputs):
             node.output.number = _fold(node)
         return node
+
+
+def _is_ours(jaxpr: Any) -> bool:
+    """What wraps an op on global arrays is traced by itself, and has no line of the user's."""
+    return "/jax_ext/_primitive/" in (jaxpr.debug_info.func_src_info or "")
 
 
 def _op(eqn: Any) -> Op:
