@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                 const __grid_constant__ Parameters parameters,
                 const __grid_constant__ TensorMaps maps) {
 #ifdef JX_HAS_GEMM
+  if (__CUDA_ARCH__ != 900 && kRows > 16) __trap();  // Those sizes are XLA's there.
   __shared__ Shared shared;
   extern __shared__ __align__(1024) std::byte dynamic[];
   const uint32_t base = gemm::ptx::SharedAddress(dynamic);
