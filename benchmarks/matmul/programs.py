@@ -40,7 +40,7 @@ def scale_of(w):
     return spread / np.float32(QUANTISED_DEVIATION * len(w) ** 0.5)
 
 
-def gain_of(w):
+def norm_weight_of(w):
     return np.linspace(0.9, 1.1, w.shape[1]).astype(jnp.bfloat16)
 
 
@@ -50,7 +50,7 @@ def weight(w, columns=slice(None)):
 
 
 def row_parallel(w):
-    return jx.RowParallel(weight(w), norm=jx.Norm(gain_of(w)))
+    return jx.RowParallel(weight(w), norm=jx.Norm(norm_weight_of(w)))
 
 
 def dot(x, w):
@@ -61,9 +61,9 @@ def dot(x, w):
 def dot_and_norm(ws, x, w, residual):
     """One rank needs no all-reduce. More ranks use ours, so that only the matmuls differ."""
     if ws.size > 1:
-        return jx.all_reduce_norm(dot(x, w), gain_of(w), ws, residual=residual)
+        return jx.all_reduce_norm(dot(x, w), norm_weight_of(w), ws, residual=residual)
     residual += dot(x, w)
-    return plain.rms_norm(residual, gain_of(w)), residual
+    return plain.rms_norm(residual, norm_weight_of(w)), residual
 
 
 class Work:

@@ -112,8 +112,8 @@ def test_gradients_are_those_of_plain_jax(dtype, post):
     def loss(normed, residual):
         return (normed * weights[0] + residual * weights[1]).sum()
 
-    def rms(x, gain):
-        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gain
+    def rms(x, norm_weight):
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * norm_weight
 
     def plain(total, given):
         total = total + given["bias"]

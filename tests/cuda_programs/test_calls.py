@@ -19,7 +19,7 @@ pytestmark = pytest.mark.cpu_only
 # XLA fuses a slice with a call only if it is a multiple of 256 bytes.
 ROWS, WIDTH, TURNS = 64, 256, 3
 F32, I32 = jnp.float32, jnp.int32
-X, GAIN, IDS = ((ROWS, WIDTH), F32), ((WIDTH,), F32), ((ROWS,), I32)
+X, VECTOR, IDS = ((ROWS, WIDTH), F32), ((WIDTH,), F32), ((ROWS,), I32)
 KEYS, PAIRS, CACHE = ((ROWS, 2), jnp.uint32), ((ROWS, 2), I32), ((ROWS, 4, 2, 32), F32)
 FACTORS = ((4, WIDTH), jnp.bfloat16), ((WIDTH, WIDTH), jnp.bfloat16)
 HISTORY, FRAGMENTS = ((ROWS, 1, 2, WIDTH), F32), ((1, ROWS, 1, WIDTH), F32)
@@ -43,20 +43,20 @@ def calls(ws, link):
     """For each native op, a function that calls it once, and a rank's operands."""
     return {
         "all_reduce": (lambda x: jx.all_reduce(x, ws), X),
-        "all_reduce_norm": (lambda x, w, r: jx.all_reduce_norm(x, w, ws, residual=r), X, GAIN, X),
+        "all_reduce_norm": (lambda x, w, r: jx.all_reduce_norm(x, w, ws, residual=r), X, VECTOR, X),
         "all_reduce_norm_quant": (
-            lambda x, w: jx.all_reduce_norm_quant(x, w, ws, format="int8"), X, GAIN,
+            lambda x, w: jx.all_reduce_norm_quant(x, w, ws, format="int8"), X, VECTOR,
         ),
         "moe_all_reduce_norm": (
             lambda x, rows, gates, w: jx.moe_all_reduce_norm(x, rows, gates, w, ws),
-            X, PAIRS, ((ROWS, 2), F32), GAIN,
+            X, PAIRS, ((ROWS, 2), F32), VECTOR,
         ),
         "matmul_chain": (
-            lambda x, w, gain: jx.matmul_all_reduce_norm(x, w, gain, ws), *FACTORS, GAIN,
+            lambda x, w, weight: jx.matmul_all_reduce_norm(x, w, weight, ws), *FACTORS, VECTOR,
         ),
         "reduce_scatter": (lambda x: jx.reduce_scatter(x, ws), X),
         "all_reduce_norm_scattered": (
-            lambda x, w: jx.all_reduce_norm(x, w, ws, scatter_residual=True), X, GAIN,
+            lambda x, w: jx.all_reduce_norm(x, w, ws, scatter_residual=True), X, VECTOR,
         ),
         "all_gather": (lambda x: jx.all_gather(x, ws), X),
         "merge_logits": (lambda x: jx.merge_logits(x, ws), X),
@@ -138,12 +138,12 @@ def launches(text):
 
 
 def test_a_decode_step_launches_our_calls_and_nothing_else(cuda_mesh, ws):
-    def step(x, residual, gain, keys):
+    def step(x, residual, norm_weight, keys):
         for _ in range(3):
-            x, residual = jx.all_reduce_norm(x, gain, ws, residual=residual)
+            x, residual = jx.all_reduce_norm(x, norm_weight, ws, residual=residual)
         return jx.sample(x, keys, ws, temperature=0.8, top_p=0.9).token, residual
 
-    text = compiled(step, cuda_mesh, [X, X, GAIN, KEYS])
+    text = compiled(step, cuda_mesh, [X, X, VECTOR, KEYS])
     assert launches(text) == {"custom-call": 4}
 
 

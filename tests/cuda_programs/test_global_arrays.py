@@ -49,8 +49,8 @@ def test_the_logits_ops(cuda_mesh, kinds, shape, vocab):
 def test_an_unreduced_product_is_summed_by_our_kernel(cuda_mesh):
     mesh = grid("EE", (1, 2))
 
-    def layer(x, w, gain):
-        return jx.all_reduce_norm(jnp.dot(x, w, out_sharding=P(unreduced={"tp"})), gain, ws)
+    def layer(x, w, norm_weight):
+        return jx.all_reduce_norm(jnp.dot(x, w, out_sharding=P(unreduced={"tp"})), norm_weight, ws)
 
     x, w = np.zeros((1, 64), np.float32), np.zeros((64, 64), np.float32)
     with workspace(mesh) as ws:

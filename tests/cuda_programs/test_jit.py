@@ -15,10 +15,10 @@ from jax_ext._rewrite.target import Target
 pytestmark = pytest.mark.cpu_only
 
 
-def step(table, up, down, gain, tokens):
+def step(table, up, down, norm_weight, tokens):
     x = table[tokens]
-    x += jax.nn.silu(rms(x, gain) @ up) @ down
-    return (rms(x, gain) @ table.T).argmax(-1)
+    x += jax.nn.silu(rms(x, norm_weight) @ up) @ down
+    return (rms(x, norm_weight) @ table.T).argmax(-1)
 
 
 def test_a_greedy_step_has_our_calls_and_no_collective(cuda_mesh, monkeypatch):

@@ -114,8 +114,8 @@ def random_call(draw, rows, dtype, widths, kinds, letters, activation, norm):
     for letter in letters:
         n = hidden if letter == "R" else next(widths)
         if letter == "R":
-            gain = draw.common.normal(n, dtype=dtype)
-            stages.append(jx.RowParallel(weight(n), norm=jx.Norm(gain, norm=norm)))
+            norm_weight = draw.common.normal(n, dtype=dtype)
+            stages.append(jx.RowParallel(weight(n), norm=jx.Norm(norm_weight, norm=norm)))
         elif letter == "G":
             stages.append(jx.Gated(weight(n), weight(n), activation=activation))
         else:
@@ -175,7 +175,7 @@ def test_nothing_overflows_float16_but_a_result_that_it_cannot_hold():
     def alternating(k, n):
         return np.repeat([1, -1], k // 2)[:, None].astype(F16) * full(1, k, n)
 
-    gain = jx.Norm(full(1, 64))
+    norm = jx.Norm(full(1, 64))
     quantised = jx.Weight(full(127, 256, 64, dtype=np.int8), scale=F32(2**-16))
     chains = {
         "terms that cancel": (6e4, [jx.ColumnParallel(alternating(256, 64))]),
@@ -184,7 +184,7 @@ def test_nothing_overflows_float16_but_a_result_that_it_cannot_hold():
             1024, [jx.Gated(full(1, 256, 8), full(2**-22, 256, 8), activation="relu")],
         ),
         "squares in the norm, and a matmul after it": (
-            112, [jx.RowParallel(full(1, 256, 64), norm=gain), jx.ColumnParallel(full(512, 64, 8))],
+            112, [jx.RowParallel(full(1, 256, 64), norm=norm), jx.ColumnParallel(full(512, 64, 8))],
         ),
         "float32 results": (6e4, [jx.ColumnParallel(full(4, 256, 8), dtype=F32)]),
     }  # fmt: skip

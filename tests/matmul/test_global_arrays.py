@@ -23,7 +23,7 @@ def ws(request):
         yield ws
 
 
-def layer(ws, module, x, residual, i, out, scale, gate_up, down, q, q_bias, k, gains):
+def layer(ws, module, x, residual, i, out, scale, gate_up, down, q, q_bias, k, norm_weights):
     """Every sum is a small integer, so that no result depends on how it is split."""
     first = [
         jx.RowParallel(jx.Weight(out, contract=(0, 1), layer=i, layer_axis=1, scale=scale)),
@@ -33,7 +33,7 @@ def layer(ws, module, x, residual, i, out, scale, gate_up, down, q, q_bias, k, g
     ]
     hidden, residual = module.matmul_chain(x, first, ws, residual=residual)
     second = [
-        jx.RowParallel(jx.Weight(down, contract=1), norm=jx.Norm(gains, layer=-1)),
+        jx.RowParallel(jx.Weight(down, contract=1), norm=jx.Norm(norm_weights, layer=-1)),
         jx.ColumnParallel(jx.Weight(q, layer=1, bias=q_bias), k, dtype=F32),
     ]
     flat = module.matmul_all_reduce(

@@ -102,23 +102,23 @@ def test_derivatives_are_those_of_the_plain_program(check_vma):
         draw.normal(2, *shape, dtype=F16, deviation=0.25) for shape in [(3, 16), *[(16, 16)] * 3]
     ]
     codes, scale = draw.integers(2, 16, 16, dtype=np.int8), draw.normal(2, 16, dtype=F32)
-    common = {"gain": draw.normal(16, dtype=F16), "residual": draw.normal(3, 16, dtype=F32)}
+    common = {"norm_weight": draw.normal(16, dtype=F16), "residual": draw.normal(3, 16, dtype=F32)}
 
-    def fused(codes, x, out, gate, up, scale, gain, residual):
-        stages = [jx.RowParallel(out, norm=jx.Norm(gain)), jx.Gated(gate, up)]
+    def fused(codes, x, out, gate, up, scale, norm_weight, residual):
+        stages = [jx.RowParallel(out, norm=jx.Norm(norm_weight)), jx.Gated(gate, up)]
         stages.append(jx.RowParallel(jx.Weight(codes, scale=scale)))
         y, residual = chain(ranks.ws, x, stages, residual)
         return (y * residual).sum() / 64
 
-    def plain(codes, x, out, gate, up, scale, gain, residual):
+    def plain(codes, x, out, gate, up, scale, norm_weight, residual):
         dot = functools.partial(jnp.dot, preferred_element_type=F32)
-        y, residual = jx.all_reduce_norm(x @ out, gain, ranks.ws, residual=residual)
+        y, residual = jx.all_reduce_norm(x @ out, norm_weight, ranks.ws, residual=residual)
         y = (jax.nn.silu(dot(y, gate)) * dot(y, up)).astype(F16)
         residual += jx.all_reduce((dot(y, codes.astype(F16)) * scale).astype(F16), ranks.ws)
         return (residual.astype(F16) * residual).sum() / 64
 
-    def body(*own, gain, residual):
-        pair = [jax.grad(f, range(1, 8))(*own, gain, residual) for f in (fused, plain)]
+    def body(*own, norm_weight, residual):
+        pair = [jax.grad(f, range(1, 8))(*own, norm_weight, residual) for f in (fused, plain)]
         return jax.tree.map(lambda d: jx.all_gather(d, ranks.ws), pair)
 
     got, want = jax.device_get(ranks.program(body, check_vma)(codes, *own, scale, **common))

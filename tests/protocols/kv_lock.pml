@@ -1,6 +1,6 @@
 /* The lock on a lane's directory (ffi/core/kv/lock.h), among two source replicas and the target.
  *
- * Each takes it twice, and adds one to a count under it. A store waits in its party's buffer, and
+ * Each takes it twice, and adds one to a count under it. A store waits in its thread's buffer, and
  * only a fence or a release waits for that. -DFAULT=n plants one of the faults below. */
 
 #define NO_FENCE 1

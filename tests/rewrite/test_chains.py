@@ -141,7 +141,7 @@ def test_float16(rows, however_small):
 
 
 @pytest.mark.parametrize("style", ["auto", "explicit", "manual"])
-@pytest.mark.parametrize("options", [{}, {"loop": "scan", "bias": True, "split_gains": True}])
+@pytest.mark.parametrize("options", [{}, {"loop": "scan", "bias": True, "shard_norms": True}])
 def test_each_kind_of_mesh_axis(style, options):
     assert check_decoder(style, (2, 2), dtype=BF16, **options)["matmul_chain"] <= 2
 
@@ -287,8 +287,8 @@ def test_a_parallel_block_s_mlp_is_one_chain(is_gated):
 
 
 def test_a_float32_head_joins_the_last_chain():
-    def function(x, w, residual, gain, table):
-        return jnp.dot(rms(x @ w + residual, gain), table.T, preferred_element_type=F32)
+    def function(x, w, residual, norm_weight, table):
+        return jnp.dot(rms(x @ w + residual, norm_weight), table.T, preferred_element_type=F32)
 
     def make(mesh):
         shapes = ((4, F), P(None, "tp")), ((F, D), P("tp")), ((4, D), P()), ((D,), P())

@@ -1,4 +1,4 @@
-"""Split gains, a split residual, and other small arrays."""
+"""Sharded norm weights, a split residual, and other small arrays."""
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ import jax_ext as jx
 @pytest.mark.parametrize("loop", ["unrolled", "scan"])
 @pytest.mark.parametrize("style", ["auto", "explicit", "manual"])
 def test_all_norm_weights_come_in_one_call(style, loop):
-    settings = {"norm": "gpt2", "bias": True, "post": True, "split_gains": True}
+    settings = {"norm": "gpt2", "bias": True, "post": True, "shard_norms": True}
     found = check_decoder(style, (2, 2), loop=loop, **settings)
     assert found.pop("all_gather") == 1
     assert set(found) <= {"all_reduce_norm", "all_reduce"}
@@ -23,7 +23,7 @@ def test_all_norm_weights_come_in_one_call(style, loop):
 def test_no_gather_is_left_in_a_scan(style):
     mesh = mesh_with(style)
     with jax.set_mesh(mesh):
-        function, args = decoder(mesh, style, loop="scan", norm="gemma", split_gains=True)
+        function, args = decoder(mesh, style, loop="scan", norm="gemma", shard_norms=True)
         pending, scans = [jx.jit(function, workspace(mesh)).trace(*args).jaxpr.jaxpr], []
     while pending:
         jaxpr = pending.pop()
@@ -37,7 +37,7 @@ def test_no_gather_is_left_in_a_scan(style):
 @pytest.mark.parametrize(("loop", "calls"), [("unrolled", 5), ("scan", 3)])
 @pytest.mark.parametrize("style", ["auto", "explicit"])
 def test_a_split_residual(style, loop, calls):
-    found = check_decoder(style, (2, 2), loop=loop, split_stream=True, split_gains=True)
+    found = check_decoder(style, (2, 2), loop=loop, split_stream=True, shard_norms=True)
     assert found == {"all_reduce_norm": calls, "all_gather": 1}
 
 

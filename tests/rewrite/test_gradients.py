@@ -27,7 +27,7 @@ import jax_ext as jx
 
 WEIGHTS = np.random.default_rng(1).standard_normal(D).astype(np.float32)
 MODELS = [
-    ("auto", {"loop": "scan", "wrap": jax.checkpoint, "split_gains": True}),
+    ("auto", {"loop": "scan", "wrap": jax.checkpoint, "shard_norms": True}),
     ("explicit", {"norm": "gpt2", "bias": True, "layers": 1}),
     ("manual", {"norm": "gemma", "post": True, "loop": "scan"}),
 ]

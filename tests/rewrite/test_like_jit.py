@@ -140,9 +140,9 @@ def test_strict_modes(mesh):
         x = table[ids] * scale[None] + scale[None] + norm_weight[None]
         return lax.top_k((y := rms(x, norm_weight[None]) @ w), 2), y.astype(BF16).argmax(-1)
 
-    gains = array(mesh, (D,), P("tp")), array(mesh, (D,), P("tp"), seed=1)
+    vectors = array(mesh, (D,), P("tp")), array(mesh, (D,), P("tp"), seed=1)
     args = array(mesh, (V, D), P("tp")), put(np.arange(B), mesh, P())
-    args += array(mesh, (D, V), P(None, "tp")), *gains
+    args += array(mesh, (D, V), P(None, "tp")), *vectors
     want = on_host(function, args)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.enable_x64():
         got = jx.jit(function, workspace(mesh))(*args)
@@ -169,7 +169,7 @@ def test_the_persistent_cache(tmp_path):
         from rewrite_model import census, decoder, mesh_with, workspace
 
         mesh = mesh_with()
-        function, args = decoder(mesh, loop="scan", split_gains=True)
+        function, args = decoder(mesh, loop="scan", shard_norms=True)
         lowered = jx.jit(function, workspace(mesh)).lower(*args)
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
         compiled = lowered.compile()

@@ -33,7 +33,7 @@ WITH_MATMUL = {"matmul_chain": 1}
 
 
 def after_a_matmul(epilogue, dtype=F32, rows=B, tolerance=None, **options):
-    """`epilogue(sum, residual, gain, bias)`."""
+    """`epilogue(sum, residual, weight, bias)`."""
 
     def make(mesh):
         def function(x, w, *rest):
@@ -58,7 +58,7 @@ def test_a_norm_is_fused_however_it_is_spelled(name):
     text = step.lower(x, w, r, g, g).as_text()
     assert "jax_ext_matmul_chain" in text and "rsqrt" not in text
     assert "stablehlo.reduce" not in text
-    assert "stablehlo.multiply" not in text, "the gain is left out"
+    assert "stablehlo.multiply" not in text, "the weight is left out"
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
@@ -81,9 +81,9 @@ EPILOGUES = {
     "sandwich": (lambda s, r, g, b: rms(rms(s + b, 1 + b) + r, g), FUSED),
     "reshaped": (lambda s, r, g, b: rms((s + r).reshape(-1, 1, D), g), FUSED),
     "transposed": (lambda s, r, g, b: rms(s.T.reshape(D, -1, 1).T + r, g), FUSED),
-    "gain by row": (lambda s, r, g, b: rms(s, r), FUSED),
-    "gain from the sum": (lambda s, r, g, b: rms(s, jnp.tanh(s[0])), FUSED),
-    "gain along rows": (lambda s, r, g, b: rms(s, r[:, :1]), FUSED),
+    "weight by row": (lambda s, r, g, b: rms(s, r), FUSED),
+    "weight from the sum": (lambda s, r, g, b: rms(s, jnp.tanh(s[0])), FUSED),
+    "weight along rows": (lambda s, r, g, b: rms(s, r[:, :1]), FUSED),
     "two norms": (lambda s, r, g, b: (rms(s, g), rms(s, b)), FUSED),
     "post-norm with another eps": (
         lambda s, r, g, b: jax.nn.standardize(rms(s, b) + r, epsilon=1.0),

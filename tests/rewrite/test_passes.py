@@ -105,7 +105,7 @@ def logits(function):
     ("name", "make", "made"),
     [
         ("replicate_residual", residual_sharded, {"Constrain": 1}),
-        ("infer_shardings", lambda m: decoder(m, layers=1, split_gains=True), {"AllGather": 3}),
+        ("infer_shardings", lambda m: decoder(m, layers=1, shard_norms=True), {"AllGather": 3}),
         ("split_sums_early", block, {"LocalMatmul": 1, "AllReduce": 1}),
         ("join_sums", parallel_blocks, {"AddPartials": 1, "AllReduce": -1}),
         ("rotate_scans", lambda m: decoder(m, loop="scan"), {"Carry": 4, "Constrain": -1}),
@@ -124,7 +124,7 @@ def logits(function):
             logits(lambda x: lax.with_sharding_constraint(x, P())),
             {"AllGather": 1},
         ),
-        ("batch_gathers", lambda m: decoder(m, layers=1, split_gains=True), {"AllGather": -2}),
+        ("batch_gathers", lambda m: decoder(m, layers=1, shard_norms=True), {"AllGather": -2}),
         ("mark_failures", logits(lambda x: x.argmax(-1) + 1), {"MarkIfFailed": 1}),
         ("batch_sums", siblings, {"AllReduce": -2, "AllReduceTogether": 1}),
         ("restore_results", residual_sharded, {"Constrain": 2}),

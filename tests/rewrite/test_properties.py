@@ -27,7 +27,7 @@ SPELLINGS = NORMS | LOOK_ALIKES
 @st.composite
 def decoders(draw):
     style = draw(st.sampled_from(["auto", "explicit", "manual"]))
-    flags = {name: draw(st.booleans()) for name in ("bias", "post", "int8", "split_gains")}
+    flags = {name: draw(st.booleans()) for name in ("bias", "post", "int8", "shard_norms")}
     return flags | {
         "style": style,
         "shape": draw(st.sampled_from([(1, 2), (2, 2), (1, 4)])),
@@ -63,7 +63,7 @@ STEPS = {
     "scale": lambda a, b, w, g, c: a * g,
     "row scale": lambda a, b, w, g, c: g[:, None] * a / 2,
     "gate": lambda a, b, w, g, c: a * jnp.tanh(b),
-    "own gain": lambda a, b, w, g, c: rms(a, jnp.tanh(b[0])),
+    "own weight": lambda a, b, w, g, c: rms(a, jnp.tanh(b[0])),
     "transpose": lambda a, b, w, g, c: a.T,
     "reshape": lambda a, b, w, g, c: a.reshape(N // 2, 2 * N)[::-1].reshape(N, N),
     "lookup": lambda a, b, w, g, c: w[jnp.arange(N)[::-1] // 2],

@@ -143,7 +143,7 @@ def test_a_residual_split_along_the_sequence():
 @pytest.mark.parametrize("style", ["auto", "explicit"])
 def test_a_loop_over_tokens_round_a_scan_over_layers(style):
     def make(mesh):
-        forward, args = decoder(mesh, style, loop="scan", split_gains=True, rows=(B,))
+        forward, args = decoder(mesh, style, loop="scan", shard_norms=True, rows=(B,))
 
         def generate(weights, tokens):
             def turn(tokens, _):
@@ -189,7 +189,7 @@ def test_weights_split_over_a_data_axis_too():
 @pytest.mark.xla_collectives
 def test_the_xla_transport():
     mesh = mesh_with()
-    function, args = decoder(mesh, loop="scan", post=True, split_gains=True)
+    function, args = decoder(mesh, loop="scan", post=True, shard_norms=True)
     step = jx.jit(function, jx.Workspace(mesh, "tp", transport="xla"))
     assert "post-norm" in step.explain(*args)
     assert_close(step(*args), jax.jit(function)(*args))

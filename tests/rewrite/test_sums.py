@@ -84,7 +84,7 @@ def test_a_scan_that_stacks_its_carry_is_not_rotated():
 @pytest.mark.parametrize("style", STYLES)
 def test_a_tuple_of_axes_among_spare_ones(style):
     mesh = mesh_with(style, (1, 2, 1, 2), ("dp", "a", "spare", "b"))
-    make = functools.partial(decoder, style=style, tp=("a", "b"), loop="scan", split_gains=True)
+    make = functools.partial(decoder, style=style, tp=("a", "b"), loop="scan", shard_norms=True)
     assert check(make, mesh, ("a", "b")) == {"all_reduce_norm": 3, "all_gather": 1}
 
 

@@ -102,8 +102,8 @@ def test_a_jitted_function_keeps_its_options(first):
     function, args = block(mesh)
     want, rows = on_host(function, args), NamedSharding(mesh, P("tp"))
 
-    def picked(x, w, residual, gain, i):
-        return function(x, w, residual, gain)[::i]
+    def picked(x, w, residual, norm_weight, i):
+        return function(x, w, residual, norm_weight)[::i]
 
     jitted = first(
         picked, static_argnames="i", donate_argnames="residual", out_shardings=(rows, None)

@@ -59,7 +59,7 @@ NORMS = {
     ),
     "power": lambda x, g, b: x * (EPS + mean(wide(x) ** 2.0)) ** -0.5 * g,
     "reciprocal": lambda x, g, b: (g * x) * jnp.reciprocal(jnp.sqrt(mean(wide(x) ** 2) + EPS)),
-    "no gain": lambda x, g, b: x * lax.rsqrt(mean(wide(x) ** 2) + EPS),
+    "no weight": lambda x, g, b: x * lax.rsqrt(mean(wide(x) ** 2) + EPS),
     "einsum": _by_einsum,
     "length": _by_length,
     "gpt2": lambda x, g, b: (x - mean(x)) / jnp.sqrt(mean((x - mean(x)) ** 2) + EPS) * g + b,
@@ -74,7 +74,7 @@ LOOK_ALIKES = {
     "sum for mean": lambda x, g, b: x * lax.rsqrt((wide(x) ** 2).sum(-1, keepdims=True) + EPS) * g,
     "eps as floor": lambda x, g, b: x * lax.rsqrt(jnp.maximum(mean(wide(x) ** 2), 2.0)) * g,
     "no root": lambda x, g, b: x / (mean(wide(x) ** 2) + EPS) * g,
-    "gain inside": lambda x, g, b: x * lax.rsqrt(mean((wide(x) * g) ** 2) + EPS),
+    "weight inside": lambda x, g, b: x * lax.rsqrt(mean((wide(x) * g) ** 2) + EPS),
     "of a part": lambda x, g, b: x * lax.rsqrt(mean(wide(x)[..., :8] ** 2) + EPS) * g,
     "uncentred": lambda x, g, b: x * lax.rsqrt(wide(x).var(-1, keepdims=True) + EPS) * g,
     "half centred": lambda x, g, b: (x - mean(x)) * lax.rsqrt(mean(wide(x) ** 2) + EPS) * g,
@@ -145,9 +145,9 @@ def check(make, mesh, axes="tp", *, tolerance=None, **options):
 def block(mesh, dtype=F32):
     """A split product, a residual and a norm."""
 
-    def function(x, w, residual, gain):
+    def function(x, w, residual, norm_weight):
         h = x @ w + residual
-        return rms(h, gain), h
+        return rms(h, norm_weight), h
 
     x, w = array(mesh, (B, F), P("dp", "tp"), dtype), array(mesh, (F, D), P("tp"), dtype)
     return function, (x, w, array(mesh, (B, D), P("dp"), dtype), array(mesh, (D,), P(), dtype))
@@ -167,7 +167,7 @@ def decoder(
     bias=False,
     post=False,
     int8=False,
-    split_gains=False,
+    shard_norms=False,
     split_stream=False,
     split_rows=None,
     wrap=lambda layer: layer,
@@ -177,7 +177,7 @@ def decoder(
     stream = P(*lead, tp if split_stream else None)
     if split_rows is not None:
         stream = P(*[("dp", tp) if split_rows == 0 else "dp"], *[tp][: split_rows == 1])
-    gains = tp if split_gains else None
+    norm_weights = tp if shard_norms else None
 
     is_pinned = style == "auto" and (split_stream or split_rows is not None)
 
@@ -185,7 +185,7 @@ def decoder(
         return lax.with_sharding_constraint(x, stream) if is_pinned else x
 
     def whole(g):
-        if style == "manual" and split_gains:
+        if style == "manual" and shard_norms:
             return lax.all_gather(g, tp, tiled=True, to="invarying")
         return jax.reshard(g, P()) if style == "explicit" and not split_stream else g
 
@@ -193,7 +193,9 @@ def decoder(
         return pin((NORMS | LOOK_ALIKES)[norm](x, whole(w[name]), whole(w["shift"])).astype(dtype))
 
     def mlp(x, w):
-        hidden = jax.nn.silu(jnp.dot(normed(x, w, "gain"), w["up"], out_sharding=typed(*lead, tp)))
+        hidden = jax.nn.silu(
+            jnp.dot(normed(x, w, "norm_weight"), w["up"], out_sharding=typed(*lead, tp))
+        )
         y = jnp.dot(hidden, w["down"].astype(dtype), out_sharding=typed(*stream))
         y = lax.psum(y, tp) if style == "manual" else y
         y = y * whole(w["scale"]) if int8 else y
@@ -217,7 +219,7 @@ def decoder(
             x, _ = lax.scan(lambda x, w: (layer(x, w), None), x, weights["layers"])
         else:
             x = functools.reduce(layer, weights["layers"], x)
-        return normed(x, weights, "gain")
+        return normed(x, weights, "norm_weight")
 
     def weights_of(seed, *stack):
         def make(i, shape, *spec, scale=None):
@@ -225,17 +227,21 @@ def decoder(
             scale = scale or (shape[0] ** -0.5 if len(shape) > 1 else 1)
             return array(mesh, (*stack, *shape), spec, dtype, scale=scale, seed=10 * seed + i)
 
-        w = {name: make(i, (D,), gains) for i, name in enumerate(["gain", "shift", "post", "bias"])}
+        w = {
+            name: make(i, (D,), norm_weights)
+            for i, name in enumerate(["norm_weight", "shift", "post", "bias"])
+        }
         w |= {"up": make(4, (D, F), None, tp), "down": make(5, (F, D), tp, scale=int8 * 20)}
         w["down"] = w["down"].astype(jnp.int8) if int8 else w["down"]
-        return w | {"scale": make(6, (D,), gains, scale=0.01)}
+        return w | {"scale": make(6, (D,), norm_weights, scale=0.01)}
 
     if loop == "scan":
         stacked = [weights_of(i, layers) for i in range(2)]
     else:
         stacked = [[weights_of(2 * i + j) for j in range(2)] for i in range(layers)]
     weights = {
-        name: array(mesh, (D,), P(gains), dtype, seed=len(name)) for name in ("gain", "shift")
+        name: array(mesh, (D,), P(norm_weights), dtype, seed=len(name))
+        for name in ("norm_weight", "shift")
     }
     table = array(mesh, (V, D), P() if style == "manual" else P(tp), dtype, scale=1)
     weights |= {"table": table, "layers": stacked}
