@@ -46,9 +46,9 @@ def matmul_chain(
 
     Example:
       (q, k, v), residual = jx.matmul_chain(attended, [
-          jx.RowParallel(w_out, norm=jx.Norm(mlp_gain)),
+          jx.RowParallel(w_out, norm=jx.Norm(mlp_norm)),
           jx.Gated(w_gate, w_up),
-          jx.RowParallel(w_down, norm=jx.Norm(next_gain)),
+          jx.RowParallel(w_down, norm=jx.Norm(next_norm)),
           jx.ColumnParallel(w_q, w_k, w_v),
       ], ws, residual=residual)
     """

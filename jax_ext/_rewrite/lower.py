@@ -70,8 +70,7 @@ def _scan(op: Scan, body: Callable[..., tuple[Any, ...]], args: list[Any]) -> Se
         results = body(*args[: op.consts], *carry, *xs)
         return results[: op.carries], results[op.carries :]
 
-    first_x = op.consts + op.carries
-    carry, xs = tuple(args[op.consts : first_x]), args[first_x:]
+    carry, xs = tuple(op.carries_in(args)), list(op.stacks_in(args))
     carry, ys = lax.scan(iteration, carry, xs, op.length, op.reverse, op.unroll)
     return [*carry, *ys]
 

@@ -23,7 +23,7 @@ def flows(node: Node) -> Iterator[tuple[Value, Value]]:
             yield from zip(node.inputs[::-1], node.outputs[::-1], strict=False)
             yield from zip(node.outputs[::-1], node.bodies[0].inputs[::-1], strict=False)
         elif isinstance(node.op, Scan):
-            carries = node.inputs[node.op.consts :][: node.op.carries]
+            carries = node.op.carries_in(node.inputs)
             yield from zip(carries, node.outputs, strict=False)
         elif node.name == "cond":
             yield from ((node.inputs[0], to) for to in node.outputs)

@@ -1,5 +1,6 @@
 """Small patterns that several passes look for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,6 +20,10 @@ ELEMENTWISE = frozenset(
 
 def is_float(value: Value) -> bool:
     return value.dtype in FLOATS and is_ordinary(value)
+
+
+def squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def is_vector(value: Value) -> bool:

@@ -83,7 +83,7 @@ def _of_interest(target: Target, node: Node) -> Iterator[Value]:
     if node.name in UPDATES:  # What may turn out to be a KV cache.
         yield from (value for value in node.outputs if len(value.shape) >= 3)
     elif isinstance(node.op, Scan):
-        yield from node.inputs[node.op.consts :][: node.op.carries]
+        yield from node.op.carries_in(node.inputs)
     elif node.name not in ("add", "add_any", "mul"):
         yield from node.inputs
     elif is_float(node.output):  # What may turn out to be a residual, a bias or a norm weight.

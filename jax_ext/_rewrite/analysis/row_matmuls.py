@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_ext._rewrite.analysis import soundness
 from jax_ext._rewrite.analysis.dense import Declined, Dense, find_dense
+from jax_ext._rewrite.analysis.patterns import squeezed
 from jax_ext._rewrite.analysis.views import View, keeps_order, permutation_of
 from jax_ext._rewrite.analysis.weights import Memory, channels_in
 from jax_ext._rewrite.ir.graph import Node, Value
@@ -76,11 +77,8 @@ def find_row_parallel(target: Target, memory: Memory, op: AllReduce, path: Path)
                 dense.scale
                 or not found
                 or spanned not in ([], sorted(columns, key=lambda f: f.order))
+                or (found.dims and squeezed(found.value.shape) != squeezed(dense.n_shape))
             ):
-                raise Declined("it has a scale that is not one for each output channel")
-            if found.dims and [n for n in found.value.shape if n != 1] != [
-                n for n in dense.n_shape if n != 1
-            ]:
                 raise Declined("it has a scale that is not one for each output channel")
             if skipped and dtype == jnp.float16:
                 raise Declined("its scaled partial sums might overflow float16")

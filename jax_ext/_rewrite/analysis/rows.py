@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._rewrite.analysis.patterns import ELEMENTWISE, PLACEMENTS, is_reshape
+from jax_ext._rewrite.analysis.patterns import ELEMENTWISE, PLACEMENTS, is_reshape, squeezed
 from jax_ext._rewrite.ir.graph import Node, Value
 from jax_ext._rewrite.ir.sharding import is_ordinary
 
@@ -92,7 +92,7 @@ def index_source(value: Value, size: int) -> tuple[Value, dict[int, int]]:
         if node.name == "broadcast_in_dim":
             to = node.params["broadcast_dimensions"]
             moved = {d: to[d] for d in _long(node.inputs[0].shape)}
-        elif is_reshape(node) and _sizes(node.inputs[0].shape) == _sizes(value.shape):
+        elif is_reshape(node) and squeezed(node.inputs[0].shape) == squeezed(value.shape):
             moved = dict(zip(_long(node.inputs[0].shape), _long(value.shape), strict=True))
         elif _wraps(node, size) or _keeps_indices(node):
             moved = {d: d for d in dims}
@@ -105,10 +105,6 @@ def index_source(value: Value, size: int) -> tuple[Value, dict[int, int]]:
 
 def _long(shape: tuple[int, ...]) -> list[int]:
     return [d for d, size in enumerate(shape) if size != 1]
-
-
-def _sizes(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def _keeps_indices(node: Node) -> bool:

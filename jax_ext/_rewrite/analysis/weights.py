@@ -12,6 +12,7 @@ from jax_ext._rewrite.analysis.patterns import (
     aligned_shape,
     is_float,
     is_reshape,
+    squeezed,
     widens,
 )
 from jax_ext._rewrite.analysis.views import View, keeps_order, permutation_of
@@ -169,14 +170,12 @@ def _unbroadcast(value: Value) -> tuple[Value, tuple[int, ...]]:
             if shape != value.shape or not (aligned := aligned_shape(node)):
                 break
             shape = aligned
-        elif not (keeps_order(node) and widens(node)) or _long(earlier.shape) != _long(value.shape):
+        elif not (
+            keeps_order(node) and widens(node) and squeezed(earlier.shape) == squeezed(value.shape)
+        ):
             break
         value = earlier
     return value, shape
-
-
-def _long(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def channels_in(operand: Value, shape: tuple[int, ...]) -> Channels | None:

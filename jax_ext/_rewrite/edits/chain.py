@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jax_ext._matmul.choice import why_not_faster, why_not_fused
 from jax_ext._rewrite.analysis.dense import Declined, Dense
-from jax_ext._rewrite.analysis.patterns import is_reshape
+from jax_ext._rewrite.analysis.patterns import is_reshape, squeezed
 from jax_ext._rewrite.analysis.soundness import is_in_step
 from jax_ext._rewrite.analysis.views import same_elements
 from jax_ext._rewrite.analysis.weights import Channels, Memory
@@ -107,7 +107,7 @@ class StageBuilder:
             or value.dtype != dtype
             or plus
             or not shape
-            or [n for n in stack.shape[1:] if n != 1] != [n for n in value.shape if n != 1]
+            or squeezed(stack.shape[1:]) != squeezed(value.shape)
         ):
             picker, stack, lead = None, value, ()
         spread, cuts = iter(long), iter(part)

@@ -54,9 +54,7 @@ def carry_place(scan: Node, inner: Value) -> int:
 def layer_index(scan: Node) -> Value:
     """The body's input that says which layer of the scan's stacks this iteration has."""
     (body,), op = scan.bodies, scan_of(scan)
-    for inner, result in zip(
-        body.inputs[op.consts :], body.result.inputs[: op.carries], strict=False
-    ):
+    for inner, result in zip(op.carries_in(body.inputs), body.result.inputs, strict=False):
         if result.node and isinstance(result.node.op, Count):
             return inner
     inner, _ = add_carry(scan, count(scan.origin, op.length - 1 if op.reverse else 0))

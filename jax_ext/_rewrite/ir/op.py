@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from jax import Array
 
 from jax_ext._setup.workspace import Workspace
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,13 @@ class Scan(Op):
     length: int
     reverse: bool
     unroll: int
+
+    def carries_in(self, inputs: Sequence[_T]) -> Sequence[_T]:
+        """Among the node's inputs, or its body's."""
+        return inputs[self.consts : self.consts + self.carries]
+
+    def stacks_in(self, inputs: Sequence[_T]) -> Sequence[_T]:
+        return inputs[self.consts + self.carries :]
 
 
 @dataclass(frozen=True)

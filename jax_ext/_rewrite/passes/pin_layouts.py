@@ -29,7 +29,7 @@ def pin_layouts(target: Target, program: Graph) -> None:
     # Not into a loop's carry, which XLA transposes only once for all the iterations.
     def passes(node: Node, to: Value) -> bool:
         if isinstance(node.op, Scan):
-            return to in node.bodies[0].inputs[node.op.consts + node.op.carries :]
+            return to in node.op.stacks_in(node.bodies[0].inputs)
         return isinstance(node.op, ShardMap) or node.name in (*UPDATES, *_COPIES)
 
     arguments = reached(program, filter(_may_be_cache, program.inputs), passes)

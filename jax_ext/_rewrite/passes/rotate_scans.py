@@ -19,6 +19,7 @@ from jax_ext._rewrite.analysis.patterns import (
 )
 from jax_ext._rewrite.edits.all_reduce import put_all_reduce
 from jax_ext._rewrite.edits.epilogue import epilogue_operands, norm_after, options, partial_dtype
+from jax_ext._rewrite.edits.stacks import scan_of
 from jax_ext._rewrite.ir.graph import (
     Graph,
     Node,
@@ -47,13 +48,8 @@ def rotate_scans(target: Target, program: Graph) -> None:
                     _rotate(target, graph, node, inner)
 
 
-def _scan(node: Node) -> Scan:
-    assert isinstance(node.op, Scan)
-    return node.op
-
-
 def _rotate(target: Target, graph: Graph, node: Node, inner: Node) -> None:
-    (body,), scan = node.bodies, _scan(node)
+    (body,), scan = node.bodies, scan_of(node)
     for epilogue, op in options(target, body, inner):
         i = position_in(body.result, epilogue.end, target.axes)
         if i is None or i >= scan.carries:
@@ -79,7 +75,7 @@ def _carry(
     op: AllReduce,
     last: dict[str, Value],
 ) -> None:
-    (body,), first = node.bodies, _scan(node).consts
+    (body,), first = node.bodies, scan_of(node).consts
     old_input, old_output = body.inputs[first + i], node.outputs[i]
     outside, starts = (
         origin.moved_to(node.origin),
@@ -97,8 +93,8 @@ def _carry(
             body.inputs[first + i], node.outputs[i] = inputs[name], outputs[name]
             residual = start, end
             continue
-        at = _scan(node).carries
-        node.op = dataclasses.replace(_scan(node), carries=at + 1)
+        at = scan_of(node).carries
+        node.op = dataclasses.replace(scan_of(node), carries=at + 1)
         node.insert_input(first + at, start)
         body.inputs.insert(first + at, inputs[name])
         body.result.insert_input(at, end)
@@ -114,7 +110,7 @@ def _carry(
 def _first_operands(
     target: Target, graph: Graph, node: Node, i: int, op: AllReduce, last: dict[str, Value]
 ) -> dict[str, Value]:
-    at = _scan(node).consts + i
+    at = scan_of(node).consts + i
     for earlier in filter(is_plain, graph.nodes() if not op.post_norm else ()):
         for epilogue, own in options(target, graph, earlier):
             alike = own.sharding == op.sharding and not own.post_norm

@@ -39,7 +39,7 @@ def split_sums_early(target: Target, program: Graph) -> None:
     sums: set[Value] = set()  # Results of all-reduces, or carries, and what follows elementwise.
     for _, node in program.walk():
         if isinstance(node.op, Scan):
-            sums.update(node.bodies[0].inputs[node.op.consts :][: node.op.carries])
+            sums.update(node.op.carries_in(node.bodies[0].inputs))
     for graph, node in program.walk():
         if node.name in _LINKS and not sums.isdisjoint(node.inputs):
             sums.add(node.output)

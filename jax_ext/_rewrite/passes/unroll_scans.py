@@ -22,7 +22,7 @@ def unroll_scans(target: Target, program: Graph) -> None:
             continue
         (body,) = node.bodies
         nodes = [each for _, each in body.walk()]
-        stacks = [*body.inputs[op.consts + op.carries :], *node.outputs[op.carries :]]
+        stacks = [*op.stacks_in(body.inputs), *node.outputs[op.carries :]]
         if any(v.users for v in stacks) or not any(isinstance(n.op, Chain) for n in nodes):
             continue
         times = range(1, min(_MAX_UNROLL, _MAX_NODES // len(nodes)) + 1)

@@ -41,8 +41,7 @@ def unrotate_scans(target: Target, program: Graph) -> None:
 
 
 def _is_carry(scan: Node, value: Value) -> bool:
-    op = scan_of(scan)
-    return value in scan.bodies[0].inputs[op.consts :][: op.carries]
+    return value in scan_of(scan).carries_in(scan.bodies[0].inputs)
 
 
 def _carried(scan: Node, node: Node) -> dict[str, Value]:
