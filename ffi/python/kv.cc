@@ -172,9 +172,8 @@ void BindKv(nb::module_& m) {
   c.attr("MAX_OWNERS") = kv::kMaxOwners;
   c.attr("MAX_ENTRIES") = kv::kMaxEntries;
   c.attr("MAX_METADATA") = kv::kMaxMetadata;
-  c.def_static("set_gates", [](int64_t link, const std::vector<int64_t>& workspaces) {
-    kv::Gates::Set(link, workspaces.data(), workspaces.size());
-  });
+  c.def_static("add_gate", kv::AddGate, Unlocked());
+  c.def_static("gates_of", kv::GatesOf, Unlocked());
   c.attr("NOTE_WORDS") = sizeof(kv::Note) / sizeof(int32_t);
   c.def_static("inbox_bytes", kv::Inbox::Bytes);
   c.def_static("work_shape", [](size_t pieces) {

@@ -51,7 +51,6 @@ class Endpoint:
         self._settings = sizes_of(side, config, plan) | {
             "replicas": (directory.sources, config.queues),
             "metadata_size": config.metadata_size,
-            "link": group.key,
             "over_network": uses_nixl,
             "mode": config.mode,
             "timeout": config.timeout,

@@ -13,6 +13,7 @@ from jax_ext._kv.network.transport import NixlTransport
 from jax_ext._kv.plan import plan_link
 from jax_ext._kv.receipts import Receipts
 from jax_ext._kv.wiring import Buffer, Devices, Memory, wire
+from jax_ext._setup.gates import check_gates
 from jax_ext._setup.members import close_together, others_than
 from jax_ext._setup.processes import ProcessTeam
 from jax_ext._setup.waits import keeps_waiting
@@ -113,16 +114,8 @@ class LinkState:
             if self.nixl:
                 self.nixl.is_excused = True
             raise
-        for side in self.sides.values():
-            for workspace in list(side.group.gates or ()):
-                try:
-                    if not workspace.members.closed:
-                        workspace.check()
-                except CollectiveError as error:
-                    raise CollectiveError(
-                        f"the link refuses sends while a workspace of their program has failed: "
-                        f"{error}"
-                    ) from None
+        if source := self.sides.get(SOURCE):
+            check_gates(source.group)
 
     def _check(self, directory: Directory) -> None:
         for side in self.sides.values():

@@ -1,7 +1,5 @@
 """Sets up a link: its shared memory, and a group for each side that is in this process."""
 
-import functools
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -141,13 +139,10 @@ def _join(
             layout._axes,
             nbytes=_group_bytes(config, plan, side),
             timeout=config.timeout + _GRACE_SECONDS,
-            attachments=lambda device: attachments,
+            attachments=lambda device: [Kv.gates_of(native(device)), *attachments],
             numbered=True,
             config=(config._replace(timeout=0), len(devices)),
         )
-    if source := groups.get(SOURCE):
-        source.gates = weakref.WeakSet()
-        source.members.after_close.append(functools.partial(Kv.set_gates, source.key, []))
     own = next(filter(is_local, [*devices.get(TARGET, ()), *users_of(devices)]))
     led: dict[int, list[int]] = {}
     for side in layouts:

@@ -15,7 +15,6 @@ from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.placement import names_its_devices, require_placement
 from jax_ext._primitive.prologue import add_prologue
 from jax_ext._primitive.signature import Signature
-from jax_ext._setup.gates import add_gates
 
 
 def lower(
@@ -43,7 +42,6 @@ def lower(
     outputs = result_types(inputs, static)
     attributes = call_attributes(op, static, inputs, outputs)
     if group:
-        add_gates(module_context, group)
         module_context.add_keepalive(group)
         forget_argument_trees()
         waits = group.spans_processes or static.settings.get("wait", False)

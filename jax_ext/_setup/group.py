@@ -76,7 +76,6 @@ class Group:
         team = rendezvous(mesh.devices.flat, timeout, "a group")
         self.spans_processes = not team.alone
         self.members = Members(team)
-        self.gates: weakref.WeakSet[Group] | None = None  # Of a link's source: see `gates`.
         try:
             with team.all_or_none():
                 ids = [[device.id for device in devices] for devices in self.slices]

@@ -182,7 +182,8 @@ class Members:
             _living.discard(self)
 
     def _end_calls(self) -> None:
-        if self._reset is not None or not _runtime.hide_if_unused(self.key):
+        # A failed workspace holds back sends (see `gates`) until a marker closes it.
+        if self._reset is not None or self.failures() or not _runtime.hide_if_unused(self.key):
             self._await_queued("close")
 
     def _await_queued(self, step: markers.MarkerStep = "pass") -> None:

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from jax_ext._runtime import GRANULARITY, JaxDevice
+from jax_ext._setup.gates import add_gates
 from jax_ext._setup.group import Group, checked_timeout, require_outside_trace
 from jax_ext._setup.mesh import Axes, as_axes, mesh_and_axes, size_of
 from jax_ext._setup.topology import Unreachable, require_fit
@@ -97,6 +98,7 @@ class Workspace:
             warnings.warn(message, stacklevel=2)
         if self._group:
             self._group.belongs_to(self)
+            add_gates(self._group)
 
     @property
     def nbytes(self) -> int:

@@ -1,11 +1,13 @@
-// A link's attachments are its status page, each queue's directory, and its buffers by tier, queue
-// and owner.
+// A rank's attachments are its device's gates, and then the link's status page, each queue's
+// directory, and the buffers by tier, queue and owner.
 #include "core/kv/arguments.h"
 
 #include "core/kv/signature.h"
 
 namespace jx::kv {
 namespace {
+
+enum Attachment { kGates, kStatusPage, kFirstDirectory };
 
 PageList ReadPages(const Call& call, const Operand& name) {
   Buffer pages = call[name];
@@ -43,9 +45,10 @@ Transfer ReadTransfer(const Call& call, const Caller& caller) {
     transfer.replicas[end] = call[setting::replicas].at(end);
     Require(transfer.replicas[end] <= kMaxReplicas, "the link has too many replicas");
   }
-  transfer.status_page = reinterpret_cast<StatusPage*>(attachments.at(0));
+  transfer.status_page = reinterpret_cast<StatusPage*>(attachments.at(kStatusPage));
   for (int queue = 0; queue < transfer.replicas[kTarget]; queue++) {
-    transfer.queues[queue] = reinterpret_cast<Directory::Header*>(attachments.at(1 + queue));
+    transfer.queues[queue] =
+        reinterpret_cast<Directory::Header*>(attachments.at(kFirstDirectory + queue));
   }
   transfer.side = call[setting::side];
   transfer.replica = call.Find(in::replica).as<int32_t>();
@@ -61,7 +64,7 @@ Transfer ReadTransfer(const Call& call, const Caller& caller) {
     transfer.metadata = metadata.as<int32_t>();
   }
   if (call.Has(in::cache) && transfer.side == kSource) {
-    transfer.gates = Gates::Of(call[setting::link], caller.device.ordinal());
+    transfer.gates = reinterpret_cast<const Gate*>(attachments.at(kGates));
   }
   transfer.evicts = call[setting::evicts];
   transfer.waits = call[setting::wait];
@@ -85,8 +88,8 @@ Pairing ReadPairing(const Call& call) {
 
 void FindBuffers(const Call& call, const Caller& caller, size_t offset,
                  std::span<std::byte*> buffers) {
-  const auto attached =
-      std::span(caller.view->attachments).subspan(1 + call[setting::replicas].at(kTarget));
+  const auto attached = std::span(caller.view->attachments)
+                            .subspan(kFirstDirectory + call[setting::replicas].at(kTarget));
   Require(attached.size() <= buffers.size(), "the link has too many buffers");
   for (size_t i = 0; i < attached.size(); i++) buffers[i] = attached[i] + offset;
 }

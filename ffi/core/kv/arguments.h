@@ -57,7 +57,7 @@ struct Transfer {
   PageList pages;           // `length` for each entry.
   const int32_t* metadata;  // `metadata_size` for each entry, or null for zeros.
   int32_t metadata_size;
-  Gates gates;          // Of a send.
+  const Gate* gates;    // Null unless it is a send.
   bool evicts;          // A send makes room.
   bool waits;           // A receive waits for its requests.
   bool cancels;         // A release refuses a send that is yet to come.

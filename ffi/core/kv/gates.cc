@@ -1,42 +1,50 @@
 #include "core/kv/gates.h"
 
+#include <algorithm>
 #include <map>
-
-#include "core/member.h"
 
 namespace jx::kv {
 namespace {
 
-// Never destroyed: XLA's threads may outlive static destructors.
+// The rest of the segment stays zero, so that each lane of a warp finds the list's end.
+constexpr size_t kMaxGates = Device::kGranularity / sizeof(Gate) - 32;
+
+struct List {
+  std::vector<Gate> gates;
+  std::shared_ptr<Segment> segment;  // The kernels' copy. Null until the device has a link.
+};
+
+// Never destroyed: kernels may outlive static destructors.
 auto& mutex = *new std::mutex;
-auto& workspaces_of = *new std::map<int64_t, std::vector<int64_t>>;
+auto& lists = *new std::map<const Device*, List>;
 
 }  // namespace
 
-Gates Gates::Of(int64_t link, int ordinal) {
-  Gates gates{};
+void AddGate(const Member& workspace) {
+  Device& device = workspace.device();
+  const Peers& peers = workspace.view()->peers;
+  const Gate gate{peers.generation + 1, &peers.control->state};
   std::lock_guard lock(mutex);
-  const auto found = workspaces_of.find(link);
-  if (found == workspaces_of.end()) return gates;
-  for (int64_t key : found->second) {
-    const std::shared_ptr<Member> member = Member::Find(key, ordinal);
-    if (!member) continue;
-    const Peers& peers = member->view()->peers;
-    gates.states[gates.count] = &peers.control->state;
-    gates.failed[gates.count++] = peers.generation + 1;
-  }
-  return gates;
+  auto& [gates, segment] = lists[&device];
+  const size_t index = std::ranges::find(gates, gate.state, &Gate::state) - gates.begin();
+  if (index == kMaxGates) throw std::runtime_error("this device has too many open workspaces");
+  const bool is_new = index == gates.size();
+  (is_new ? gates.emplace_back() : gates[index]) = gate;
+  if (!segment) return;
+  // A send may be reading the list, so the word that extends it comes last.
+  Gate* shown = reinterpret_cast<Gate*>(segment->address()) + index;
+  if (is_new) device.Copy(&shown->state, &gate.state, sizeof gate.state);
+  device.FillWords(&shown->failed, gate.failed, sizeof gate.failed, nullptr);
 }
 
-void Gates::Set(int64_t link, const int64_t* workspaces, size_t count) {
-  if (count > kMaxGates) {
-    throw std::invalid_argument("programs that send on one link can use at most " +
-                                std::to_string(kMaxGates) +
-                                " open workspaces in all. Close those that are no longer needed.");
-  }
+std::shared_ptr<Segment> GatesOf(Device& device) {
   std::lock_guard lock(mutex);
-  workspaces_of.erase(link);
-  if (count) workspaces_of[link] = {workspaces, workspaces + count};
+  auto& [gates, segment] = lists[&device];
+  if (segment) return segment;
+  const std::shared_ptr<Segment> made = device.Allocate(Device::kGranularity, Sharing::kNone);
+  device.Fill(made->address(), 0, made->nbytes());
+  if (!gates.empty()) device.Copy(made->address(), gates.data(), gates.size() * sizeof(Gate));
+  return segment = made;
 }
 
 }  // namespace jx::kv

@@ -22,7 +22,7 @@ JX_DEVICE Summary Summarise(const Transfer& t) {
                    {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]},
                    a.is_spoilt | b.is_spoilt};
   };
-  const bool is_spoilt = t.gates.SeesFailure<Block>();
+  const bool is_spoilt = SeesFailure<Block>(t.gates);
   Summary own{};
   auto add = [&](uint32_t queues, uint32_t place, uint32_t value) {
     const uint64_t hash = Scramble(uint64_t(place) << 32 | value);

@@ -52,7 +52,6 @@ inline const Setting<double> timeout{"timeout", kOnLink};
 inline const Setting<int64_t> wait{"wait", kOnLink};
 inline const Setting<int64_t> cancel{"cancel", kRelease};
 inline const Setting<int64_t> metadata_size{"metadata_size", kOnLink};
-inline const Setting<int64_t> link{"link", kOnLink};  // The key of the caller's group.
 inline const Setting<int64_t> over_network{"over_network", kOnLink};
 inline const Setting<int64_t> owners{"owners", kOnLink};
 inline const Setting<int64_t> pool{"pool", kOnLink | kPair};
