@@ -50,13 +50,14 @@ from jax_ext._spec.results import (
 )
 
 __version__ = "0.2.0"
-from jax_ext._spec.stages import ColumnParallel, Gated, Norm, RowParallel, Weight
+from jax_ext._spec.stages import ColumnParallel, Experts, Gated, Norm, RowParallel, Weight
 
 __all__ = [
     "BeamStep",
     "Beams",
     "CollectiveError",
     "ColumnParallel",
+    "Experts",
     "Fork",
     "Gated",
     "Jitted",

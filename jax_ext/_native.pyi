@@ -147,6 +147,11 @@ class Chain:
     MAX_ROWS: int
     MAX_HIDDEN: int
     MAX_MATRICES: int
+    MAX_STAGES: int
+    MAX_EXPERTS: int
+    MAX_ROUTED_ROWS: int
+    MAX_POSITIONS: int
+    INTERLEAVED: int
     COLUMN: int
     GATED: int
     ROW: int

@@ -9,11 +9,13 @@ from jax_ext._matmul.geometry import geometry_of
 from jax_ext._primitive.shots import shots_for
 from jax_ext._runtime import Chain, JaxDevice, machine_of, ordinal_of, region_bytes
 from jax_ext._setup.group import Group
-from jax_ext._spec.chain_arguments import n_shape, view_shape
-from jax_ext._spec.stages import ColumnParallel, RowParallel, Stage
+from jax_ext._spec.chain_arguments import columns_of
+from jax_ext._spec.stages import ColumnParallel, Experts, Ragged, Stage, Summing
+from jax_ext._spec.weight_arguments import n_shape, view_shape
 
 # By compute capability. Only Hopper's tensor cores are used well beyond 16 rows.
 _MAX_ROWS = {90: Chain.MAX_ROWS, 100: 16}
+_MAX_ROWS_WITH_EXPERTS = {Experts: Chain.MAX_ROUTED_ROWS, Ragged: Chain.MAX_POSITIONS}
 # In weights of a stage on a rank.
 _MIN_QUANTISED_ALONE = 8 << 20
 _MIN_ON_ONE_RANK, _MIN_ON_ONE_RANK_MANY_ROWS = 2 << 20, 16 << 20
@@ -31,8 +33,12 @@ def shots_of(group: Group, rows: int, hidden: int) -> int:
     return shots_for(group, 2 * rows * hidden)
 
 
-def why_not_rows(group: Group | None, rows: int, dtype: Any) -> str | None:
-    """Why the kernel takes no matmul of such an input."""
+def why_not_rows(group: Group | None, rows: int, dtype: Any, limit: int = 0) -> str | None:
+    """Why the kernel takes no matmul of such an input.
+
+    Args:
+      limit: the rows that a stage with experts may have, if it is one.
+    """
     if group is None or group.hosts:
         return 'the workspace\'s transport is not "peer"'
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
@@ -40,6 +46,7 @@ def why_not_rows(group: Group | None, rows: int, dtype: Any) -> str | None:
     most = min(map(_max_rows, group.members.ranks), default=Chain.MAX_ROWS)
     if not most:
         return "the kernel needs compute capability 9.0 or 10.0, and a build for it"
+    most = limit if limit and most == Chain.MAX_ROWS else most
     if not 0 < rows <= most:
         return f"it has {rows} rows, and the kernel takes 1 to {most}"
     return None
@@ -47,16 +54,21 @@ def why_not_rows(group: Group | None, rows: int, dtype: Any) -> str | None:
 
 def why_not_fused(group: Group | None, rows: int, dtype: Any, stage: Stage) -> str | None:
     """Why a checked stage is XLA's, or None if it is ours. Shapes are those of one rank."""
-    if reason := why_not_rows(group, rows, dtype):
+    limit = _MAX_ROWS_WITH_EXPERTS.get(type(stage), 0)
+    if reason := why_not_rows(group, rows, dtype, limit):
         return reason
+    if limit and (experts := n_shape(stage.weights[0])[0]) > Chain.MAX_EXPERTS:
+        return f"a rank has {experts} experts, and the kernel takes {Chain.MAX_EXPERTS}"
+    if isinstance(stage, Experts) and (choices := rows * stage.ids.shape[-1]) > Chain.MAX_POSITIONS:
+        return f"its rows choose {choices} experts, and the kernel takes {Chain.MAX_POSITIONS}"
     assert group is not None
     for weight in stage.weights:
-        if isinstance(geometry := geometry_of(weight), str):
+        if isinstance(geometry := geometry_of(weight, bool(limit)), str):
             return geometry
     if len(stage.weights) > Chain.MAX_MATRICES:
         return f"it is one of more than {Chain.MAX_MATRICES} matmuls of one input"
-    if isinstance(stage, RowParallel):
-        hidden = math.prod(n_shape(stage.weight))
+    if isinstance(stage, Summing):
+        hidden = columns_of(stage)
         if hidden > Chain.MAX_HIDDEN:
             return f"its all-reduce has rows of {hidden}, and the kernel takes {Chain.MAX_HIDDEN}"
         two_shot, (room, _) = shots_of(group, rows, hidden) == 2, region_bytes(group.nbytes)
@@ -74,6 +86,8 @@ def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> 
     Args:
       is_chained: whether it is an MLP's or a row-parallel stage, or follows one.
     """
+    if isinstance(stage, Experts | Ragged):
+        return None
     elements = sum(math.prod(view_shape(weight)) for weight in stage.weights)
     is_quantised = all(weight.array.dtype.itemsize == 1 for weight in stage.weights)
     if not is_chained and not (is_quantised and elements >= _MIN_QUANTISED_ALONE):

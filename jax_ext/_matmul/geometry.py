@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from jax_ext._runtime import Chain
-from jax_ext._spec.chain_arguments import contracted
 from jax_ext._spec.stages import Weight
+from jax_ext._spec.weight_arguments import contracted
 
 _ALIGNMENT = 16  # Of TMA's addresses and strides, in bytes.
 
@@ -28,8 +28,8 @@ class Geometry(NamedTuple):
         return self[1:]
 
 
-def geometry_of(weight: Weight) -> Geometry | str:
-    """The matrix, or why the kernel cannot read this weight in place."""
+def geometry_of(weight: Weight, has_experts: bool) -> Geometry | str:
+    """The matrix, or why the kernel cannot read it in place. Experts are N's outer axis."""
     shape = weight.array.shape
     axes = [Axis(size, math.prod(shape[i + 1 :])) for i, size in enumerate(shape)]
     layers = Axis(1, 0) if weight.layer is None else axes.pop(weight.layer_axis)
@@ -39,7 +39,7 @@ def geometry_of(weight: Weight) -> Geometry | str:
             view.append(Axis(entry[1] - entry[0], axis.stride))
         offset += (entry[0] if isinstance(entry, tuple) else entry) * axis.stride
     k = _merged([view[i] for i in contracted(weight)])
-    n = _merged([axis for i, axis in enumerate(view) if i not in contracted(weight)])
+    n = _merged([axis for i, axis in enumerate(view) if i not in contracted(weight)][has_experts:])
     sizes = [math.prod(axis.size for axis in part) for part in (k, n)]
     if any(size % 8 or not size for size in sizes):
         return f"a rank's K and N, {sizes[0]} and {sizes[1]}, are not both positive multiples of 8"
@@ -49,7 +49,7 @@ def geometry_of(weight: Weight) -> Geometry | str:
         return f"its heads' size is not a multiple of {Chain.TILE_COLUMNS}"
     if 1 not in (k[0].stride, n[0].stride):
         return "neither its K nor its N ends with the array's last axis"
-    k, n = [*k, Axis(1, 0)], [*n, Axis(1, 0)]
+    k, n = [*k, Axis(1, 0)], [*n, view[0] if has_experts else Axis(1, 0)]
     geometry = Geometry(offset, k[0], k[1], n[0], n[1], layers)
     contiguous = k[0] if k[0].stride == 1 else n[0]
     steps = [axis.stride for axis in geometry.axes if axis.size > 1 and axis is not contiguous]

@@ -1,10 +1,12 @@
 """The matmul ops on global arrays.
 
 A row-parallel weight is split along its first contracted axis, and any other weight along its
-first output axis. Either way a rank holds one contiguous run of the matrix's K or N.
+first output axis. Either way a rank holds one contiguous run of the matrix's K or N. Experts are
+split in the same way, by neuron, so every rank has a part of each.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -24,8 +26,9 @@ from jax_ext._setup.mesh import size_of
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec import chain_arguments as check
 from jax_ext._spec.all_reduce_arguments import shard_length
-from jax_ext._spec.stages import RowParallel, Stage, Weight, with_weights
+from jax_ext._spec.stages import Experts, RowParallel, Stage, Summing, Weight, with_weights
 from jax_ext._spec.values import as_array, as_int32, floats
+from jax_ext._spec.weight_arguments import contracted, k_shape, n_shape
 
 
 def by_factors(op: PerRank, *, x: Any, w: Any, ws: Workspace, **options: Any) -> Any:
@@ -35,7 +38,7 @@ def by_factors(op: PerRank, *, x: Any, w: Any, ws: Workspace, **options: Any) ->
     (stage,) = _checked(x, [RowParallel(w)], None)
     region, leading = region_for(op.__name__, ws, x), check.leading_shape(x, stage.weights[0])
     rows = split_rows(region, x, options, len(leading))
-    hidden = math.prod(check.n_shape(stage.weights[0]))
+    hidden = math.prod(n_shape(stage.weights[0]))
     total = jax.ShapeDtypeStruct((*leading, hidden), x.dtype)
     options, specs, results = split_epilogue(options, total, ws, region, rows)
     x, x_spec = _input(region, x, stage, rows)
@@ -57,14 +60,13 @@ def by_stages(op: PerRank, *, x: Any, stages: Sequence[Stage], ws: Workspace, re
     rows = region.rows(x, ndim)
     x, x_spec = _input(region, x, checked[0], rows)
     names = (f"stages[{i}]" for i in itertools.count())
-    own, own_specs = zip(
-        *map(_stage, names, itertools.repeat(region), stages, checked), strict=True
-    )
+    split = functools.partial(_stage, region, rows.spec)
+    own, own_specs = zip(*map(split, names, stages, checked), strict=True)
     specs = {"x": x_spec, "stages": own_specs} | (
         {} if residual is None else {"residual": rows.spec}
     )
     columns = Split(*(_then_split(region, spec, ndim) for spec in (rows.spec, rows.typed)))
-    results = rows if isinstance(stages[-1], RowParallel) else columns, rows
+    results = rows if isinstance(stages[-1], Summing) else columns, rows
     return run(op, region, {"x": x, "stages": own, "ws": ws, "residual": residual}, specs, results)
 
 
@@ -93,13 +95,14 @@ def _checked(x: Array, stages: Sequence[Stage], residual: Any) -> Sequence[Stage
 
 def _require_alternation(stages: Sequence[Stage]) -> None:
     for i, (before, stage) in enumerate(itertools.pairwise(stages)):
-        if isinstance(before, RowParallel) == isinstance(stage, RowParallel):
+        if isinstance(before, Summing) == isinstance(stage, RowParallel):
             gives, takes = (
                 ("whole", "split") if isinstance(stage, RowParallel) else ("split", "whole")
             )
             raise ValueError(
                 f"stages[{i}] leaves rows that are {gives}, and stages[{i + 1}] takes rows that "
-                f"are {takes}. On global arrays every other stage must be RowParallel. Make two "
+                f"are {takes}. On global arrays every other stage must be RowParallel, and Experts "
+                "both takes and leaves whole rows. Make two "
                 "calls, or call matmul_chain inside jax.shard_map."
             )
 
@@ -110,26 +113,58 @@ def _input(region: Region, x: Array, first: Stage, rows: Split) -> tuple[Array, 
     if not isinstance(first, RowParallel):
         return x, rows.spec
     shard_length(x.shape, len(leading), _ranks(region))
-    x = x.reshape(*leading, *check.k_shape(first.weight))
+    x = x.reshape(*leading, *k_shape(first.weight))
     return x, _then_split(region, rows.spec, len(leading))
 
 
-def _stage(name: str, region: Region, given: Stage, checked: Stage) -> tuple[Stage, Stage]:
+def _stage(
+    region: Region, rows: PartitionSpec, name: str, given: Stage, checked: Stage
+) -> tuple[Stage, Stage]:
     """The stage for a rank's shards, and the same stage with a spec in place of each array."""
-    row_parallel = isinstance(given, RowParallel)
+    last = len(given.weights) - 1 if isinstance(given, Summing) else None
+    has_experts = isinstance(given, Experts)
     pairs = [
-        _weight(f"{name}: w", region, *pair, row_parallel=row_parallel)
-        for pair in zip(given.weights, checked.weights, strict=True)
+        _weight(f"{name}: w", region, *pair, row_parallel=i == last, has_experts=has_experts)
+        for i, pair in enumerate(zip(given.weights, checked.weights, strict=True))
     ]
-    if isinstance(given, RowParallel) and (norm := given.norm) is not None:
+    if isinstance(given, Summing) and (norm := given.norm) is not None:
         roles = [r for r in ("weight", "norm_bias", "post_weight") if getattr(norm, r) is not None]
         arrays: Any = {role: as_array(role, getattr(norm, role)) for role in roles}
-        given = RowParallel(
-            None, norm=dataclasses.replace(norm, **arrays, layer=_layer(norm.layer))
+        norm = dataclasses.replace(norm, **arrays, layer=_layer(norm.layer))
+        given = dataclasses.replace(given, norm=norm)
+    specs = jax.tree.map(lambda _: PartitionSpec(), given)
+    if isinstance(given, Experts):
+        assert isinstance(checked, Experts)
+        own, own_specs = _routing(name, region, rows, given, checked)
+        given, specs = dataclasses.replace(given, **own), dataclasses.replace(specs, **own_specs)
+    weights, weight_specs = map(list, zip(*pairs, strict=True))
+    return with_weights(given, weights), with_weights(specs, weight_specs)
+
+
+def _routing(
+    name: str, region: Region, rows: PartitionSpec, given: Experts, checked: Experts
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The stage's other fields for a rank, and their specs."""
+    if given.first_expert is not None or isinstance(checked.shared, jax.ShapeDtypeStruct):
+        raise ValueError(
+            f"{name} has a first_expert, or partial sums for shared. Those belong to one rank: "
+            "call matmul_chain inside jax.shard_map."
         )
-    whole = jax.tree.map(lambda _: PartitionSpec(), given)
-    weights, specs = map(list, zip(*pairs, strict=True))
-    return with_weights(given, weights), with_weights(whole, specs)
+    own = {"ids": as_int32("ids", given.ids), "gates": as_array("gates", given.gates)}
+    specs: dict[str, Any] = dict.fromkeys(own, rows)
+    if given.shared is None:
+        return own, specs
+    gated, down = checked.shared
+    pairs = [
+        (None, None)
+        if w is None
+        else _weight(f"{name}: shared", region, w, view, row_parallel=i == 2)
+        for i, (w, view) in enumerate(
+            zip(given.shared, (gated.gate, gated.up, *down.weights), strict=True)
+        )
+    ]
+    weights, weight_specs = zip(*pairs, strict=True)
+    return own | {"shared": weights}, specs | {"shared": weight_specs}
 
 
 def _layer(index: Any) -> Array | None:
@@ -137,14 +172,20 @@ def _layer(index: Any) -> Array | None:
 
 
 def _weight(
-    name: str, region: Region, given: Any, checked: Weight, *, row_parallel: bool
+    name: str,
+    region: Region,
+    given: Any,
+    checked: Weight,
+    *,
+    row_parallel: bool,
+    has_experts: bool = False,
 ) -> tuple[Any, Any]:
     """The weight for a rank's shard, and the same weight with a spec in place of each array."""
-    contracted, ranks, shape = check.contracted(checked), _ranks(region), checked.array.shape
+    k_axes, ranks, shape = contracted(checked), _ranks(region), checked.array.shape
     stored = [a for a in range(len(shape)) if checked.layer is None or a != checked.layer_axis]
     viewed = [a for a, entry in zip(stored, checked.index, strict=True) if isinstance(entry, tuple)]
-    outputs = [axis for i, axis in enumerate(viewed) if i not in contracted]
-    axis = viewed[contracted[0]] if row_parallel else outputs[0]
+    outputs = [axis for i, axis in enumerate(viewed) if i not in k_axes]
+    axis = viewed[k_axes[0]] if row_parallel else outputs[has_experts]
     if shape[axis] % ranks:
         raise ValueError(
             f"{name} has shape {shape}, and {ranks} ranks cannot share axis {axis} equally: pad it "
@@ -166,7 +207,11 @@ def _weight(
             arrays[role] = as_array(role, value, getattr(checked, role).dtype)
             first = arrays[role].ndim - len(outputs)
             whole = row_parallel or first < 0
-            specs[role] = PartitionSpec() if whole else _then_split(region, PartitionSpec(), first)
+            specs[role] = (
+                PartitionSpec()
+                if whole
+                else _then_split(region, PartitionSpec(), first + has_experts)
+            )
     # A slice that is all of an axis stays right for a shard, since slices are clipped.
     given = dataclasses.replace(given, index=checked.index)
     return dataclasses.replace(given, **arrays), dataclasses.replace(given, **specs)

@@ -35,10 +35,10 @@ def matmul_chain(
     Args:
       x: this rank's `[..., K]`, in float32, bfloat16 or float16. In place of K it may end with the
         axes that the first weight contracts.
-      stages: `RowParallel`, `Gated` and `ColumnParallel`, in any order. Each takes the result of
-        the one before it.
-      residual: `[..., hidden]`, in x's dtype or float32. Every `RowParallel` stage adds to it.
-        Without it, the first such stage's sum becomes the residual.
+      stages: `RowParallel`, `Gated`, `ColumnParallel` and `Experts`, in any order. Each takes the
+        result of the one before it.
+      residual: `[..., hidden]`, in x's dtype or float32. Every `RowParallel` or `Experts` stage
+        adds to it. Without it, the first such stage's sum becomes the residual.
 
     Returns:
       The last stage's result, and the new residual or None. The result of a `ColumnParallel` stage

@@ -1,13 +1,7 @@
-"""The arguments of `matmul_chain`, checked the same way for every transport.
-
-In a checked stage every weight is a `Weight` whose `contract` is a tuple, whose `index` has an
-entry for each axis, and whose `layer` is an int32 array. A scale or a bias is
-then `[1]`, `[N]`, or with a leading axis of layers.
-"""
+"""The arguments of `matmul_chain`, checked the same way for every transport."""
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,21 +9,30 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ext._spec import all_reduce_arguments
+from jax_ext._spec.expert_arguments import checked_experts, checked_ragged
 from jax_ext._spec.stages import (
+    ACTIVATIONS,
     ColumnParallel,
+    Experts,
     Gated,
-    Index,
     Norm,
+    Ragged,
     RowParallel,
     Stage,
+    Summing,
     Weight,
     with_weights,
 )
 from jax_ext._spec.unreduced import whole
-from jax_ext._spec.values import as_array, as_int32, floats
-
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
-_CAST_AT_USE = (jnp.int8, jnp.float8_e4m3fn, jnp.float32)
+from jax_ext._spec.values import floats
+from jax_ext._spec.weight_arguments import (
+    BareWeight,
+    checked_norm,
+    checked_weight,
+    k_shape,
+    n_shape,
+    view_shape,
+)
 
 
 class Chain(NamedTuple):
@@ -39,23 +42,6 @@ class Chain(NamedTuple):
     stages: tuple[Stage, ...]
     residual: Array | None
     leading: tuple[int, ...]
-
-
-def view_shape(weight: Weight) -> tuple[int, ...]:
-    """The shape that `layer` and `index` leave of a checked weight."""
-    return tuple(entry[1] - entry[0] for entry in weight.index if isinstance(entry, tuple))
-
-
-def k_shape(weight: Weight) -> tuple[int, ...]:
-    return tuple(view_shape(weight)[axis] for axis in contracted(weight))
-
-
-def n_shape(weight: Weight) -> tuple[int, ...]:
-    return tuple(n for axis, n in enumerate(view_shape(weight)) if axis not in contracted(weight))
-
-
-def contracted(weight: Weight) -> tuple[int, ...]:
-    return weight.contract if isinstance(weight.contract, tuple) else (weight.contract,)
 
 
 def chain(x: Any, stages: Sequence[Stage], residual: Any) -> Chain:
@@ -70,14 +56,16 @@ def chain(x: Any, stages: Sequence[Stage], residual: Any) -> Chain:
     rows, width = math.prod(leading), math.prod(x.shape[len(leading) :])
     x, hidden = x.reshape(rows, width), None
     for i, stage in enumerate(checked):
-        for weight in stage.weights:
+        if isinstance(stage, Experts):
+            checked[i] = _by_rows(f"stages[{i}]", stage, leading)
+        for weight in stage.weights[: -1 if isinstance(stage, Experts) else None]:
             if math.prod(k_shape(weight)) != width:
                 raise ValueError(
                     f"stages[{i}] contracts axes of shape {k_shape(weight)}, but its input has "
                     f"{width} columns"
                 )
-        width = math.prod(n_shape(stage.weights[0]))
-        if isinstance(stage, RowParallel):
+        width = columns_of(stage)
+        if isinstance(stage, Summing):
             if hidden not in (None, width):
                 raise ValueError(
                     f"stages[{i}] has {width} columns, but the residual that the row-parallel "
@@ -86,11 +74,34 @@ def chain(x: Any, stages: Sequence[Stage], residual: Any) -> Chain:
             hidden = width
     if residual is not None:
         if hidden is None:
-            raise ValueError("residual is given, but no stage is RowParallel: leave it out")
+            raise ValueError(
+                "residual is given, but no stage is RowParallel or Experts: leave it out"
+            )
         residual = all_reduce_arguments.like(
             "residual", residual, (*leading, hidden), x.dtype, jnp.float32
         ).reshape(rows, hidden)
     return Chain(x, tuple(checked), residual, leading)
+
+
+def columns_of(stage: Stage) -> int:
+    """Of a checked stage's first result."""
+    if isinstance(stage, Experts | Ragged):
+        return n_shape(stage.weights[-1])[1]
+    return math.prod(n_shape(stage.weights[0]))
+
+
+def _by_rows(name: str, stage: Experts, leading: tuple[int, ...]) -> Experts:
+    """The stage, with one axis of rows in each array that has x's leading axes."""
+    arrays: dict[str, Any] = {}
+    for role in ("ids", "gates", "shared"):
+        if isinstance(array := getattr(stage, role), Array):
+            if array.shape[:-1] != leading:
+                raise ValueError(
+                    f"{name}'s {role} has shape {array.shape}: it must have x's leading axes, "
+                    f"{leading}, and one more"
+                )
+            arrays[role] = array.reshape(math.prod(leading), array.shape[-1])
+    return dataclasses.replace(stage, **arrays)
 
 
 def biased(w: Any, bias: Any) -> Any:
@@ -98,7 +109,7 @@ def biased(w: Any, bias: Any) -> Any:
     if bias is None:
         return w
     if not isinstance(w, Weight):
-        return _BareWeight(w, bias=bias)
+        return BareWeight(w, bias=bias)
     if w.bias is not None:
         raise ValueError("bias is given, and so is w.bias: pass only one")
     return dataclasses.replace(w, bias=bias)
@@ -109,10 +120,6 @@ def weighted_norm(weight: Any, **options: Any) -> Norm:
     if weight is None:
         raise TypeError("weight is None: it must be an array with an entry for each column of w")
     return Norm(weight, **options)
-
-
-class _BareWeight(Weight):
-    """An array that the user did not wrap, and which is held to the rules for those."""
 
 
 def leading_shape(x: Array, weight: Weight) -> tuple[int, ...]:
@@ -130,7 +137,14 @@ def leading_shape(x: Array, weight: Weight) -> tuple[int, ...]:
 def _stage(name: str, stage: Stage, dtype: Any, *, last: bool, alone: bool) -> Stage:
     """A stage that is `alone` may be `matmul_all_reduce`'s, whose caller knows of no stages."""
     if not isinstance(stage, Stage):
-        raise TypeError(f"{name} is {type(stage)}: pass a RowParallel, Gated or ColumnParallel")
+        raise TypeError(
+            f"{name} is {type(stage)}: pass a RowParallel, Gated, ColumnParallel or Experts"
+        )
+    if isinstance(stage, Experts):
+        return checked_experts(name, stage, dtype)
+    if isinstance(stage, Ragged):
+        assert last
+        return checked_ragged(name, stage, dtype)
     prefix = "" if alone else f"{name}: "
     weights = [checked_weight(f"{prefix}w", each, dtype) for each in stage.weights]
     stage = with_weights(stage, weights)
@@ -138,7 +152,11 @@ def _stage(name: str, stage: Stage, dtype: Any, *, last: bool, alone: bool) -> S
         hidden = math.prod(n_shape(stage.weight))
         if (bias := stage.weight.bias) is not None:
             bias = jnp.broadcast_to(bias, (*bias.shape[:-1], hidden))
-        norm = None if stage.norm is None else _norm(f"{prefix}the norm", stage.norm, hidden, dtype)
+        norm = (
+            None
+            if stage.norm is None
+            else checked_norm(f"{prefix}the norm", stage.norm, hidden, dtype)
+        )
         return RowParallel(dataclasses.replace(stage.weight, bias=bias), norm=norm)
     if isinstance(stage, Gated):
         if stage.activation not in ACTIVATIONS:
@@ -148,6 +166,7 @@ def _stage(name: str, stage: Stage, dtype: Any, *, last: bool, alone: bool) -> S
         if len(shapes := {n_shape(weight) for weight in weights}) > 1:
             raise ValueError(f"{name} has a gate and an up of different outputs: {sorted(shapes)}")
         return stage
+    assert isinstance(stage, ColumnParallel)
     result = jnp.dtype(dtype if stage.dtype is None else stage.dtype)
     if result not in (dtype, jnp.float32):
         raise TypeError(f"{name} has dtype={result}: pass float32, or leave it out")
@@ -157,117 +176,3 @@ def _stage(name: str, stage: Stage, dtype: Any, *, last: bool, alone: bool) -> S
             "and only the last may have several, or float32 results."
         )
     return ColumnParallel(*weights, dtype=result)
-
-
-def checked_weight(name: str, given: Any, dtype: Any) -> Weight:
-    weight = given if isinstance(given, Weight) else Weight(given)
-    bare = type(given) is not Weight
-    array = whole(name, as_array(name, weight.array))
-    if array.dtype != dtype and (bare or array.dtype not in _CAST_AT_USE):
-        raise TypeError(
-            f"{name} has dtype {array.dtype}: cast it to {dtype}, which x has. In a jx.Weight it "
-            "may also be int8, float8_e4m3fn or float32."
-        )
-    if bare and array.ndim != 2:
-        raise ValueError(
-            f"{name} has shape {array.shape}: x and w must be [..., K] and [K, N], unless a "
-            "jx.Weight describes w"
-        )
-    shape, layer, layer_axis, layers = list(array.shape), None, 0, None
-    if weight.layer is not None:
-        layer_axis = _axis(f"{name}'s layer_axis", weight.layer_axis, len(shape))
-        layers = shape.pop(layer_axis)
-        layer = _layer(f"{name}'s layer", weight.layer, layers)
-    index = _index(name, weight.index, shape)
-    ndim = sum(isinstance(entry, tuple) for entry in index)
-    contract = tuple(_axis(f"{name}'s contract", axis, ndim) for axis in contracted(weight))
-    if not 0 < len(set(contract)) == len(contract) < ndim:
-        raise ValueError(
-            f"{name} has contract={weight.contract}: name one or more of its {ndim} axes, each "
-            "once, and leave one for the output"
-        )
-    view = Weight(array, contract=contract, layer=layer, layer_axis=layer_axis, index=index)
-    scale, bias = (
-        _channels(f"{name}'s {role}", getattr(weight, role), n_shape(view), layers, dtype)
-        for role in ("scale", "bias")
-    )
-    return dataclasses.replace(view, scale=scale, bias=bias)
-
-
-def _is_int(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _axis(name: str, axis: Any, ndim: int) -> int:
-    if not _is_int(axis):
-        raise TypeError(f"{name} has {axis!r}: pass a Python int")
-    if not -ndim <= axis < ndim:
-        raise ValueError(f"{name} has {axis}, but there are only {ndim} axes")
-    return int(axis) % ndim
-
-
-def _layer(name: str, value: Any, layers: int) -> Array:
-    if _is_int(value):
-        if not -layers <= value < layers:
-            raise ValueError(f"{name} is {value}, but the stack has {layers} layers")
-        return jnp.asarray(value % layers, jnp.int32)
-    # The same array comes back, so that weights which share an index share one operand.
-    is_int32 = isinstance(value, Array) and value.dtype == jnp.int32
-    index: Array = whole(name, value) if is_int32 else as_int32(name, value)
-    if index.shape or not layers:
-        raise ValueError(f"{name} has shape {index.shape}: pass a scalar, for a stack with layers")
-    return index
-
-
-def _index(name: str, entries: Sequence[Any], shape: Sequence[int]) -> Index:
-    if len(entries) > len(shape):
-        raise ValueError(f"{name}'s index has {len(entries)} entries, for {len(shape)} axes")
-    index: list[int | tuple[int, int]] = []
-    for entry, size in zip([*entries, *[(None, None)] * len(shape)], shape, strict=False):
-        if isinstance(entry, tuple):
-            start, stop, _ = slice(*entry).indices(size)
-            index.append((start, max(start, stop)))
-        elif not _is_int(entry):
-            raise TypeError(f"{name}'s index has {entry!r}: pass Python ints and slices")
-        elif not -size <= entry < size:
-            raise ValueError(f"{name}'s index has {entry}, for an axis of {size}")
-        else:
-            index.append(int(entry) % size)
-    return tuple(index)
-
-
-def _channels(
-    name: str, value: Any, shape: tuple[int, ...], layers: int | None, dtype: Any
-) -> Array | None:
-    if value is None:
-        return None
-    array = whole(
-        name, as_array(name, value, jnp.float32 if isinstance(value, int | float) else None)
-    )
-    if array.dtype not in (dtype, jnp.float32):
-        raise TypeError(f"{name} has dtype {array.dtype}: cast it to {dtype} or float32")
-    if array.shape in ((), shape):
-        return array.reshape(array.size)
-    if array.shape == (layers, *shape):
-        return array.reshape(layers, math.prod(shape))
-    stacked = "" if layers is None else f", or {(layers, *shape)}"
-    raise ValueError(f"{name} has shape {array.shape}: it must be a scalar, or {shape}{stacked}")
-
-
-def _norm(name: str, norm: Norm, hidden: int, dtype: Any) -> Norm:
-    if not isinstance(norm, Norm):
-        raise TypeError(f"{name} is {type(norm)}: pass a jx.Norm")
-    eps, offset = all_reduce_arguments.norm_settings(norm.eps, norm.norm, norm.weight_offset)
-    given = {role: getattr(norm, role) for role in ("weight", "norm_bias", "post_weight")}
-    stacks = [jnp.shape(x)[0] for x in given.values() if x is not None and jnp.ndim(x) == 2]
-    stacked = bool(stacks) and norm.layer is not None
-
-    def vector(role: str, value: Any) -> Array:
-        layers = stacks[:1] if stacked and jnp.ndim(value) == 2 else []
-        return all_reduce_arguments.like(
-            f"{name}'s {role}", value, (*layers, hidden), dtype, jnp.float32
-        )
-
-    arrays = {role: None if x is None else vector(role, x) for role, x in given.items()}
-    layer = _layer(f"{name}'s layer", norm.layer, stacks[0]) if stacked else None
-    return Norm(**arrays, eps=eps, norm=norm.norm, weight_offset=offset, layer=layer)

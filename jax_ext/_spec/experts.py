@@ -3,12 +3,16 @@
 from collections.abc import Hashable
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_ext._spec import all_reduce_arguments as check
+from jax_ext._spec.dense import activate, at_layer, viewed
 from jax_ext._spec.epilogue import rounded, wide
+from jax_ext._spec.stages import Experts, Weight
 from jax_ext._spec.values import nan_where
+from jax_ext._spec.weight_arguments import contracted, n_shape
 
 
 def combine_experts(
@@ -32,3 +36,43 @@ def combine_experts(
         total += jnp.where(row[..., None] == -1, 0, term)
     total = total if shared is None else total + wide(shared)
     return rounded(total, x.dtype)
+
+
+def mixture(x: Array, stage: Experts, ranks: int) -> Array:
+    """One rank's partial sums of a checked stage, by `ragged_dot`."""
+    held, (_, per_row), ids = n_shape(stage.down)[0], stage.ids.shape, stage.ids.ravel()
+    assert stage.num_experts is not None
+    local = ids if stage.first_expert is None else ids - stage.first_expert
+    in_range = (ids >= 0) & (ids < stage.num_experts)
+    is_held = in_range & (local >= 0) & (local < held)
+    order = jnp.argsort(jnp.where(is_held, local, held))
+    sizes = (is_held[:, None] & (local[:, None] == jnp.arange(held))).sum(0, dtype=jnp.int32)
+
+    sums = [ragged_affine(x[order // per_row], weight, sizes) for weight in stage.weights[:-1]]
+    if stage.interleaved:
+        sums = [sums[0][:, 0::2], sums[0][:, 1::2]]
+    if stage.activation == "clamped_swiglu":
+        gate, up = jnp.minimum(sums[0], stage.limit), jnp.clip(sums[1], -stage.limit, stage.limit)
+        neurons = gate * lax.logistic(1.702 * gate) * (up + 1)
+    else:
+        neurons = activate(stage.activation, *sums)
+    share = np.float32(stage.num_experts) / np.float32(ranks * held)
+    y = rounded(ragged_affine(neurons.astype(x.dtype), stage.down, sizes, share), x.dtype)
+    positions = jnp.where(is_held, jnp.argsort(order), jnp.where(in_range | (ids == -1), -1, -2))
+    return combine_experts(y, positions.reshape(stage.ids.shape), stage.gates, stage.shared, ())
+
+
+def ragged_affine(x: Array, weight: Weight, sizes: Array, bias_share: ArrayLike = 1.0) -> Array:
+    """In float32, each group of rows by its own expert. Rows past the last group give zeros."""
+    matrices = viewed(weight).astype(x.dtype)
+    matrices = matrices if contracted(weight) == (1,) else matrices.swapaxes(1, 2)
+    y = lax.ragged_dot(x, matrices, sizes, preferred_element_type=jnp.float32)
+    expert = (jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes)).sum(1)
+
+    def of_rows(vector: Array) -> Array:
+        values = wide(at_layer(vector, weight.layer))
+        return values if values.size == 1 else values.reshape(n_shape(weight))[expert]
+
+    y = y if weight.scale is None else y * of_rows(weight.scale)
+    y = y if weight.bias is None else y + of_rows(weight.bias) * bias_share
+    return jnp.where((expert < len(sizes))[:, None], y, 0)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 _STATIC = {"static": True}
 Index = tuple[int | tuple[int | None, int | None], ...]
 """For each leading axis, an entry, or the start and stop of a slice."""
@@ -140,18 +141,82 @@ jax.tree_util.register_pytree_node(
     lambda dtype, weights: ColumnParallel(*weights, dtype=dtype),
 )
 
-Stage = RowParallel | Gated | ColumnParallel
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts, then the all-reduce, the residual add and a norm.
+
+    Each row goes through the MLP of each expert that it chose, and the results are weighted and
+    added. A rank holds a slice of every expert's neurons, or some of the experts, or both. The
+    stage's result is the normalised rows, or without a norm the new residual.
+
+    Args:
+      gate: `[experts, D, F]`, or None for `activation(x @ up)`. In a `Weight`, the experts are the
+        first axis that `layer` and `index` leave, and `contract` counts the axes after it.
+      up: like `gate`.
+      down: `[experts, F, D]`. Its bias counts once, however many ranks share an expert.
+      ids: integers `[..., k]`, the experts of each row. -1 adds nothing, and nor does an expert
+        that this rank does not hold. Any other id that is out of range makes its row NaN.
+      gates: `[..., k]`, the weight of each choice, in x's dtype or float32.
+      activation: those of `Gated`, or gpt-oss's "clamped_swiglu".
+      limit: where "clamped_swiglu" clamps.
+      interleaved: `up` is `[experts, D, 2 * F]` with the gate in its even columns. `gate` is None.
+      first_expert: the id of this rank's first expert, traced or static. It needs `num_experts`.
+      num_experts: how many experts there are on all ranks together.
+      shared: a shared expert, as the dense weights `(gate, up, down)`, or as this rank's partial
+        sums `[..., D]`.
+    """
+
+    gate: Any
+    up: Any
+    down: Any
+    _: KW_ONLY
+    ids: Any
+    gates: Any
+    activation: str = field(default="silu", metadata=_STATIC)
+    limit: float = field(default=7.0, metadata=_STATIC)
+    interleaved: bool = field(default=False, metadata=_STATIC)
+    first_expert: Any = None
+    num_experts: int | None = field(default=None, metadata=_STATIC)
+    shared: Any = None
+    norm: Norm | None = None
+
+    @property
+    def weights(self) -> tuple[Any, ...]:
+        return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Ragged:
+    """`lax.ragged_dot(x, weight, sizes)`, as a chain's last stage. Only `jx.jit` makes one."""
+
+    weight: Any
+    sizes: Any
+    dtype: Any = field(default=None, metadata=_STATIC)
+
+    @property
+    def weights(self) -> tuple[Any, ...]:
+        return (self.weight,)
+
+
+Summing = RowParallel | Experts
+"""The stages that end with an all-reduce."""
+Stage = RowParallel | Gated | ColumnParallel | Experts | Ragged
 
 
 def with_weights(stage: Stage, weights: list[Any]) -> Stage:
     """The same stage, with others in the place of `stage.weights`."""
     if isinstance(stage, ColumnParallel):
         return ColumnParallel(*weights, dtype=stage.dtype)
-    if isinstance(stage, RowParallel):
+    if isinstance(stage, RowParallel | Ragged):
         return dataclasses.replace(stage, weight=weights[0])
     gate = None if stage.gate is None else weights[0]
+    if isinstance(stage, Experts):
+        return dataclasses.replace(stage, gate=gate, up=weights[-2], down=weights[-1])
     return dataclasses.replace(stage, gate=gate, up=weights[-1])
 
 
-for _class in (Weight, Norm, RowParallel, Gated, ColumnParallel):
+for _class in (Weight, Norm, RowParallel, Gated, ColumnParallel, Experts):
     _class.__module__ = "jax_ext"

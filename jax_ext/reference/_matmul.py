@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_ext._spec import chain_arguments as check
@@ -21,6 +21,7 @@ def matmul_chain(
     """`jax_ext.matmul_chain` over a named axis."""
     chain = check.chain(x, stages, residual)
     collectives = Collectives(
+        lax.psum(1, axis_name),
         lambda part: all_reduce(part, axis_name),
         lambda part, epilogue: all_reduce_norm(part, axis_name=axis_name, **epilogue._asdict()),
     )

@@ -1,6 +1,7 @@
 """The contract of `matmul_chain` in NumPy, and a way to run many chains in one program."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from helpers import assert_same_bits, put
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from jax_ext._spec.stages import Ragged
 
 _erfc = np.vectorize(math.erfc, otypes=[float])
 ACTIVATIONS = {
@@ -34,6 +36,7 @@ class Draw:
 
     def __init__(self, seed, rank=None):
         self.random = np.random.default_rng([seed] if rank is None else [seed, 1 + rank])
+        self.rank = rank
         self.common = self if rank is None else Draw(seed)
 
     def integers(self, *shape, dtype=BF16, most=3):
@@ -74,12 +77,16 @@ def at_layer(array, layer, axis=0):
     return array.take(np.clip(int(layer) + count * (layer < 0), 0, count - 1), axis)
 
 
-def _dense(weight, dtype):
-    """The `[K, ...]` matrix in float64, and its scale and bias."""
+def _viewed(weight):
     weight = weight if isinstance(weight, jx.Weight) else jx.Weight(weight)
     w = weight.array
     w = w if weight.layer is None else at_layer(w, weight.layer, weight.layer_axis)
-    w = w[tuple(slice(*entry) if isinstance(entry, tuple) else entry for entry in weight.index)]
+    return weight, w[tuple(slice(*e) if isinstance(e, tuple) else e for e in weight.index)]
+
+
+def _dense(weight, dtype):
+    """The `[K, ...]` matrix in float64, and its scale and bias."""
+    weight, w = _viewed(weight)
     contract = np.atleast_1d(weight.contract).tolist()
     w = np.moveaxis(w.astype(F32).astype(dtype).astype(float), contract, range(len(contract)))
     w = w.reshape(-1, *w.shape[len(contract) :])
@@ -121,10 +128,68 @@ def partial_sums(xs, stages):
     return [rounded(y, xs[0].dtype).reshape(len(y), -1) for y in sums]
 
 
-def _row_parallel(xs, stages, residual):
-    h, dtype = add(*partial_sums(xs, stages)), xs[0].dtype
-    if (bias := _dense(stages[0].weight, dtype)[2]) is not None:
-        h = add(h, np.ravel(bias))
+def _expert(weight, expert):
+    """One expert's matrix, as a dense `Weight`."""
+    weight, w = _viewed(weight)
+    scale, bias = (
+        each
+        if np.ndim(each) == 0
+        else (at_layer(each, weight.layer) if each.ndim == 3 else each)[expert]
+        for each in (weight.scale, weight.bias)
+    )
+    return len(w), jx.Weight(w[expert], contract=weight.contract, scale=scale, bias=bias)
+
+
+def _expert_mlp(x, stage, expert, ranks):
+    (held, down), *others = (_expert(w, expert) for w in reversed(stage.weights))
+    sums = [affine(x, weight) for _, weight in reversed(others)]
+    sums = [sums[0][:, 0::2], sums[0][:, 1::2]] if stage.interleaved else sums
+    if stage.activation == "clamped_swiglu":
+        gate, up = np.minimum(sums[0], stage.limit), sums[1].clip(-stage.limit, stage.limit)
+        neurons = gate * (1 + np.tanh(1.702 * gate / 2)) / 2 * (up + 1)
+    else:
+        neurons = math.prod(sums[1:], start=ACTIVATIONS[stage.activation](sums[0]))
+    y = affine(rounded(neurons, x.dtype), down, with_bias=False).astype(F32)
+    share = F32(stage.num_experts or held) / F32(ranks * held)
+    return rounded(y if down.bias is None else y + np.asarray(down.bias, F32) * share, x.dtype)
+
+
+def mixture(x, stage, ranks):
+    """A rank's partial sums of an `Experts` stage."""
+    x, held = x.reshape(-1, x.shape[-1]), _expert(stage.down, 0)[0]
+    ids, gates = (np.reshape(each, (len(x), -1)) for each in (stage.ids, stage.gates))
+    local, terms = ids.astype(int) - int(stage.first_expert or 0), None
+    for expert in range(held):
+        rows, choices = np.nonzero((local == expert) & (ids >= 0))
+        y = _expert_mlp(x[rows], stage, expert, ranks).astype(F32)
+        terms = np.zeros((*ids.shape, y.shape[1]), F32) if terms is None else terms
+        terms[rows, choices] = y * gates[rows, choices, None].astype(F32)
+    terms[(ids < -1) | (ids >= (stage.num_experts or held))] = np.nan
+    total = functools.reduce(np.add, terms.swapaxes(0, 1))
+    if isinstance(shared := stage.shared, tuple):
+        neurons = _column_parallel(x, jx.Gated(*shared[:2], activation=stage.activation))
+        (shared,) = _column_parallel(neurons, jx.ColumnParallel(shared[2]))
+    return rounded(
+        total if shared is None else total + shared.reshape(total.shape).astype(F32), x.dtype
+    )
+
+
+def ragged_dot(x, stage):
+    ends = np.cumsum(stage.sizes)
+    groups = np.split(x, ends)
+    ys = [affine(rows, _expert(stage.weight, i)[1]) for i, rows in enumerate(groups[:-1])]
+    ys.append(np.zeros((len(groups[-1]), ys[0].shape[1])))
+    return rounded(np.concatenate(ys), stage.dtype or x.dtype)
+
+
+def _summed(xs, stages, residual):
+    dtype = xs[0].dtype
+    if isinstance(stages[0], jx.Experts):
+        h = add(*(mixture(x, stage, len(xs)) for x, stage in zip(xs, stages, strict=True)))
+    else:
+        h = add(*partial_sums(xs, stages))
+        if (bias := _dense(stages[0].weight, dtype)[2]) is not None:
+            h = add(h, np.ravel(bias))
     options = norm_options(stages[0].norm) if stages[0].norm else {}
     if (post := options.get("post_weight")) is not None:
         h = rounded(_normalised(h, **options | {"weight": post, "norm_bias": None}), dtype)
@@ -133,6 +198,8 @@ def _row_parallel(xs, stages, residual):
 
 
 def _column_parallel(x, stage):
+    if isinstance(stage, Ragged):
+        return ragged_dot(x, stage)
     ys = [affine(x, weight) for weight in stage.weights]
     if isinstance(stage, jx.ColumnParallel):
         return tuple(rounded(y, stage.dtype or x.dtype) for y in ys)
@@ -145,8 +212,8 @@ def expected(calls):
     with np.errstate(all="ignore"):
         for stages in zip(*(call.stages for call in calls), strict=True):
             xs = [y[0] if isinstance(y, tuple) else y for y in ys]
-            if isinstance(stages[0], jx.RowParallel):
-                y, residual = _row_parallel(xs, stages, residual)
+            if isinstance(stages[0], jx.RowParallel | jx.Experts):
+                y, residual = _summed(xs, stages, residual)
                 ys = [y] * len(calls)
             else:
                 ys = list(map(_column_parallel, xs, stages))

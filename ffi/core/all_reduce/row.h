@@ -55,8 +55,42 @@ class Row {
     }
   }
 
-  // This rank's partial sum of the sum.
-  JX_DEVICE Vector Part(int v) const { return has_experts() ? Combine(v) : Load(a_.x, v); }
+  // This rank's partial sum.
+  JX_DEVICE Vector Part(int v) const { return has_experts() ? Combine<1>(v) : Load(a_.x, v); }
+
+  // The weighted sum over a token's experts, with `kBatch` loads in flight. An expert row that does
+  // not exist makes the token NaN.
+  template <int kBatch>
+  JX_DEVICE Vector Combine(int v) const {
+    const Experts& experts = a_.experts;
+    Floats<T> total{};
+    JX_NO_UNROLL
+    for (int first = 0; first < experts.per_token; first += kBatch) {
+      Vector parts[kBatch] = {};
+      uint32_t gates[kBatch] = {};  // As they were loaded, so that nothing waits for them yet.
+      bool missing = false;
+      JX_UNROLL
+      for (int k = 0; k < kBatch; k++) {
+        const size_t at = size_t(index_) * experts.per_token + first + k;
+        const int32_t row = first + k < experts.per_token ? experts.rows[at] : -1;
+        const bool exists = row >= 0 && row < experts.count;
+        missing |= !exists && row != -1;
+        if (!exists) continue;
+        gates[k] = experts.gates.fp32 ? reinterpret_cast<const uint32_t*>(experts.gates.data)[at]
+                                      : reinterpret_cast<const Bits*>(experts.gates.data)[at];
+        parts[k] = Read<T>(a_.x + (size_t(row) * a_.hidden + v * N) * sizeof(Bits), v * N);
+      }
+      if (missing) return SentinelVector();
+      JX_UNROLL
+      for (int k = 0; k < kBatch; k++) {
+        const float gate = experts.gates.fp32 ? BitCast<float>(gates[k]) : T::Widen(gates[k]);
+        const Floats<T> values = Unpack<T>(parts[k]);
+        JX_UNROLL
+        for (int i = 0; i < N; i++) total[i] += gate * values[i];
+      }
+    }
+    return Pack(experts.shared ? total + Unpack<T>(Load(experts.shared, v)) : total);
+  }
 
   JX_DEVICE Vector Residual(int v) const { return a_.residual ? Load(a_.residual, v) : Vector{}; }
 
@@ -219,26 +253,6 @@ class Row {
       for (int i = 0; i < N; i++) values[i] -= mean;
     }
     return values;
-  }
-
-  // An expert row that does not exist makes the token NaN.
-  JX_DEVICE Vector Combine(int v) const {
-    const Experts& experts = a_.experts;
-    Floats<T> total{};
-    JX_NO_UNROLL
-    for (int k = 0; k < experts.per_token; k++) {
-      const size_t at = size_t(index_) * experts.per_token + k;
-      const int32_t row = experts.rows[at];
-      if (row == -1) continue;
-      if (row < 0 || row >= experts.count) return SentinelVector();
-      const float gate = experts.gates.fp32 ? LoadElement<Float32>(experts.gates.data, at)
-                                            : LoadElement<T>(experts.gates.data, at);
-      const std::byte* address = a_.x + (size_t(row) * a_.hidden + v * N) * sizeof(Bits);
-      const Floats<T> values = Unpack<T>(Read<T>(address, v * N));
-      JX_UNROLL
-      for (int i = 0; i < N; i++) total[i] += gate * values[i];
-    }
-    return Pack(experts.shared ? total + Unpack<T>(Load(experts.shared, v)) : total);
   }
 
   const Arguments& a_;

@@ -15,11 +15,10 @@ void Require(bool condition, const char* complaint) {
 class Decoder {
  public:
   Decoder(const Call& call, const Peers& peers)
-      : call_(call), peers_(peers), x_(call[in::x]), residual_(call.Find(in::residual)) {
-    Require(rows() >= 1 && rows() <= kMaxRows, "x must have 1 to 64 rows");
-  }
+      : call_(call), peers_(peers), x_(call[in::x]), residual_(call.Find(in::residual)) {}
 
-  int rows() const { return x_.dims[0]; }
+  int rows() const { return call_[in::x].dims[0]; }
+  const Routing& routing() const { return routing_; }
   bool done() const { return stage_ == call_[setting::kind].size(); }
 
   // Adds the next stage to the plan, unless the plan has no room for it.
@@ -32,13 +31,26 @@ class Decoder {
                 int(x_.dims[1]),
                 0,
                 x_.data};
-    const bool sums = stage.kind == Kind::kRow;
-    stage.slots = SumSlots::Of(plan.slots, peers_.size, two_shot(), rows(), sums ? Columns() : 0);
+    const bool sums = stage.kind == Kind::kRow, has_experts = OfStage(setting::experts);
+    const bool is_down = routing_.ids && plan.stages == 1;
+    if (!plan.stages) {
+      routing_ = has_experts ? NextRouting() : Routing{.rows = rows()};
+      const int most = !has_experts ? kMaxRows : routing_.ids ? kMaxRoutedRows : kMaxPositions;
+      Require(rows() >= 1 && rows() <= most, "x has too many rows, or none");
+    } else if (!is_down && (has_experts || routing_.experts)) {
+      return false;
+    }
+    Require(has_experts ? sums == is_down && (routing_.ids || stage.kind == Kind::kColumn)
+                        : !is_down && stage.kind != Kind::kInterleaved,
+            "a stage is of the wrong kind for its place");
+    const int hidden = sums ? Columns(AxisAt(2)) : 0;
+    stage.slots = SumSlots::Of(plan.slots, peers_.size, two_shot(), rows(), hidden);
     if (plan.stages == kMaxStages || End(stage) > kMaxMatrices ||
         stage.slots.end() + kCounterSlots > peers_.layout.slots()) {
       return false;
     }
-    Require(stage.kind == Kind::kColumn ? stage.matrices > 0 : stage.matrices == (sums ? 1 : 2),
+    Require(stage.kind == Kind::kColumn && !has_experts ? stage.matrices > 0
+                                                        : stage.matrices == MatricesAtOnce(stage),
             "a stage has the wrong number of matrices");
     Require(IsAligned(x_.data) && stage.k % kPerVector == 0,
             "a stage's input must have rows of whole, aligned vectors");
@@ -47,7 +59,7 @@ class Decoder {
       const WeightView &gate = plan.matrix[first].weight, &up = plan.matrix[first + 1].weight;
       Require(gate.n.size() == up.n.size(), "gate and up must have one shape");
     }
-    if (sums) DecodeAllReduce(stage, plan.matrix[first].weight);
+    if (sums) DecodeAllReduce(stage, plan.matrix[first]);
     plan.stage[plan.stages++] = stage;
     plan.slots = stage.slots.end();
     stage_++;
@@ -59,7 +71,10 @@ class Decoder {
   int64_t OfStage(const setting::Column& column) const { return call_[column].at(stage_); }
   int64_t OfMatrix(const setting::Column& column) const { return call_[column].at(matrix_); }
   bool two_shot() const { return OfStage(setting::shots) == 2; }
-  int Columns() const { return AxisAt(2).size(); }
+  float Float(const setting::Column& column) const {
+    return BitCast<float>(uint32_t(OfStage(column)));
+  }
+  int Columns(const SplitAxis& n) const { return routing_.experts ? n.inner : n.size(); }
 
   SplitAxis AxisAt(int axis) const {
     const size_t at = 5 * matrix_ + axis;
@@ -73,9 +88,30 @@ class Decoder {
     return call_.List(list)[index];
   }
 
+  Routing NextRouting() const {
+    const Buffer ids = Named(in::ids, OfStage(setting::choices));
+    const Buffer groups = Named(in::groups, OfStage(setting::grouping));
+    const int experts = AxisAt(2).outer, all = OfStage(setting::experts);
+    Require(experts <= kMaxExperts, "a rank has too many experts");
+    Require(ids ? ids.dims[0] == rows() && ids.count() && ids.count() <= kMaxPositions &&
+                      groups.dims.empty()
+                : groups.dims.size() == 1 && groups.dims[0] == experts,
+            "the experts' ids or sizes do not fit");
+    return {.ids = ids.as<int32_t>(),
+            .sizes = ids ? nullptr : groups.as<int32_t>(),
+            .first_expert = ids ? groups.as<int32_t>() : nullptr,
+            .rows = rows(),
+            .per_row = ids ? int(ids.dims[1]) : 1,
+            .experts = experts,
+            .all_experts = all,
+            .limit = Float(setting::limit),
+            .bias_share = float(all) / (peers_.size * experts)};
+  }
+
   Buffer NextResult(const Result& list, int columns, bool fp32 = false) {
-    const Buffer result = Named(list, &list == &out::sums ? sums_++ : columns_++);
-    Require(result.dims[0] == rows() && result.dims[1] == columns && IsAligned(result.data) &&
+    const Buffer result = Named(list, taken_[&list]++);
+    const int height = &list == &out::scratch ? routing_.choices() : rows();
+    Require(result.dims[0] == height && result.dims[1] == columns && IsAligned(result.data) &&
                 (result.dtype == DType::kFloat32) == fp32,
             "a result has the wrong shape or dtype");
     return result;
@@ -94,9 +130,12 @@ class Decoder {
     Require(array && (array.itemsize != 2 || array.dtype == call_[in::x].dtype),
             "16-bit weights must have x's dtype");
     for (const SplitAxis& axis : {view.k, view.n}) {
-      Require(axis.size() > 0 && (axis.outer == 1 || axis.inner % kTileColumns == 0),
+      Require(axis.size() > 0 && (axis.outer == 1 || axis.inner % kTileColumns == 0 ||
+                                  (routing_.experts && view.k.outer == 1)),
               "a weight's inner axis must be whole tiles");
     }
+    Require(!routing_.experts || view.n.outer == routing_.experts,
+            "a stage's weights must have the same experts");
     const int64_t last = offset + view.k.OffsetOf(view.k.size() - 1) +
                          view.n.OffsetOf(view.n.size() - 1) + (view.layers - 1) * view.layer_stride;
     Require(offset >= 0 && last < int64_t(array.count()), "a weight's view leaves its array");
@@ -119,7 +158,7 @@ class Decoder {
   // The last result that it takes is the next stage's input.
   Matrix NextMatrix(Stage& stage, bool first) {
     const WeightView view = NextView();
-    const int columns = view.n.size();
+    const int columns = Columns(view.n);
     Require(view.k.size() == stage.k && columns % kPerVector == 0, "a weight does not fit");
     Matrix matrix{view, NextChannels(setting::scale, view), NextChannels(setting::bias, view)};
     matrix.columns = columns;
@@ -127,9 +166,14 @@ class Decoder {
     if (stage.kind == Kind::kGated && !first) return matrix;
     matrix.first_tile = stage.tiles;
     stage.tiles += CeilDiv(columns, kTileColumns);
-    if (stage.kind == Kind::kRow) return matrix;
-    matrix.fp32_result = call_[setting::fp32_result] && stage_ + 1 == call_[setting::kind].size();
-    x_ = NextResult(out::columns, columns, matrix.fp32_result);
+    if (routing_.ids) {
+      x_ = NextResult(out::scratch, stage.kind == Kind::kInterleaved ? columns / 2 : columns);
+    } else if (stage.kind == Kind::kRow) {
+      return matrix;
+    } else {
+      matrix.fp32_result = call_[setting::fp32_result] && stage_ + 1 == call_[setting::kind].size();
+      x_ = NextResult(out::columns, columns, matrix.fp32_result);
+    }
     matrix.result = x_.data;
     return matrix;
   }
@@ -144,13 +188,30 @@ class Decoder {
     return {buffer.data, buffer.dtype == DType::kFloat32, uint32_t(stacked ? hidden : 0)};
   }
 
-  void DecodeAllReduce(Stage& stage, const WeightView& weight) {
+  // A back end points `rows` at the positions, once it has them.
+  all_reduce::Experts ExpertsOf(int hidden) const {
+    const Buffer gates = Named(in::per_row, OfStage(setting::gates));
+    const Buffer shared = Named(in::per_row, OfStage(setting::shared));
+    Require(gates && gates.dims[0] == rows() && gates.dims[1] == routing_.per_row,
+            "the gates do not fit the ids");
+    Require(!shared || (shared.dims[0] == rows() && shared.dims[1] == hidden &&
+                        shared.dtype == x_.dtype && IsAligned(shared.data)),
+            "the shared expert's sums do not fit the rows");
+    return {.present = true,
+            .gates = {gates.data, gates.dtype == DType::kFloat32},
+            .shared = shared.data,
+            .per_token = routing_.per_row,
+            .count = routing_.choices()};
+  }
+
+  void DecodeAllReduce(Stage& stage, const Matrix& matrix) {
     all_reduce::Arguments& a = stage.all_reduce;
     a.rows = rows();
-    a.hidden = a.last_hidden = weight.n.size();
+    a.hidden = a.last_hidden = matrix.columns;
     Require(a.hidden <= kMaxHidden, "a row-parallel weight has too many columns");
     a.vectors = a.hidden / kPerVector;
     a.aligned = true;
+    if (routing_.ids) a.x = matrix.result, a.experts = ExpertsOf(a.hidden);
 
     stage.norm_layer = Named(in::layers, OfStage(setting::norm_layer)).as<int32_t>();
     stage.norm_layers = 1;
@@ -158,12 +219,12 @@ class Decoder {
       const Buffer buffer = Named(in::vectors, OfStage(*column));
       if (buffer.dims.size() == 2) stage.norm_layers = buffer.dims[0];
     }
-    a.bias = ParameterOf(setting::sum_bias, a.hidden, weight.layers);
+    a.bias = ParameterOf(setting::sum_bias, a.hidden, matrix.weight.layers);
     a.weight = ParameterOf(setting::norm_weight, a.hidden, stage.norm_layers);
     a.norm_bias = ParameterOf(setting::norm_bias, a.hidden, stage.norm_layers);
     a.post_weight = ParameterOf(setting::post_weight, a.hidden, stage.norm_layers);
-    a.eps = BitCast<float>(uint32_t(OfStage(setting::eps)));
-    a.weight_offset = BitCast<float>(uint32_t(OfStage(setting::weight_offset)));
+    a.eps = Float(setting::eps);
+    a.weight_offset = Float(setting::weight_offset);
     a.inverse_hidden = 1.0f / a.hidden;
     a.layer_norm = OfStage(setting::layer_norm);
 
@@ -181,20 +242,24 @@ class Decoder {
   const Peers& peers_;
   Buffer x_, residual_;
   size_t stage_ = 0, matrix_ = 0;
-  int64_t columns_ = 0, sums_ = 0;  // The next result of each list.
+  Routing routing_{};                       // Of the plan that is being extended.
+  std::map<const Result*, int64_t> taken_;  // From each list of results.
 };
 
 }  // namespace
 
-void ForEachPlan(const Call& call, const Peers& peers, const std::function<void(Plan&)>& launch) {
+void ForEachPlan(const Call& call, const Peers& peers,
+                 const std::function<void(Plan&, const Routing&)>& launch) {
   // Nothing is launched until all of the call has been checked.
-  std::vector<Plan> plans;
+  std::vector<std::pair<Plan, Routing>> plans;
   for (Decoder decoder(call, peers); !decoder.done();) {
-    Plan& plan = plans.emplace_back(Plan{decoder.rows()});
+    auto& [plan, routing] = plans.emplace_back(Plan{decoder.rows()}, Routing{});
     while (!decoder.done() && decoder.Extend(plan)) continue;
-    Require(plan.stages, "a stage does not fit the workspace, or has too many matrices");
+    routing = decoder.routing();
+    Require(plan.stages > (routing.ids ? 1 : 0),
+            "a stage does not fit the workspace, or has too many matrices");
   }
-  for (Plan& plan : plans) launch(plan);
+  for (auto& [plan, routing] : plans) launch(plan, routing);
 }
 
 }  // namespace jx::chain

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/all_reduce/arguments.h"
+#include "core/chain/routing.h"
 #include "core/weight_view.h"
 
 namespace jx::chain {
@@ -12,12 +13,13 @@ inline constexpr int kMaxRows = 64, kMaxHidden = 8192;
 inline constexpr int kMaxStages = 4, kMaxMatrices = 8;  // In one launch. A call may have more.
 
 enum class Kind : uint8_t {
-  kColumn,  // Any number of matrices, each with a result of its own.
-  kGated,   // Two matrices: activation(x @ gate) * (x @ up).
-  kRow,     // One matrix, then the all-reduce, the residual and the norm.
+  kColumn,       // Any number of matrices, each with a result of its own.
+  kGated,        // Two matrices: activation(x @ gate) * (x @ up).
+  kRow,          // One matrix, then the all-reduce, the residual and the norm.
+  kInterleaved,  // Experts only. One matrix, whose even columns are the gate and odd columns up.
 };
 
-enum class Activation : uint8_t { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation : uint8_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kClampedSwiglu };
 
 // A scale or a bias for each output channel, in x's dtype or float32.
 struct Channels {
@@ -26,13 +28,16 @@ struct Channels {
   bool fp32, scalar;
 };
 
+// With experts, they are the outer axis of the weight's N, and `columns` are those of one expert.
 struct Matrix {
   WeightView weight;
   Channels scale, bias;
-  std::byte* result;  // Null under `kRow`.
+  std::byte* result;  // Null under `kRow`, unless there are experts.
   bool fp32_result;
   int columns;
   int first_tile;  // Among its stage's.
+
+  JX_HOST_DEVICE size_t result_row_bytes() const { return size_t(columns) * (fp32_result ? 4 : 2); }
 };
 
 // `row % divisor` for a row of a launch, without a division.
@@ -82,6 +87,8 @@ struct Stage {
   all_reduce::Arguments all_reduce;
 };
 
+JX_HOST_DEVICE int MatricesAtOnce(const Stage& stage) { return stage.kind == Kind::kGated ? 2 : 1; }
+
 struct Plan {
   int rows, stages;
   uint32_t slots;  // Of the Lamport buffer, that the all-reduces take. A back end has the others.
@@ -119,7 +126,9 @@ JX_HOST_DEVICE void SelectLayer(Stage& stage, size_t layer) {
 // The slots that a launch must leave for a back end's counters.
 inline constexpr int kCounterSlots = 8 * kMaxStages;
 
-// Calls `launch` for each run of stages that fits one launch. All ranks cut alike.
-void ForEachPlan(const Call& call, const Peers& peers, const std::function<void(Plan&)>& launch);
+// Calls `launch` for each run of stages that fits one launch. All ranks cut alike. A mixture of
+// experts or a `ragged_dot` is a launch of its own, whose routing has experts.
+void ForEachPlan(const Call& call, const Peers& peers,
+                 const std::function<void(Plan&, const Routing&)>& launch);
 
 }  // namespace jx::chain

@@ -22,6 +22,13 @@ inline const Operand vectors{"vectors",
                              {kChain, Like(x) | kFloat32, From(1, 2), kList | kOptional}};
 // Indices into stacks of layers.
 inline const Operand layers{"layers", {kChain, kInt32, Exactly(0), kList | kOptional}};
+// For each row, its experts.
+inline const Operand ids{"ids", {kChain, kInt32, Exactly(2), kList | kOptional}};
+// For each row, its experts' gates, or the partial sums of a shared expert.
+inline const Operand per_row{"per_row",
+                             {kChain, Like(x) | kFloat32, Exactly(2), kList | kOptional}};
+// A rank's first expert, or the sizes of a `ragged_dot`'s groups.
+inline const Operand groups{"groups", {kChain, kInt32, From(0, 1), kList | kOptional}};
 }  // namespace in
 
 namespace out {
@@ -31,6 +38,8 @@ inline constexpr Types kTypes = Like(in::x) | kFloat32;
 inline const Result columns{"columns", {kChain, kTypes, Exactly(2), kList | kOptional}};
 // A row-parallel stage has the sum, then the float32 residual and the normalised rows, if any.
 inline const Result sums{"sums", {kChain, kTypes, Exactly(2), kList | kOptional}};
+// A mixture of experts has its activations and its experts' results, with a row for each choice.
+inline const Result scratch{"scratch", {kChain, Like(in::x), Exactly(2), kList | kOptional}};
 }  // namespace out
 
 // A setting that names an operand holds its place in that operand's list, or -1 for none.
@@ -40,10 +49,15 @@ using op::kChain;
 
 inline const Setting<int64_t> fp32_result{"fp32_result", kChain};  // Of the last stage.
 
-// One entry for each stage.
+// One entry for each stage. A mixture of experts is two stages, of which the second is `kRow`.
 inline const Column kind{"kind", kChain};
 inline const Column activation{"activation", kChain};
 inline const Column matrices{"matrices", kChain};  // How many.
+inline const Column experts{"experts", kChain};    // Over all ranks, or 0 for a dense stage.
+inline const Column choices{"choices", kChain};    // It names `ids`.
+inline const Column gates{"gates", kChain};        // These two name `per_row`.
+inline const Column shared{"shared", kChain};
+inline const Column grouping{"grouping", kChain};  // It names `groups`.
 inline const Column shots{"shots", kChain};
 inline const Column normalises{"normalises", kChain};
 inline const Column sum_bias{"sum_bias", kChain};  // These four name `vectors`.
@@ -52,7 +66,8 @@ inline const Column norm_bias{"norm_bias", kChain};
 inline const Column post_weight{"post_weight", kChain};
 inline const Column norm_layer{"norm_layer", kChain};  // It names `layers`.
 inline const Column layer_norm{"layer_norm", kChain};
-inline const Column eps{"eps_bits", kChain};  // These two are the bits of a float32.
+inline const Column eps{"eps_bits", kChain};  // These three are the bits of a float32.
+inline const Column limit{"limit_bits", kChain};
 inline const Column weight_offset{"weight_offset_bits", kChain};
 
 // One entry for each matrix.

@@ -1,37 +1,13 @@
 // The chain on a CPU rank. Its one thread takes every tile and then every row, so it needs neither
 // split-K nor counters between stages. Between ranks it runs the GPU's protocol.
-#include "core/chain/epilogue.h"
 #include "core/chain/signature.h"
 #include "cpu/block.h"
-#include "cpu/chain/matmul.h"
+#include "cpu/chain/experts.h"
 
 namespace jx::cpu {
 namespace {
 
 using namespace chain;
-
-// A thread's memory, which its calls share.
-struct Scratch {
-  std::vector<float> x;
-  PanelRow sums[2][kMaxRows];
-
-  static Scratch& OfThread() {
-    thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
-    return *scratch;
-  }
-
-  // The rows start at cache lines.
-  template <class T>
-  PaddedRows Widen(const std::byte* input, int rows, int k) {
-    const int stride = PaddedRows::StrideFor(k);
-    x.assign(size_t(rows) * stride + 16, 0);
-    float* data = x.data() + -reinterpret_cast<uintptr_t>(x.data()) % 64 / sizeof(float);
-    for (size_t row = 0; row < size_t(rows); row++) {
-      for (int i = 0; i < k; i++) data[row * stride + i] = LoadElement<T>(input, row * k + i);
-    }
-    return {data, rows, stride};
-  }
-};
 
 // The one thread holds all of a row.
 struct RowTeam {
@@ -80,18 +56,23 @@ void RunMatrix(DType dtype, Exchange<Block>& exchange, const Stage& stage, const
 }
 
 template <class T>
-void RunPlan(DType dtype, const Peers& peers, Plan& plan) {
+void RunPlan(DType dtype, const Peers& peers, Plan& plan, const Routing& routing) {
   Scratch& scratch = Scratch::OfThread();
   Exchange<Block> exchange(peers);
   exchange.AwaitHandshake();
+  const SortedRows sorted(routing);
   for (Stage& stage : std::span(plan.stage, plan.stages)) {
     const std::span matrices(plan.matrix + stage.first_matrix, stage.matrices);
     auto layer_of = [](const Matrix& of) { return ReadLayer(of.weight.layer, of.weight.layers); };
     for (Matrix& matrix : matrices) SelectLayer(matrix, layer_of(matrix));
     SelectLayer(stage, layer_of(matrices[0]));
-    const PaddedRows x = scratch.Widen<T>(stage.x, plan.rows, stage.k);
-    for (const Matrix& matrix : stage.kind == Kind::kGated ? matrices.first(1) : matrices) {
-      RunMatrix<T>(dtype, exchange, stage, &matrix, x, scratch);
+    if (routing.experts) {
+      RunExperts<T>(dtype, exchange, routing, sorted, stage, matrices.data(), scratch);
+    } else {
+      const PaddedRows x = scratch.Widen<T>(stage.x, plan.rows, stage.k);
+      for (const Matrix& matrix : stage.kind == Kind::kGated ? matrices.first(1) : matrices) {
+        RunMatrix<T>(dtype, exchange, stage, &matrix, x, scratch);
+      }
     }
     if (stage.kind != Kind::kRow) continue;
     RowTeam team{stage.all_reduce.vectors};
@@ -102,7 +83,9 @@ void RunPlan(DType dtype, const Peers& peers, Plan& plan) {
 void Run(const Call& call, const Context& context) {
   const DType dtype = call[in::x].dtype;
   const auto run = dtype == DType::kBFloat16 ? RunPlan<Number<BFloat16>> : RunPlan<Number<Float16>>;
-  ForEachPlan(call, context.peers, [&](Plan& plan) { run(dtype, context.peers, plan); });
+  ForEachPlan(call, context.peers, [&](Plan& plan, const Routing& routing) {
+    run(dtype, context.peers, plan, routing);
+  });
 }
 
 const Op<Context> registered(op::kChain, Run);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cuda/chain/counter.cuh"
-#include "cuda/chain/shared.cuh"
-#include "cuda/chain/split_k.cuh"
+#include "cuda/chain/steps.cuh"
 
 namespace jx::chain {
 
@@ -18,7 +17,7 @@ class Consumer {
         main_loop_(weights, input, shared.progress) {}
 
   JX_DEVICE void Run() {
-    SelectLayers();
+    SelectLayers(shared_);
     // The first weights take longer to come than a peer's handshake does.
     exchange_.AwaitHandshake();
     JX_NO_UNROLL
@@ -27,7 +26,7 @@ class Consumer {
       grid->schedule.ForEach(blockIdx.x,
                              [&](const gemm::Work& work) { RunTile(stage, *grid, work); });
       const bool writes = int(blockIdx.x) < grid->writers;
-      if (writes && stage.kind == Kind::kRow) FinishRows(stage, *grid);
+      if (writes && stage.kind == Kind::kRow) FinishRows<T>(exchange_, shared_, stage, *grid);
       if (grid->index + 1 == plan().stages) break;
       if (int(blockIdx.x) >= grid->writers) continue;
       const Counter counter(exchange_, grid->counter);
@@ -41,41 +40,22 @@ class Consumer {
 
   JX_DEVICE Plan& plan() const { return shared_.parameters.plan; }
 
-  JX_DEVICE void SelectLayers() const {
-    const int index = Consumers::Lane();
-    if (Consumers::Warp() == 0 && index < kMaxMatrices) {
-      SelectLayer(plan().matrix[index], shared_.layers[index]);
-    }
-    if (Consumers::Warp() == 1 && index < plan().stages) {
-      SelectLayer(plan().stage[index], shared_.layers[plan().stage[index].first_matrix]);
-    }
-  }
-
   JX_DEVICE void RunTile(const Stage& stage, const StageGrid& grid, const gemm::Work& work) {
     const int matrices = MatricesAtOnce(stage);
     const Matrix* first = &plan().matrix[plan().MatrixOf(stage, work.tile)];
     const int column = (work.tile - first->first_tile) * kTileColumns;
 
-    auto multiply = [&] {
-      main_loop_.Run([&](int i) -> const WeightView& { return first[i].weight; }, matrices,
-                     work.steps, sums_, Consumers::Sync);
-    };
-    // The last two warpgroups load `Shared::channels`, which they store once the main loop is over.
-    constexpr uint32_t kChannels = sizeof(Shared::channels) / sizeof(float);
-    constexpr bool kAllMultiply = gemm::kWarpgroups<kRows> == 4;
-    const uint32_t index = gemm::ptx::FreshThreadIndex() - (kConsumerThreads - kChannels);
-    if (kAllMultiply || index < kChannels) {
-      const bool is_bias = index / kTileColumns % 2;
-      const Matrix& own = first[index / (2 * kTileColumns) & (matrices - 1)];
-      const LoadedChannel<T> channel(is_bias ? own.bias : own.scale, column + index % kTileColumns,
-                                     index < kChannels ? own.columns : 0,
-                                     is_bias ? kNoBias : kNoScale);
-      kAllMultiply ? multiply() : Consumers::Sync();
-      if (index < kChannels) reinterpret_cast<float*>(shared_.channels)[index] = channel.value();
-    } else {
-      multiply();
-    }
-    Consumers::Sync();
+    MultiplyTile<kRows, 2>(
+        shared_.channels,
+        [&] {
+          main_loop_.Run([&](int i) -> const WeightView& { return first[i].weight; }, matrices,
+                         work.steps, sums_, Consumers::Sync);
+        },
+        [&](int matrix, bool is_bias, int at, bool wanted) {
+          const Matrix& own = first[matrix & (matrices - 1)];
+          return LoadedChannel<T>(is_bias ? own.bias : own.scale, column + at,
+                                  wanted ? own.columns : 0, is_bias ? kNoBias : kNoScale);
+        });
     const uint32_t thread = gemm::ptx::FreshThreadIndex();
     JX_NO_UNROLL
     for (int row = thread / 32; row < plan().rows; row += kRowsPerWarp * kConsumerWarps) {
@@ -89,11 +69,9 @@ class Consumer {
                             const StageGrid& grid, const gemm::Work& work, int first_row,
                             int lane) {
     const int rows = plan().rows;
-    auto channels = [&](int m) {
-      return PairChannels{shared_.channels[m][0][lane], shared_.channels[m][1][lane]};
-    };
     const PairEpilogue<T, Consumers> epilogue(exchange_, stage, matrix, column + 2 * lane,
-                                              channels(0), channels(1));
+                                              shared_.channels[0].OfLane(lane),
+                                              shared_.channels[1].OfLane(lane));
     const bool gated = stage.kind == Kind::kGated, stale = shared_.stale_input;
     int row[kRowsPerWarp];
     LaneSums sums[kRowsPerWarp];
@@ -102,9 +80,7 @@ class Consumer {
     for (int i = 0; i < kRowsPerWarp; i++) {
       row[i] = first_row + i * kConsumerWarps;
       wanted[i] = row[i] < rows;
-      auto of = [&](int group) { return reinterpret_cast<Pair*>(sums_.of[group][row[i]])[lane]; };
-      sums[i] = {of(0), of(1)};
-      if constexpr (gemm::kWarpgroups<kRows> == 4) sums[i] = {of(0) + of(2), of(1) + of(3)};
+      sums[i] = ReadSums(sums_, row[i], lane);
       if (stale) sums[i].even = {NaN(), NaN()};
     }
     if (work.slices > 1) {  // Lanes past the matrix's edge take part, which keeps the warp whole.
@@ -126,21 +102,6 @@ class Consumer {
       up[i] = sums[i].odd;
     }
     if (epilogue.in_matrix()) epilogue(row, first, up, [&](int i) { return wanted[i]; });
-  }
-
-  // Team t of block b takes row t * blocks + b, and so on. The block has sent all its tiles.
-  JX_DEVICE void FinishRows(const Stage& stage, const StageGrid& grid) {
-    int turn = 0;
-    JX_NO_UNROLL
-    for (int first = blockIdx.x; first < plan().rows;
-         first += grid.writers * (kConsumerWarps >> grid.team_shift)) {
-      const int rows = plan().rows, shift = grid.team_shift, blocks = grid.writers;
-      const uint32_t thread = gemm::ptx::FreshThreadIndex();
-      const int row = first + (thread / 32 >> shift) * blocks;
-      RowTeam team(shared_.chunk_sums, turn, thread, shift,
-                   row < rows ? stage.all_reduce.vectors : 0);
-      FinishRow<T>(exchange_, stage, row, team);
-    }
   }
 
   Exchange<Consumers>& exchange_;

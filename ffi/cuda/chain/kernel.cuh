@@ -34,28 +34,19 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   // Every role reads the epoch before the barrier, and so before this block can move it on.
   if (warp == kWeightWarp) {
-    if (lane < kMaxMatrices) {
-      gemm::ptx::PrefetchTensorMap(&maps.weights[lane]);
-      const WeightView& view = given.plan.matrix[lane].weight;
-      shared.layers[lane] = ReadLayer(view.layer, view.layers);
-    }
-    weights.Init(lane, gemm::kWeightArrivals);
+    PrepareWeights(shared, given, maps.weights, weights, lane);
     SyncAllRoles();
     if (gemm::ptx::ElectOne()) LoadWeights(shared, maps, weights);
   } else if (warp == kInputWarp) {
     if (lane == 0) gemm::ptx::PrefetchTensorMap(&maps.inputs[0]);
     Exchange<InputLoader> exchange(peers);
     shared.stale_input = false, shared.progress = {};
-    input.Init(lane, gemm::kInputArrivals);
+    input.Init(lane, gemm::kInputArrivals<kRows>);
     SyncAllRoles();
     if (gemm::ptx::ElectOne()) LoadInputs<kRows>(exchange, shared, maps, input, peers.timeout_ns);
   } else {
     if (threadIdx.x == kConsumerThreads - 1) Prefetch(first);
-    static_assert(sizeof(Parameters) <= kConsumerThreads * sizeof(Vector));
-    if (threadIdx.x < sizeof(Parameters) / sizeof(Vector)) {
-      reinterpret_cast<Vector*>(&shared.parameters)[threadIdx.x] =
-          reinterpret_cast<const Vector*>(&given)[threadIdx.x];
-    }
+    CopyParameters(shared, given);
     Exchange<Consumers> exchange(peers);
     SyncAllRoles();
     auto* sums = dynamic + weight_shape.bytes() + input_shape.bytes();

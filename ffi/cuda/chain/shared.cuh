@@ -8,18 +8,22 @@
 
 namespace jx::chain {
 
+struct TileChannels {
+  Pair scales[kTileColumns / 2], biases[kTileColumns / 2];
+
+  JX_DEVICE PairChannels OfLane(int lane) const { return {scales[lane], biases[lane]}; }
+};
+
 // The static part of a block's shared memory. The dynamic part has the two pipelines and a tile's
 // sums.
 struct Shared {
   Parameters parameters;
   gemm::PipelineBarriers weights, input;
-  Pair channels[2][2][kTileColumns / 2];  // By matrix, the tile's scales and its biases.
+  TileChannels channels[4];  // By matrix.
   ChunkSums chunk_sums;
   gemm::Progress progress;
   int layers[kMaxMatrices];
   volatile bool stale_input;  // The input's loader gave up its wait.
 };
-
-JX_HOST_DEVICE int MatricesAtOnce(const Stage& stage) { return stage.kind == Kind::kGated ? 2 : 1; }
 
 }  // namespace jx::chain

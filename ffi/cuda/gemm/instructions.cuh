@@ -94,6 +94,23 @@ JX_DEVICE void TmaLoadOnce(uint32_t to, const CUtensorMap* map, const int (&at)[
       : "memory");
 }
 
+// Copies a vector to shared memory, or writes zeros there if it is not `present`.
+JX_DEVICE void CopyAsync(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+// One arrival, made when this thread's copies so far have landed.
+JX_DEVICE void ArriveAfterCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+JX_DEVICE void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Lets this thread's `Wgmma` see what `CopyAsync` has written.
+JX_DEVICE void FenceBeforeWgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 JX_DEVICE uint32_t LoadShared16(uint32_t address) {
   uint32_t value;
   asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");

@@ -2,7 +2,7 @@
 //
 // They take the slots of weights in turn, and each keeps sums of its own. With one matrix those are
 // all to be added. With two, such as gate and up, the even warpgroups have the first and the odd
-// ones the second, and each pair reads the same input.
+// ones the second, and each pair reads the same input. With four, each warpgroup has its own.
 #pragma once
 
 #include "cuda/gemm/fragments.cuh"
@@ -11,13 +11,16 @@
 namespace jx::gemm {
 
 inline constexpr int kWarpgroupWarps = 4;
-// The arrivals that free a slot of each pipeline.
-inline constexpr int kWeightArrivals = kWarpgroupWarps, kInputArrivals = 2 * kWarpgroupWarps;
 
 // With few rows a step's time is all latency, which more warps hide. With many, their sums would
 // take the pipelines' room.
 template <int kRows>
 inline constexpr int kWarpgroups = kRows <= 16 ? 4 : 2;
+
+// The arrivals that free a slot of each pipeline.
+inline constexpr int kWeightArrivals = kWarpgroupWarps;
+template <int kRows>
+inline constexpr int kInputArrivals = kWarpgroups<kRows> * kWarpgroupWarps;
 
 // A tile's sums from each warpgroup, in shared memory. The padding spreads rows over the banks.
 template <int kRows>
@@ -37,7 +40,8 @@ struct Progress {
   uint32_t weights, input;
 };
 
-template <class T, int kRows>
+// The input is `kGathered` if `GatherInput` loads it.
+template <class T, int kRows, bool kGathered = false>
 class MainLoop {
  public:
   JX_DEVICE MainLoop(const Pipeline& weights, const Pipeline& input, Progress& progress)
@@ -52,13 +56,14 @@ class MainLoop {
   template <class ViewOf, class BeforeStore>
   JX_DEVICE void Run(ViewOf view_of, int matrices, int steps, TileSums<kRows>& sums,
                      BeforeStore before_store) {
-    const int shift = matrices - 1, first = warpgroup() >> shift, stride = kGroups >> shift;
+    const int mask = matrices - 1, shift = kGroups == 2 ? mask : matrices / 2;
+    const int first = warpgroup() >> shift, stride = kGroups >> shift;
     Pipeline weights = weights_, input = input_;
     weights.Skip(progress_.weights + warpgroup()), input.Skip(progress_.input + first);
 
     const uint32_t lane = ptx::FreshThreadIndex() % 32;
     float d[kEights][4] = {};
-    WithFormat<T>(view_of(warpgroup() & shift), [&]<class Format>(Format) {
+    WithFormat<T>(view_of(warpgroup() & mask), [&]<class Format>(Format) {
       JX_NO_UNROLL
       for (int step = first; step < steps; step += stride) {
         weights.AwaitData();
@@ -73,16 +78,17 @@ class MainLoop {
           __syncwarp();
           if (lane == 0 && box + kBoxesAtOnce == 2) weights.Release(1);
           if (box == 0) input.AwaitData();
+          if (box == 0 && kGathered && Step::kSwizzled) ptx::FenceBeforeWgmma();
           Multiply(d, a, input.data() + box * Step::kBoxBytes, lane);
         }
         __syncwarp();
-        if (lane == 0) input.Release(2 >> shift);
+        if (lane == 0) input.Release(kGroups >> shift);
         weights.Advance(kGroups), input.Advance(stride);
       }
     });
     before_store();
     if (threadIdx.x == 0) progress_.weights += matrices * steps, progress_.input += steps;
-    Store(d, IsInterleaved(view_of(warpgroup() & shift)), ptx::FreshThreadIndex() % 32, sums);
+    Store(d, IsInterleaved(view_of(warpgroup() & mask)), ptx::FreshThreadIndex() % 32, sums);
   }
 
  private:

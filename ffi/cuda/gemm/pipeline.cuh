@@ -24,10 +24,10 @@ class Pipeline {
                      const uint64_t& timeout_ns)
       : shape_(shape), data_(data), full_(ptx::SharedAddress(&barriers)), timeout_ns_(timeout_ns) {}
 
-  // By one warp, before a block barrier. A slot is free again after so many arrivals.
-  JX_DEVICE void Init(int lane, int arrivals) const {
+  // By one warp, before a block barrier. A slot is free again after so many `arrivals`.
+  JX_DEVICE void Init(int lane, int arrivals, int arrivals_to_fill = 1) const {
     if (lane < shape_.slots) {
-      ptx::InitBarrier(full_ + 8 * lane, 1);
+      ptx::InitBarrier(full_ + 8 * lane, arrivals_to_fill);
       ptx::InitBarrier(full_ + 8 * (kMaxSlots + lane), arrivals);
     }
     ptx::FenceBarrierInit();
@@ -37,9 +37,11 @@ class Pipeline {
   JX_DEVICE uint32_t data() const { return data_ + slot_ * shape_.slot_bytes; }
   JX_DEVICE uint32_t full() const { return full_ + 8 * slot_; }
 
-  // The producer waits for the slot, and says how many bytes its loads will bring.
+  JX_DEVICE void AwaitRoom() const { Wait(empty(), phase_ ^ 1); }
+
+  // The producer waits for the slot, and says how many bytes its TMA loads will bring.
   JX_DEVICE void Acquire(uint32_t bytes) const {
-    Wait(empty(), phase_ ^ 1);
+    AwaitRoom();
     ptx::ArriveAndExpect(full(), bytes);
   }
 

@@ -1,7 +1,8 @@
-// The TMA loads of a GEMM. One thread runs each producer.
+// The loads of a GEMM. One thread runs each producer that uses TMA.
 #pragma once
 
 #include "core/weight_view.h"
+#include "cuda/gemm/fragments.cuh"
 #include "cuda/gemm/pipeline.cuh"
 #include "cuda/gemm/schedule.h"
 
@@ -22,6 +23,21 @@ class WeightCursor {
     if (view.k.outer > 1) k_outer_ = k / view.k.inner, k_ -= k_outer_ * view.k.inner;
     if (view.n.outer > 1) n_outer_ = column / view.n.inner, n_ -= n_outer_ * view.n.inner;
   }
+
+  // For one expert's matrix. The experts are N's outer axis, and K has none.
+  JX_DEVICE WeightCursor(const CUtensorMap& map, const WeightView& view, int layer, int expert,
+                         int column, int k)
+      : map_(&map),
+        itemsize_(view.itemsize()),
+        k_major_(view.k_major()),
+        k_end_(INT_MAX),
+        k_(k),
+        n_(column),
+        layer_(layer),
+        n_outer_(expert) {}
+
+  // Within an expert's matrix.
+  JX_DEVICE void Move(int columns, int k) { n_ += columns, k_ += k; }
 
   JX_DEVICE uint32_t step_bytes() const { return kBox * kStepK * itemsize_; }
 
@@ -82,6 +98,35 @@ JX_DEVICE void LoadInput(Pipeline& pipeline, const CUtensorMap& map, const Work&
       ptx::TmaLoad(pipeline.data() + box * Step::kBoxBytes, &map, step * kStepK + box * kBox, 0,
                    pipeline.full());
     }
+    pipeline.Advance(1);
+  }
+}
+
+// Each lane's copies, and then one lane that releases what the warp has stored.
+inline constexpr int kGatherArrivals = 32 + 1;
+
+// By a whole warp. Row i of the input is row `row_of(i)` of the 16-bit `[any, k]` at `x`. A slot's
+// rows past `count` keep what they held, so their sums mean nothing.
+template <int kRows, class RowOf>
+JX_DEVICE void GatherInput(Pipeline& pipeline, const std::byte* x, int k, int count, RowOf row_of,
+                           const Work& work, uint32_t lane) {
+  using Step = InputStep<kRows>;
+  const uint32_t vector = lane % 16;
+  JX_NO_UNROLL
+  for (int step = work.first_step; step < work.first_step + work.steps; step++) {
+    const int at = step * kStepK + vector * 8;
+    pipeline.AwaitRoom();
+    JX_NO_UNROLL
+    for (int row = lane / 16; row < count; row += 2) {
+      const uint32_t to = Step::kSwizzled
+                              ? vector / 8 * Step::kBoxBytes + Swizzle128(row, vector % 8)
+                              : row * 2 * Step::kBoxK + vector * 16;
+      ptx::CopyAsync(pipeline.data() + to, x + 2 * (size_t(row_of(row)) * k + Min(at, k - 8)),
+                     at < k);
+    }
+    __syncwarp();
+    ptx::ArriveAfterCopies(pipeline.full());
+    if (lane == 0) ptx::Arrive(pipeline.full(), 1);
     pipeline.Advance(1);
   }
 }

@@ -44,11 +44,6 @@ struct Schedule {
     return {steps, tiles - rest, rest, slices, slice_steps, tiles > rest ? sms : rest * slices};
   }
 
-  // The block that has a slice of a split tile.
-  JX_HOST_DEVICE int BlockOf(int tile, int slice) const {
-    return slice * split_tiles + tile - whole_tiles;
-  }
-
   // Calls `body(work)` for each piece of a block's work. Only the last piece can be a slice.
   template <class Body>
   JX_HOST_DEVICE void ForEach(int block, Body body) const {

@@ -22,6 +22,7 @@ from jax_ext._rewrite.ops.chain import Chain, ClampIndex, Input, Layer, Output, 
 from jax_ext._rewrite.target import Target
 from jax_ext._spec import chain_arguments as check
 from jax_ext._spec.stages import ColumnParallel, Stage, Weight
+from jax_ext._spec.weight_arguments import k_shape, n_shape
 
 MAX_SIBLINGS = 4  # With the three stages before them, they still make one launch.
 
@@ -179,7 +180,7 @@ class StageBuilder:
         """Raises `Declined` unless our kernel takes the stage."""
         if not is_in_step(self._graph, self._target.axes):
             raise Declined("it is in a branch or a loop that the ranks may not take together")
-        if not all(check.k_shape(weight) and check.n_shape(weight) for weight in stage.weights):
+        if not all(k_shape(weight) and n_shape(weight) for weight in stage.weights):
             raise Declined("its K or its N is 1")
         checked = _checked(self._x, stage)
         if reason := why_not_fused(self._target.ws._group, self.rows, self.dtype, checked):

@@ -27,7 +27,7 @@ from jax_ext._rewrite.ir.sharding import axes_in, conformed, retyped, unsharded
 from jax_ext._rewrite.ops.all_reduce import AllReduce, all_reduce_of
 from jax_ext._rewrite.ops.chain import Input
 from jax_ext._rewrite.target import Target
-from jax_ext._spec import chain_arguments as check
+from jax_ext._spec import weight_arguments
 from jax_ext._spec.stages import ColumnParallel, Norm, RowParallel
 
 _LOCAL = "the matmul before an all-reduce"
@@ -67,7 +67,7 @@ def _with_all_reduce(target: Target, memory: Memory, graph: Graph, node: Node, p
         raise Declined("its rows are sharded in another way than the sum's")
     if given.bias:
         bias = builder.vector(given.bias, ((),), (hidden,), dense.weight.layer)
-        n_shape = check.n_shape(weight)
+        n_shape = weight_arguments.n_shape(weight)
         weight = dataclasses.replace(
             weight, bias=dataclasses.replace(bias, shape=(*bias.shape[:-1], *n_shape))
         )
