@@ -13,6 +13,9 @@ from importlib import metadata
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jax_ext._commands import plain
 from jax_ext._commands.report import is_split_gpu, report, table
@@ -30,6 +33,7 @@ __all__ = [
     "table",
 ]
 
+L2_BYTES = 50 << 20  # Of an H100 or an H200.
 PEERS = Path(__file__).parent / "peers"
 BUILD = Path(__file__).parent / "build"
 INSTALL = "pip install --no-deps flashinfer-python==0.7.8 nvidia-curand"
@@ -54,6 +58,13 @@ def psum_limit():
     if not is_split_gpu():
         return math.inf
     return 1 << 20 if "SPLIT_GPU_XLA_KERNELS" in os.environ else 0
+
+
+def read_rate(mesh, nbytes):
+    """The bytes that a rank reads in a microsecond, while the other ranks do too."""
+    rows = jnp.ones((nbytes // 16384, 4096), device=NamedSharding(mesh, P()))
+    total = jax.jit(lambda rows: rows.sum(1)).lower(rows).compile()
+    return rows.nbytes / microseconds(lambda: total(rows))
 
 
 def wheel_includes():

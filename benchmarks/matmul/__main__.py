@@ -25,7 +25,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
-from benchmarks.harness import chain, compile_all, microseconds, report
+from benchmarks.harness import L2_BYTES, chain, compile_all, microseconds, read_rate, report
 from benchmarks.matmul.programs import DTYPES, Work, noise, work_of
 
 LISTS = {
@@ -36,7 +36,6 @@ LISTS = {
         *["4096x1536", "1024x4096+norm", "4096x7168", "3584x4096+norm", "4096x32064"],
     ],
 }
-L2_BYTES = 50 << 20  # Of an H100 or an H200.
 # A lap is one CUDA graph, which XLA makes only of five kernels or more.
 MIN_CALLS, MAX_CALLS, LAPS = 6, 32, 8
 MAX_PERCENT_OFF = 3
@@ -91,13 +90,6 @@ def lower(mesh, ws, case, contender):
 def lower_noise(like):
     fill = functools.partial(noise, like.shape, like.dtype)
     return jax.jit(fill, out_shardings=like.sharding).lower(np.int32(0))
-
-
-def read_rate(mesh, nbytes):
-    """The bytes that a rank reads in a microsecond, while the other ranks do too."""
-    rows = jnp.ones((nbytes // 16384, 4096), device=NamedSharding(mesh, P()))
-    total = jax.jit(lambda rows: rows.sum(1)).lower(rows).compile()
-    return rows.nbytes / microseconds(lambda: total(rows))
 
 
 def percent_off(got, want):
