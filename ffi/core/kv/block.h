@@ -14,6 +14,8 @@ concept KvBlockLike = BlockLike<B> && requires(int32_t* at, int32_t expected, in
   { B::AtomicIncrement(at) } -> std::same_as<int32_t>;
   { B::AtomicCas(at, expected, desired) } -> std::same_as<int32_t>;
   B::AtomicAdd(at, desired);
+  // A call's last phase runs it once. It does nothing unless the copies are in the same launch.
+  B::AwaitCopies();
 };
 
 }  // namespace jx::kv

@@ -2,7 +2,7 @@
 //
 // Each raises its flag, fences, and looks at the others'. Of two whose flags are up, the later in
 // that order backs off. It takes no atomic operation, which peers over PCIe do not have. Nobody
-// holds it across a copy, a wait or the end of a kernel.
+// holds it across a copy, a wait that may be long, or the end of a kernel.
 #pragma once
 
 #include "core/kv/directory.h"
@@ -67,22 +67,48 @@ JX_DEVICE bool TakeLock(const LockClient& client) {
   return true;
 }
 
-// Runs `body` with the whole block under the lock, or gives false. If `body` returns true, the
-// hosts are then shown the counts. A barrier.
-template <KvBlockLike Block, class Body>
-JX_DEVICE bool Locked(const LockClient& client, Body body) {
-  Directory::Header& header = *client.directory.header;
-  Ledger& ledger = LedgerOf<Block>();
-  const bool first = Block::Thread() == 0, held = !first || TakeLock<Block>(client);
-  if (first && held) ledger = header.ledger;
-  if (!Block::All(held)) return false;
-  const bool shows = body();
-  Block::Sync();
-  if (!first) return true;
-  header.ledger = ledger;
-  if (shows) client.status_page->Show<Block>(client.queue, ledger);
-  Block::StoreRelease(&header.wants_lock[client.index], 0u);
-  return true;
-}
+// A block's hold of one queue's lock at a time. Taking and releasing each cost a fence, so the
+// holder chooses moments for them when it has to wait or fence in any case.
+template <KvBlockLike Block>
+class Lock {
+ public:
+  Lock() = default;
+  Lock(const Lock&) = delete;
+  JX_DEVICE ~Lock() { Release(); }
+
+  // False if the lock is lost. A barrier, unless the block has this lock already.
+  JX_DEVICE bool Take(const LockClient& client) {
+    Directory::Header& header = *client.directory.header;
+    uint32_t* flag = &header.wants_lock[client.index];
+    if (flag == flag_) return true;
+    Release();
+    const bool first = Block::Thread() == 0, held = !first || TakeLock<Block>(client);
+    if (first && held) LedgerOf<Block>() = header.ledger;
+    if (Block::All(held)) flag_ = flag;
+    return flag_;
+  }
+
+  // Runs `body` with the whole block under the lock, and keeps the lock, or gives false. If `body`
+  // returns true, the hosts are then shown the counts. A barrier.
+  template <class Body>
+  JX_DEVICE bool Run(const LockClient& client, Body body) {
+    if (!Take(client)) return false;
+    const bool shows = body();
+    Block::Sync();
+    if (Block::Thread() != 0) return true;
+    const Ledger& ledger = LedgerOf<Block>();
+    client.directory.header->ledger = ledger;
+    if (shows) client.status_page->Show<Block>(client.queue, ledger);
+    return true;
+  }
+
+  JX_DEVICE void Release() {
+    if (flag_ && Block::Thread() == 0) Block::StoreRelease(flag_, 0u);
+    flag_ = nullptr;
+  }
+
+ private:
+  uint32_t* flag_ = nullptr;  // The one that is up.
+};
 
 }  // namespace jx::kv

@@ -19,6 +19,14 @@ JX_DEVICE void ForEach(std::type_identity_t<Bound> begin, Bound end, Body body) 
   for (Index i = Index(begin) + Block::Thread(); i < Index(end); i += Block::Threads()) body(i);
 }
 
+// The same from the block's last thread down, so that it runs beside what the first warp does.
+template <KvBlockLike Block, class Body>
+JX_DEVICE void ForEachOnLastThreads(int32_t begin, int32_t end, Body body) {
+  const int32_t threads = Block::Threads();
+  JX_NO_UNROLL
+  for (int32_t i = begin + threads - 1 - Block::Thread(); i < end; i += threads) body(i);
+}
+
 template <KvBlockLike Block>
 JX_DEVICE int32_t Largest(int32_t value) {
   return Block::Reduce(value, [](int32_t a, int32_t b) { return Max(a, b); });

@@ -100,7 +100,7 @@ JX_DEVICE bool Claim(const Transfer& t, const Directory& directory, const Window
 // Looks for a window's requests again after each send, and returns the status of those that are
 // left. It polls its own directory, without the lock.
 template <KvBlockLike Block>
-JX_DEVICE Status AwaitRequests(const Transfer& t, const LockClient& client,
+JX_DEVICE Status AwaitRequests(const Transfer& t, const LockClient& client, Lock<Block>& lock,
                                const Window<Block>& window, uint64_t deadline, uint64_t& ticket,
                                Presences& sides) {
   const uint64_t* changes = &client.directory.header->changes;
@@ -116,8 +116,9 @@ JX_DEVICE Status AwaitRequests(const Transfer& t, const LockClient& client,
       if (Block::Thread() == 0) ledger.claims = Max(ledger.claims, ticket);
       return false;
     };
-    if (!Locked<Block>(client, claim)) return kBroken;
+    if (!lock.Run(client, claim)) return kBroken;
     if (!pending || !t.waits) return kNotReady;
+    lock.Release();
     auto has_news = [&] { return Block::Load(changes) != seen; };
     auto one_is_gone = [&](Presences now) { return !(sides = now).BothAreHere(); };
     const bool in_time =
@@ -131,7 +132,7 @@ JX_DEVICE Status AwaitRequests(const Transfer& t, const LockClient& client,
 // Makes a piece of each subpage that an entry has claimed. Where entries have a target in common,
 // the last one's subpage is kept: they are then cut again one by one, backwards.
 template <KvBlockLike Block>
-JX_DEVICE void CutPieces(const Transfer& t, int32_t queue) {
+JX_DEVICE void CutPieces(const Transfer& t, int32_t queue, Lock<Block>& lock) {
   Tallies& tallies = TalliesOf<Block>();
   const int32_t count = t.entries.count;
   JX_NO_UNROLL
@@ -154,22 +155,25 @@ JX_DEVICE void CutPieces(const Transfer& t, int32_t queue) {
       t.work->pieces()[Block::AtomicIncrement(&tallies.pieces)] = piece;
     });
     if (Block::All(apart) && only == count) return;
+    lock.Release();
   }
 }
 
 struct OpenReceive {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    SideRanks<Block>(t).Open([&](uint32_t, Presences sides) {
+    SideRanks<Block>(t).Open([&](uint32_t, Presences sides, Lock<Block>& lock) {
       const LockClient client = t.ClientOf(t.Replica());
       const uint64_t deadline = Block::Now() + t.timeout_ns;
       uint64_t ticket = 0;
       bool any = false;
       JX_NO_UNROLL
       for (int32_t first = 0; first < t.entries.count;) {
+        lock.Release();
         const Window<Block> window(t, client.queue, first);
         if (CheckLists<Block>(t, window)) {
-          const Status rest = AwaitRequests<Block>(t, client, window, deadline, ticket, sides);
+          const Status rest =
+              AwaitRequests<Block>(t, client, lock, window, deadline, ticket, sides);
           if (rest == kBroken) {
             bool has_none = !any;
             window.ForEachEntry([&](int32_t, Entry& entry) { has_none &= entry.status != kOk; });
@@ -185,7 +189,7 @@ struct OpenReceive {
       }
       if (!any) return kNotReady;
       if (Block::Thread() == 0) t.tickets[client.queue] = ticket;
-      CutPieces<Block>(t, client.queue);
+      CutPieces<Block>(t, client.queue, lock);
       return kOk;
     });
   }
@@ -194,7 +198,7 @@ struct OpenReceive {
 struct CloseReceive {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    if (t.work->status != kOk) return;
+    if (t.work->status != kOk) return Block::AwaitCopies();
     SideRanks<Block>(t).Close([&](const Directory& directory, uint64_t ticket) {
       int32_t& received = NewTally<Block>();
       ForEach<Block>(0, t.entries.count, [&](int32_t i) {

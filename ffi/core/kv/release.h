@@ -10,7 +10,7 @@ namespace jx::kv {
 struct Release {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    SideRanks<Block>(t).Open([&](uint32_t, Presences) {
+    SideRanks<Block>(t).Open([&](uint32_t, Presences, Lock<Block>& lock) {
       const int32_t request = t.entries.requests[0], queue = t.QueueOf(0);
       const LockClient client = t.ClientOf(queue);
       bool dropped = false;
@@ -19,7 +19,7 @@ struct Release {
       };
       const bool is_bad = request < 0 || t.HasBadQueue(0);
       const bool acts = !is_bad && t.Replica() == (t.side == kTarget ? queue : 0);
-      if (acts && !Locked<Block>(client, drop)) return kBroken;
+      if (acts && !lock.Run(client, drop)) return kBroken;
       if (Block::Thread() == 0)
         t.entries.statuses[0] = is_bad ? kBadIndex : dropped ? kOk : kNotReady;
       return kNotReady;

@@ -68,7 +68,8 @@ struct BeforeNetworkSend {
     for (int32_t queue = 0; queue < t.replicas[kTarget] && !is_contended; queue++) {
       if (!(queues >> queue & 1)) continue;
       const LockClient client = t.ClientOf(queue);
-      Locked<Block>(client, [&] { return is_contended = IsContended<Block>(t, client), false; });
+      Lock<Block>().Run(client,
+                        [&] { return is_contended = IsContended<Block>(t, client), false; });
     }
     if (Block::Thread() != 0) return;
     t.was_contended() = is_contended;

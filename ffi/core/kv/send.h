@@ -185,7 +185,7 @@ JX_DEVICE bool ReserveInQueue(const Transfer& t, const LockClient& client) {
 struct OpenSend {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    SideRanks<Block>(t).Open([&](uint32_t queues, Presences sides) {
+    SideRanks<Block>(t).Open([&](uint32_t queues, Presences sides, Lock<Block>& lock) {
       if (!Block::All(sides[kTarget] == kHere)) return kBroken;
       Status status = kNotReady;
       JX_NO_UNROLL
@@ -197,7 +197,7 @@ struct OpenSend {
           status = kOk;
           return false;  // The last kernel shows the counts.
         };
-        if (!Locked<Block>(client, reserve)) return kBroken;
+        if (!lock.Run(client, reserve)) return kBroken;
       }
       return status;
     });
@@ -207,7 +207,7 @@ struct OpenSend {
 struct CloseSend {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    if (t.work->status != kOk) return;
+    if (t.work->status != kOk) return Block::AwaitCopies();
     SideRanks<Block>(t).Close([&](const Directory& directory, uint64_t ticket) {
       PublishEntries<Block>(t, directory, ticket);
     });

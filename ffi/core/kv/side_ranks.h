@@ -61,11 +61,12 @@ class SideRanks {
 
   // 1. Every rank tells rank 0 a checksum of its entries. They must be equal. If a workspace has
   //    failed on any rank, every entry gives kBroken, and the link stays as it was.
-  // 2. Rank 0 runs `decide(queues, sides)`, which gives each entry that is not idle a status, and
+  // 2. Rank 0 runs `decide(queues, sides, lock)`, which gives each entry that is not idle a status,
+  // and
   //    makes the pieces. It returns kOk if there is something to close, kNotReady if not, or
   //    kBroken for all entries. `queues` has a bit for each that an entry is for. `sides` is from
   //    before any lock is taken, and true in thread 0 alone.
-  // 3. Rank 0 hands the statuses and the work to the others.
+  // 3. Rank 0 hands the statuses and the work to the others, and meanwhile releases the lock.
   template <class Decide>
   JX_DEVICE void Open(Decide decide) {
     Presences sides{};
@@ -80,22 +81,16 @@ class SideRanks {
     bool ok = RanksMatch(summary);
     if (ok && leads()) {
       const Status status = Block::All(sides[t_.side] != kLost && !summary.is_spoilt)
-                                ? decide(summary.queues, sides)
+                                ? decide(summary.queues, sides, lock_)
                                 : kBroken;
       Block::Sync();
       const Work work{status, status == kOk ? TalliesOf<Block>().pieces : 0};
       if (Block::Thread() == 0) *t_.work = work;
       if (status == kBroken) BreakAll<Block>(t_.entries);
-      JX_NO_UNROLL
-      for (int peer = 1; peer < exchange_.size(); peer++) {
-        Inbox& inbox = InboxOf(peer);
-        Copy(work, t_.work->pieces(), t_.entries.statuses, inbox.work, inbox.statuses);
-      }
-      SignalOthers();
+      HandOut(work);
       if (status == kBroken) TellIfFailed();
     } else if (ok && (ok = AwaitLeader())) {
-      const Inbox& inbox = InboxOf(exchange_.rank());
-      Copy(inbox.work, inbox.work.pieces(), inbox.statuses, *t_.work, t_.entries.statuses);
+      TakeIn();
     }
     if (ok) return;
     if (Block::Thread() == 0) *t_.work = {kBroken};
@@ -108,24 +103,26 @@ class SideRanks {
   // 6. It tells the others, so that no rank reports a call before the other side can see it.
   template <class Record>
   JX_DEVICE void Close(Record record) {
+    Block::AwaitCopies();
+    bool ok = true;
     if (leads()) {
-      ForEachOther([&](int peer) { exchange_.Await(peer, peer); });
-    } else if (Block::Thread() == 0) {
-      exchange_.Signal(0, exchange_.rank());
-    }
-    bool ok = exchange_.AwaitHandshake();
-    if (ok && leads()) {
+      bool has_heard = false;
       JX_NO_UNROLL
       for (int32_t queue = 0; queue < t_.replicas[kTarget] && ok; queue++) {
         const uint64_t ticket = t_.tickets[queue];
         if (!ticket) continue;
         const LockClient client = t_.ClientOf(queue);
-        ok = Locked<Block>(client, [&] { return record(client.directory, ticket), true; });
+        if (!has_heard && !(has_heard = ok = AwaitOthers(client))) break;
+        ok = lock_.Run(client, [&] { return record(client.directory, ticket), true; });
       }
-      if (!ok && t_.side == kTarget) AbandonSlots<Block>(t_);
-      ForEachOther([&](int peer) { exchange_.Send(peer, 0, {uint32_t(ok ? kOk : kBroken)}); });
-    } else if (ok) {
-      ok = Block::All(Block::Thread() != 0 || exchange_.Receive(0, 0).words[0] == kOk);
+      if (has_heard) {
+        if (!ok && t_.side == kTarget) AbandonSlots<Block>(t_);
+        ForEachOther([&](int peer) { exchange_.Send(peer, 0, {uint32_t(ok ? kOk : kBroken)}); });
+      }
+    } else {
+      if (Block::Thread() == 0) exchange_.Signal(0, exchange_.rank());
+      ok = exchange_.AwaitHandshake() &&
+           Block::All(Block::Thread() != 0 || exchange_.Receive(0, 0).words[0] == kOk);
     }
     if (ok) return;
     BreakAll<Block>(t_.entries);
@@ -152,18 +149,18 @@ class SideRanks {
   JX_DEVICE bool RanksMatch(Summary& summary) {
     const Vector own = Sanitize({summary.checksum[0], summary.checksum[1], summary.is_spoilt});
     if (!leads() && Block::Thread() == 0) exchange_.Send(0, exchange_.rank(), own);
-    if (!exchange_.AwaitHandshake()) return false;
-    if (!leads()) return true;
     int32_t differs = 0;
-    ForEachOther([&](int peer) {
-      const Vector theirs = exchange_.Receive(peer, peer);
-      summary.is_spoilt |= theirs.words[2];
-      for (int i = 0; i < 2; i++) {
-        if (exchange_.ok() && theirs.words[i] != own.words[i]) differs = peer;
-      }
-    });
+    if (leads()) {
+      ForEachOther([&](int peer) {
+        const Vector theirs = exchange_.Receive(peer, peer);
+        summary.is_spoilt |= theirs.words[2];
+        if (theirs.words[0] != own.words[0] || theirs.words[1] != own.words[1]) differs = peer;
+      });
+    }
+    if (!exchange_.AwaitHandshake()) return false;
+    if (!leads() || Block::All(!differs)) return true;
     differs = Largest<Block>(differs);
-    if (differs && Block::Thread() == 0) FailWith(differs);
+    if (Block::Thread() == 0) FailWith(differs);
     return exchange_.AwaitHandshake();
   }
 
@@ -175,9 +172,21 @@ class SideRanks {
     exchange_.Wait(peer, [] { return false; });
   }
 
-  JX_DEVICE void SignalOthers() {
-    Block::Sync();
-    ForEachOther([&](int peer) { exchange_.Signal(peer, 0); });
+  // The others' flags follow rank 0's copies by about the time that the lock takes. So rank 0 takes
+  // the lock first, and keeps it if the flags come within a few looks.
+  JX_DEVICE bool AwaitOthers(const LockClient& client) {
+    constexpr int kLooks = 16;
+    if (Block::All(exchange_.ok()) && lock_.Take(client)) {
+      bool all = true;
+      ForEachOther([&](int peer) {
+        int looks = 0;
+        while (looks < kLooks && Block::Load(exchange_.AddressOf(peer)->words)) looks++;
+        all &= looks < kLooks;
+      });
+      if (!Block::All(all)) lock_.Release();
+    }
+    ForEachOther([&](int peer) { exchange_.Await(peer, peer); });
+    return exchange_.AwaitHandshake();
   }
 
   JX_DEVICE bool AwaitLeader() {
@@ -189,15 +198,36 @@ class SideRanks {
     return *reinterpret_cast<Inbox*>(exchange_.Bulk(rank));
   }
 
-  JX_DEVICE void Copy(Work work, const Piece* pieces, const int32_t* statuses, Work& to,
-                      int32_t* to_statuses) const {
-    if (Block::Thread() == 0) to = work;
-    ForEach<Block>(0, t_.entries.count, [&](int32_t i) { to_statuses[i] = statuses[i]; });
-    ForEach<Block>(0, work.count, [&](int32_t i) { to.pieces()[i] = pieces[i]; });
+  // The first warp and the last each make one load, and then one fence.
+  JX_DEVICE void HandOut(const Work& work) {
+    auto to_others = [&](auto store) {
+      JX_NO_UNROLL
+      for (int peer = 1; peer < exchange_.size(); peer++) store(InboxOf(peer));
+    };
+    Block::Sync();
+    ForEachOnLastThreads<Block>(0, t_.entries.count, [&](int32_t i) {
+      to_others([&, status = t_.entries.statuses[i]](Inbox& inbox) { inbox.statuses[i] = status; });
+    });
+    ForEach<Block>(0, 1 + work.count, [&](int32_t i) {
+      to_others([&, row = t_.work->rows()[i]](Inbox& inbox) { inbox.work.rows()[i] = row; });
+    });
+    Block::Sync();
+    lock_.Release();
+    ForEachOnLastThreads<Block>(1, exchange_.size(), [&](int peer) { exchange_.Signal(peer, 0); });
+  }
+
+  // A short list is copied whole, which saves waiting for its length.
+  JX_DEVICE void TakeIn() const {
+    Inbox& inbox = InboxOf(exchange_.rank());
+    ForEachOnLastThreads<Block>(0, t_.entries.count,
+                                [&](int32_t i) { t_.entries.statuses[i] = inbox.statuses[i]; });
+    const int32_t count = t_.max_pieces < Block::Threads() ? t_.max_pieces : inbox.work.count;
+    ForEach<Block>(0, 1 + count, [&](int32_t i) { t_.work->rows()[i] = inbox.work.rows()[i]; });
   }
 
   const Transfer& t_;
   Exchange<Block> exchange_;
+  Lock<Block> lock_;
 };
 
 }  // namespace jx::kv

@@ -33,8 +33,12 @@ struct alignas(16) Work {
   static size_t Bytes(size_t pieces) { return sizeof(Work) + pieces * sizeof(Piece); }
   static size_t PiecesIn(size_t nbytes) { return (nbytes - sizeof(Work)) / sizeof(Piece); }
 
+  // For copying: this header, and then the pieces.
+  JX_HOST_DEVICE Vector* rows() { return reinterpret_cast<Vector*>(this); }
   JX_HOST_DEVICE Piece* pieces() { return reinterpret_cast<Piece*>(this + 1); }
   JX_HOST_DEVICE const Piece* pieces() const { return reinterpret_cast<const Piece*>(this + 1); }
 };
+
+static_assert(sizeof(Work) == sizeof(Vector) && sizeof(Piece) == sizeof(Vector));
 
 }  // namespace jx::kv

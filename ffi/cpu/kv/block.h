@@ -15,6 +15,7 @@ struct KvBlock : Block {
     static thread_local T object;
     return object;
   }
+  static void AwaitCopies() {}
   static int32_t AtomicIncrement(int32_t* counter) { return (*counter)++; }
   static void AtomicAdd(int32_t* counter, int32_t value) { *counter += value; }
   static int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {

@@ -31,7 +31,8 @@ HostClient::HostClient(HostQueue queue, int side)
 template <class Body>
 void HostClient::WithLock(Body body) {
   auto shown = [&] { return body(client_.directory, kv::LedgerOf<KvBlock>()), true; };
-  if (!kv::Locked<KvBlock>(client_, shown)) throw std::runtime_error("a rank has kept the lock");
+  if (!kv::Lock<KvBlock>().Run(client_, shown))
+    throw std::runtime_error("a rank has kept the lock");
 }
 
 uint64_t HostClient::changes() const { return KvBlock::Load(&client_.directory.header->changes); }

@@ -16,6 +16,7 @@ struct KvBlock : Block {
     __shared__ T object;
     return object;
   }
+  static JX_DEVICE void AwaitCopies() {}
   static JX_DEVICE int32_t AtomicIncrement(int32_t* counter) { return atomicAdd(counter, 1); }
   static JX_DEVICE void AtomicAdd(int32_t* counter, int32_t value) { atomicAdd(counter, value); }
   static JX_DEVICE int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {

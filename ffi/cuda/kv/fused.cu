@@ -15,6 +15,9 @@ constexpr unsigned kBlocks = 8, kCopyingThreads = (kBlocks - 1) * kKvThreads;
 // For each copying thread. That is 1.75 MiB in all, which holds a page of 80 layers on 4 ranks.
 constexpr unsigned kMostSteps = 4;
 
+// It releases and acquires at the cluster's scope.
+JX_DEVICE void SyncCluster() { JX_WITH_CLUSTERS(cooperative_groups::this_cluster().sync()); }
+
 // To an `Exchange`, the first block is the whole grid. It makes two, and the first of them moves
 // the epoch on, so the second must not read a cached one.
 struct FirstBlock : KvBlock {
@@ -24,10 +27,8 @@ struct FirstBlock : KvBlock {
   static JX_DEVICE T LoadSinceLaunch(const T* from) {
     return Load(from);
   }
+  static JX_DEVICE void AwaitCopies() { SyncCluster(); }
 };
-
-// It releases and acquires at the cluster's scope.
-JX_DEVICE void SyncCluster() { JX_WITH_CLUSTERS(cooperative_groups::this_cluster().sync()); }
 
 }  // namespace
 
@@ -35,23 +36,24 @@ template <class Open, class Close>
 __global__ void __launch_bounds__(kKvThreads, 1)
     KvFused(const __grid_constant__ kv::Transfer transfer,
             const __grid_constant__ kv::CopyDescriptor copy, kv::Divisor steps) {
-  if (blockIdx.x == 0) Open::template Run<FirstBlock>(transfer);
-  SyncCluster();
   if (blockIdx.x == 0) {
+    Open::template Run<FirstBlock>(transfer);
+    SyncCluster();
     // The warp that sends the second exchange's handshake orders the first exchange before it.
     if (threadIdx.x >= kKvThreads - Block::kLanes) Block::Fence();
-  } else {
-    const uint32_t total = copy.work->count * copy.steps;
-    JX_NO_UNROLL
-    for (uint32_t at = (blockIdx.x - 1) * kKvThreads + threadIdx.x; at < total;
-         at += kCopyingThreads) {
-      uint32_t piece = at;
-      const uint32_t index = steps.Remainder(piece);
-      copy.Run<Vector, Vector, GlobalMemory>(copy.Find(copy.work->pieces()[piece], index));
-    }
+    return Close::template Run<FirstBlock>(transfer);
   }
   SyncCluster();
-  if (blockIdx.x == 0) Close::template Run<FirstBlock>(transfer);
+  const uint32_t pieces = copy.work->count, most = transfer.max_pieces * copy.steps;
+  JX_NO_UNROLL
+  for (uint32_t at = (blockIdx.x - 1) * kKvThreads + threadIdx.x; at < most;
+       at += kCopyingThreads) {
+    uint32_t listed = at;
+    const uint32_t index = steps.Remainder(listed);
+    const kv::Piece piece = copy.work->pieces()[listed];  // In flight together with the count.
+    if (listed < pieces) copy.Run<Vector, Vector, GlobalMemory>(copy.Find(piece, index));
+  }
+  SyncCluster();
 }
 
 bool LaunchFused(const Context& context, const kv::Transfer& transfer,
