@@ -54,7 +54,7 @@ def send_kv(
       cache, status = jx.send_kv(cache, block_table[slot], link, request=request)
     """
     side = _side_of("send_kv", link, SOURCE)
-    return side.call(SEND, cache, entries_of("send_kv", pages, request, to, 1, metadata))
+    return side.call(SEND, cache, entries_of("send_kv", pages, request, to, 1, metadata))[:2]
 
 
 @default_modes()
@@ -82,7 +82,7 @@ def recv_kv(
     """
     side = _side_of("recv_kv", link, TARGET)
     entries = entries_of("recv_kv", pages, request, None)
-    return side.call(RECEIVE, cache, entries, wait=checked_wait("recv_kv", wait))
+    return side.call(RECEIVE, cache, entries, wait=checked_wait("recv_kv", wait))[:2]
 
 
 def _side_of(op: str, link: KVLink, side: int) -> Endpoint:

@@ -66,8 +66,9 @@ class Endpoint:
 
     def call(
         self, op: Op, cache: Any, entries: Entries, replica: Any = None, **settings: bool
-    ) -> tuple[Any, Any]:
-        """Binds `op` on one rank. Returns the cache, if the op does, and the status."""
+    ) -> tuple[Any, Any, Any]:
+        """Binds `op` on one rank. Returns the cache if the op does, the status, and a small array
+        of scratch memory, which is ready when the call has run."""
         require_bound(op.name, self.group.axes, self.group.size)
         if self._choices > 1 and entries.to is None:
             raise TypeError(
@@ -88,10 +89,10 @@ class Endpoint:
             arrays = checked_leaves(op.name, cache, self.layout, **split)
             operands["cache"] = self._split_by_head(arrays) if op is RECEIVE else arrays
         if not entries.request.size:
-            return None if op is SEND_ONLY else cache, jnp.asarray(entries.request)
+            return None if op is SEND_ONLY else cache, jnp.asarray(entries.request), None
         results = op(self.group, operands, **{"wait": False} | settings | self._settings)
         cache = self.layout._tree.unflatten(results["cache"]) if "cache" in results else None
-        return cache, results["status"]
+        return cache, results["status"], results["tickets"]
 
     def _replica(self, name: str) -> jax.Array | None:
         """This rank's. Lowering checks that the mesh has the link's replicas in their order."""
@@ -122,7 +123,7 @@ class Endpoint:
         return self._run("KVLink.send", SEND_ONLY, cache, entries)[1]
 
     def receive(self, cache: Any, entries: Entries, wait: bool) -> Any:
-        """The cache, the status, and a second status that the caller need not give away."""
+        """The cache, the status, and a receipt: a result that the caller need not give away."""
         return self._run("KVLink.recv", RECEIVE, cache, entries, wait=wait)
 
     def release(self, request: int, queue: int, cancel: bool) -> bool | None:
@@ -208,21 +209,22 @@ class Endpoint:
                 rows = (x[0] if self.replicas > 1 else x for x in indices)
                 entries = Entries(*(None if s is None else next(rows) for s in ((), *form)))
             replica = None if replica is None else replica[0]
-            cache, status = self.call(op, cache, entries, replica, **settings)
-            return cache, *[status[None] if self.replicas > 1 else status] * statuses
+            cache, status, scratch = self.call(op, cache, entries, replica, **settings)
+            # A second status would take a copy on the device.
+            receipt = scratch if returns else None
+            return cache, status[None] if self.replicas > 1 else status, receipt
 
         returns = op is RECEIVE
-        statuses = 2 if returns else 1
         mapped = jax.shard_map(
             on_rank,
             mesh=mesh,
             in_specs=(specs, by_replica.spec, by_replica.spec),
-            out_specs=(specs if returns else None, *[by_replica.spec] * statuses),
+            out_specs=(specs if returns else None, by_replica.spec, by_replica.spec),
         )
         return jax.jit(
             mapped,
             in_shardings=(shardings, by_replica, by_replica),
-            out_shardings=(shardings if returns else None, *[by_replica] * statuses),
+            out_shardings=(shardings if returns else None, by_replica, by_replica),
             donate_argnums=(0,) if returns else (),
         )
 

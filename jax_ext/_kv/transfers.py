@@ -65,7 +65,8 @@ def _results(
 
 def _op(name: str, indices: tuple[str, ...], *, returns_cache: bool) -> Op:
     """Neither the status nor another leaf takes on the axes of size 1 that a leaf varies over."""
-    follows = dict.fromkeys(["status", *["cache"] * returns_cache], (*indices, "replica"))
+    results = ["status", "tickets", *["cache"] * returns_cache]
+    follows = dict.fromkeys(results, (*indices, "replica"))
     return Op(name, _results, sharded=["cache"], follows=follows)
 
 
