@@ -12,8 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
 from benchmarks.harness import compile_all
+from benchmarks.kv.compare import turn
 
 HEADS, DIM = 8, 128
+UNROLL = 8
 USUAL = "page token head dim"
 
 
@@ -110,21 +112,25 @@ def times_of(steps, calls, status_shape=()):
     one a third as long. Both outlast a dispatch, and the difference leaves it out.
     """
     counts = calls // 3, calls
-    programs = compile_all(_loop(*step, count, status_shape) for count in counts for step in steps)
-    caches = [cache for cache, _ in steps] * 2
-    samples = [list(map(_time, programs, caches)) for _ in range(23)][2:]
+    # A turn of XLA's loop launches a graph from the host, which takes longer than one short call.
+    unroll = UNROLL if calls > 99 and counts[0] % UNROLL == 0 else 1
+    loops = (_loop(*step, count, unroll, status_shape) for count in counts for step in steps)
+    programs, caches, samples = compile_all(loops), [cache for cache, _ in steps] * 2, []
+    for _ in range(7):
+        with turn():  # Its first round warms up.
+            samples += [list(map(_time, programs, caches)) for _ in range(4)][1:]
     few, many = np.median(samples, axis=0).reshape(2, -1)
     return (many - few) / (counts[1] - counts[0])
 
 
-def _loop(cache, body, count, status_shape):
+def _loop(cache, body, count, unroll, status_shape):
     def step(i, carry):
         arrays, status = body(carry[0], i)
         return arrays, carry[1] | status
 
     def loop(arrays):
         status = jnp.zeros(status_shape, jnp.int32)
-        return lax.fori_loop(0, count, step, (arrays, status), unroll=8 if count > 99 else 1)
+        return lax.fori_loop(0, count, step, (arrays, status), unroll=unroll)
 
     return cache.program(loop).lower(cache.arrays)
 

@@ -24,8 +24,8 @@ TRIPS = 256
 CACHES = "list", "stacked"
 
 
-def median_times(methods, target):
-    """Microseconds for each, taking turns."""
+def median_times(methods, target, rounds):
+    """Microseconds for each. They take turns in a shuffled order, since one can slow the next."""
 
     def once(method):
         start = time.perf_counter()
@@ -33,8 +33,11 @@ def median_times(methods, target):
         target.arrays[0].block_until_ready()
         return (time.perf_counter() - start) * 1e6
 
-    samples = [list(map(once, methods.values())) for _ in range(23)][2:]
-    return dict(zip(methods, np.median(samples, axis=0).tolist(), strict=True))
+    random, samples = np.random.default_rng(0), {name: [] for name in methods}
+    for _ in range(2 + rounds):
+        for name in random.permutation(list(methods)):
+            samples[name].append(once(methods[name]))
+    return {name: float(np.median(times[2:])) for name, times in samples.items()}
 
 
 def in_steps(source, target, link, sent, wanted):
@@ -148,10 +151,10 @@ def rows_of(stacked, options):
             methods["send_kv, recv_kv us"]()
             row = {"cache": "stacked" if stacked else "list", "pages": count}
             row["wrong"] = target.differences(pages[1], source, pages[0])
-            row |= median_times(methods, target)
+            row |= median_times(methods, target, options.rounds)
             if count == 1 and (jax.default_backend() == "gpu" or options.ranks == 1):
-                trips = median_times(back_and_forth(source, target, link, back, *lists), target)
-                row["one way in a loop us"] = trips["trips"] / TRIPS
+                trips = back_and_forth(source, target, link, back, *lists)
+                row["one way in a loop us"] = median_times(trips, target, 7)["trips"] / TRIPS
             yield row
 
 
@@ -161,6 +164,7 @@ def main():
     parser.add_argument("--pages", type=int, nargs="+", default=[1, 16, 256])
     parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES)
     parser.add_argument("--layers", type=int, default=80)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--json", metavar="FILE")
     options = parser.parse_args()
     rows = [row for kind in options.caches for row in rows_of(kind == "stacked", options)]

@@ -29,8 +29,7 @@ CASES = {
     "4 to 4, to pages of 64": ({"ranks": 4}, {"ranks": 4, "page_size": 64}),
     "4 to 4, to pages of 4": ({"ranks": 4}, {"ranks": 4, "page_size": 4}),
 }
-REQUESTS = 24
-ENTRY_CALLS = {2: 300, 8: 150, 32: 60, 80: 30}  # By layers.
+REQUESTS, ENTRY_CALLS = 24, 144
 
 
 def pair(options, source, target, **both):
@@ -115,10 +114,9 @@ def scaling(options):
 def entries(options):
     """Calls of one-page requests. With few layers the calls cost more than the bytes."""
     for layers in options.entry_layers:
-        calls = ENTRY_CALLS[layers]
         sides = pair(options, *CASES["4 to 4"], layers=layers, pool_tokens=1024)
         for count in options.entries:
-            send, recv, wrong = entry_times(*sides, count, calls)
+            send, recv, wrong = entry_times(*sides, count, ENTRY_CALLS)
             yield {
                 "layers": layers,
                 "requests": count,
@@ -156,9 +154,7 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=["put", "get"], default=["put", "get"])
     parser.add_argument("--layers", type=int, default=80)
     parser.add_argument("--entries", type=int, nargs="+", default=[1, 32])
-    parser.add_argument(
-        "--entry-layers", type=int, nargs="+", choices=ENTRY_CALLS, default=list(ENTRY_CALLS)
-    )
+    parser.add_argument("--entry-layers", type=int, nargs="+", default=[2, 8, 32, 80])
     parser.add_argument("--tokens", type=int, default=4096)
     run_suites(parser, bandwidth, copy_pages, scaling, entries, eviction)
 
