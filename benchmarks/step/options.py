@@ -4,7 +4,8 @@
     python -m benchmarks.step layers layers+scan layers+int8 layers+nk:8 dispatch
     JAX_NUM_CPU_DEVICES=2 python -m benchmarks.step --tiny llama:1
 
-A case is MODEL[+STYLE...][:ROWS,...], or "dispatch", which is the host's time for one call.
+A case is MODEL[+STYLE...][:ROWS,...], or "dispatch", which is the host's time for a call with 300
+arguments and for a tiny step.
 
     llama    A whole greedy step of Llama-3-8B's shape.
     layers   16 layers of about Llama-3.2-1B's shape, without attention. On a quarter of one GPU,
@@ -75,6 +76,7 @@ def parse_arguments():
     add("--serial", action="store_true", help="compile one program at a time, to time compiling")
     add("--rounds", type=int, default=3, help="timings of each program (default: %(default)s)")
     add("--seconds", type=float, default=0.1, help="for each timing (default: %(default)s)")
+    add("--turns", type=int, default=1200, help="for dispatch (default: %(default)s)")
     add("--kernels", type=int, default=0, metavar="N", help="trace, and list the N slowest")
     add("--json", metavar="PATH")
     options = parser.parse_args()

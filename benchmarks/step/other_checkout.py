@@ -1,36 +1,29 @@
-"""A `Runner` in a child process that imports another checkout's jax_ext.
+"""Imports another checkout's jax_ext beside this one.
 
-Two builds cannot share a process, since they register the same FFI targets.
+Two processes that run the same code differ by up to a fifth in their time to dispatch, so the
+builds have to share one. The other build is copied, with every name changed that both register.
 """
 
 import importlib
-import multiprocessing
+import shutil
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from importlib.machinery import PathFinder
+from pathlib import Path
 
-_runner = None  # In the child.
-
-
-def _start(options):
-    global _runner
-    # An editable install has a finder of its own, which would otherwise be asked first.
-    sys.meta_path.sort(key=lambda finder: finder is not PathFinder)
-    sys.path.insert(0, str(options.other.resolve()))
-    package = importlib.import_module("jax_ext")
-    del sys.path[0]
-    _runner = importlib.import_module("benchmarks.step.runner").Runner(options, ["jx.jit"])
-    return package.__path__[0]
+PYTHON_NAMES = {b"jax_ext": b"jax_ext_other", b"jx_marker": b"jx_other_marker"}
+NATIVE_NAMES = {b"__nb_internals_": b"__nb_other_one_"}  # The key of nanobind's table of types.
 
 
-def _call(method, *args):
-    return getattr(_runner, method)(*args)
-
-
-class OtherCheckout:
-    def __init__(self, options):
-        self._child = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.folder = self._child.submit(_start, options)
-
-    def __getattr__(self, method):
-        return lambda *args: self._child.submit(_call, method, *args).result()
+def import_other(checkout, scratch):
+    package = shutil.copytree(
+        checkout / "jax_ext",
+        Path(scratch, "jax_ext_other"),
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    for pattern, names in ("*.py", PYTHON_NAMES), ("*.so", NATIVE_NAMES):
+        for path in package.rglob(pattern):
+            content = path.read_bytes()
+            for old, new in names.items():
+                content = content.replace(old, new)
+            path.write_bytes(content)
+    sys.path.append(scratch)
+    return importlib.import_module(package.name)

@@ -15,7 +15,6 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import jax_ext as jx
 from benchmarks.harness import compile_all, is_split_gpu, plain
 from benchmarks.step import by_psum
 from tests.support import plain_llama as llama
@@ -66,7 +65,7 @@ class Layers(Workload):
     def state(self, rows):
         return self.array((rows, self.config.hidden))
 
-    def step(self, ws):
+    def step(self, jx, ws):
         norm = functools.partial(llama.rms_norm, weight=None, eps=self.config.eps)
 
         def layer(x, w):
@@ -102,8 +101,8 @@ class Llama(Workload):
         tokens = self.array((rows,), dtype=jnp.int32, mean=c.vocab / 2, deviation=c.vocab / 4)
         return cache, tokens, self.array((), dtype=jnp.int32, mean=c.context - 1, deviation=0)
 
-    def step(self, ws):
-        """For `jx.jit` if there is a workspace. The two differ in their top-p sampler."""
+    def step(self, jx, ws):
+        """For the package `jx`, or else `jax.jit`. The two differ in their top-p sampler."""
         by_sums = ws is None and is_split_gpu() and self.mesh.size > 1
         lookup = functools.partial(by_psum.lookup, self.mesh) if by_sums else operator.getitem
 

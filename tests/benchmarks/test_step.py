@@ -21,18 +21,19 @@ def test_the_step_is_timed_beside_stock_jax_and_another_checkout(tmp_path, monke
     for name in "benchmarks", "tests":  # Without the sources, which would hide an installed wheel.
         (tmp_path / name).symlink_to(ROOT / name)
     cases = ["llama+int8:1", "layers+scan+nk:2", "dispatch"]
-    options = ["--tiny", "--layers=1", "--ranks=2", "--rounds=1", "--seconds=0"]
+    options = ["--tiny", "--layers=1", "--ranks=2", "--rounds=1", "--seconds=0", "--turns=6"]
     files = ["--other", other, "--json", tmp_path / "rows.json"]
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    done = run_python("-m", "benchmarks.step", *cases, *options, *files)
+    run_python("-m", "benchmarks.step", *cases, *options, *files)
 
-    assert f"other is {other / 'jax_ext'}" in done.stdout
-    *steps, ours, others = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    steps, calls = rows[:2], rows[2:]
     assert [f"{row['case']}:{row['rows']}" for row in steps] == cases[:2]
     for row in steps:
         assert row["speed-up on jax.jit"] == row["jax.jit ms"] / row["jx.jit ms"]
         assert row["% off jax.jit"] < 3 and row["% off other"] == 0
-    assert ours["dispatch / jax.jit's"] > 0 and others["case"] == "dispatch of other"
+    assert [row["case"] for row in calls] == ["dispatch", "tiny step", "tiny step, set_mesh"]
+    assert all(row["other us"] > 0 and "±" in row["% over other"] for row in calls)
 
 
 def test_the_gathers_of_the_split_gpu_are_exact(monkeypatch):
