@@ -54,7 +54,7 @@ std::string Marker::Decide(int ordinal) const {
 
 void Marker::Admit(int64_t run, int ordinal) {
   if (!raises_) return;
-  std::lock_guard lock(mutex_);
+  const std::unique_lock lock = LockSpinning(mutex_);
   Decision& decision = decisions_[run];
   if (decision.devices++ == 0) decision.error = Decide(ordinal);
   const std::string error = decision.error;
