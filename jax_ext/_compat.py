@@ -4,6 +4,7 @@ The package imports this first. It changes nothing of JAX's.
 """
 
 import threading
+import traceback
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ try:
     from jax._src.config import _check_vma
     from jax._src.core import get_axis_env, remove_explicit_mesh_axis_names, trace_state_clean
     from jax._src.distributed import global_state
+    from jax._src.interpreters.mlir import jaxpr_subcomp
     from jax._src.mesh import get_concrete_mesh
     from jax._src.util import weakref_cache_key_types
     from jaxlib._jax import register_custom_type  # type: ignore[import-not-found]
@@ -31,6 +33,7 @@ __all__ = [
     "forget_eager_programs",
     "get_axis_env",
     "get_concrete_mesh",
+    "jaxpr_of_module",
     "remove_explicit_mesh_axis_names",
     "trace_state_clean",
     "uses_gspmd",
@@ -51,6 +54,13 @@ def uses_gspmd() -> bool:
     """Whether programs are lowered without Shardy. A jax that has only Shardy ignores the flag."""
     has_choice = hasattr(shard_map, "_shard_map_lowering_shardy")
     return has_choice and not jax.config.values["jax_use_shardy_partitioner"]
+
+
+def jaxpr_of_module(module: Any) -> Any:
+    """The whole program, which JAX does not show the lowering rule of one of its equations."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    scopes = [frame.f_locals for frame in frames if frame.f_code is jaxpr_subcomp.__code__]
+    return [scope["jaxpr"] for scope in scopes if scope["ctx"].module is module][-1]
 
 
 def forget_argument_trees() -> None:

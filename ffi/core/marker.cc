@@ -12,7 +12,8 @@ auto& hooks_in_use = *new std::shared_mutex;
 bool has_retired = false;
 
 Marker::Step StepNamed(std::string_view name) {
-  static constexpr std::string_view kNames[] = {"pass", "reset", "close", "start", "place"};
+  static constexpr std::string_view kNames[] = {"pass",  "reset", "close",
+                                                "start", "place", "count"};
   const auto found = std::ranges::find(kNames, name);
   if (found == std::end(kNames)) throw std::invalid_argument("a marker has an unknown step");
   return Marker::Step(found - kNames);
@@ -33,6 +34,7 @@ void MarkerHooks::Retire() {
 Marker::Marker(const Attributes& attributes)
     : step(StepNamed(attributes.Text("step"))),
       key(attributes.Integer("key")),
+      program(attributes.Has("program") ? attributes.Integer("program") : 0),
       devices_(attributes.Integers("devices")),
       raises_(attributes.Has("raises")),
       places_(attributes.Has("places") ? attributes.Integers("places") : std::vector<int64_t>()),

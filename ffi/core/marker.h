@@ -41,6 +41,7 @@ class Marker {
     kClose,  // Closes the group.
     kStart,  // Comes first in a program that uses the group.
     kPlace,  // Follows it, and has the device's partition number as its operand.
+    kCount,  // Counts the run, so that no call of it can pair with a peer's call of another run.
   };
 
   explicit Marker(const Attributes& attributes);
@@ -59,6 +60,7 @@ class Marker {
 
   const Step step;
   const int64_t key;
+  const int64_t program;  // For `kCount` on CPU: what the program's call sites name it.
 
  private:
   struct Decision {

@@ -66,7 +66,7 @@ class Member {
   // Waits for the calls that handlers have taken but XLA does not order, if there can be any.
   virtual void Drain() {}
   // Returns to the first epoch. No rank of the group may be in a call meanwhile.
-  void Reset(Stream stream = nullptr);
+  virtual void Reset(Stream stream = nullptr);
   // The calls that follow on this stream fail without touching any buffer.
   void Close(Stream stream);
   // Lets go of the memory and of any thread. It has to be hidden, with no call left to run.

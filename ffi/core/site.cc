@@ -60,6 +60,7 @@ Site::Site(const Signature& signature, const Attributes& attributes)
       key(attributes.Integer("key")),
       call(FingerprintOf(attributes)),
       origin(OriginOf(attributes)),
+      program(attributes.Has("program") ? attributes.Integer("program") : 0),
       ordered_(attributes.Has("ordered")),
       binding_([&] {
         Binding binding(signature, key ? kInGroup : kLocal, attributes.OpSettings());

@@ -42,6 +42,7 @@ class Site {
   const int64_t key;    // Of the group, or 0 for a local op.
   const uint64_t call;  // The fingerprint, whose low bits tell this site from others like it.
   const std::optional<Origin> origin;
+  const int64_t program;  // What its program is named, or 0 if that does not count its runs.
 
  private:
   const bool ordered_;  // It has a last operand that only orders it after a marker.

@@ -46,13 +46,15 @@ ffi::Future Execute(int32_t ordinal, ffi::RunId run_id, Site* site, ffi::Remaini
   ffi::Error error = Guard(site->name, [&] {
     if (auto member = Member::Find(site->key, ordinal)) {
       auto* worker = static_cast<Worker*>(member.get());
+      const uint64_t call =
+          site->call ^ (site->program ? worker->CountRun(site->program, run_id.run_id) : 0);
       auto run = [=, own = std::make_shared<QueuedCall>(site->Decode(args, rets))] {
         const GroupView& view = *worker->view();
-        Context context{worker->device(), &view, view.For(site->call)};
+        Context context{worker->device(), &view, view.For(call)};
         Complete(site, ordinal, promise,
                  Guard(site->name, [&] { site->op.run(own->call, context); }));
       };
-      queued = worker->Submit({site->number, site->call, std::move(run)});
+      queued = worker->Submit({site->number, call, std::move(run)});
     }
     if (!queued) site->RunAlone(site->Decode(args, rets), {DeviceAt<Device>(ordinal), nullptr, {}});
   });

@@ -2,6 +2,7 @@
 
 #include "core/marker.h"
 #include "cpu/refusal.h"
+#include "cpu/worker.h"
 
 namespace jx::cpu {
 namespace {
@@ -22,11 +23,18 @@ void ChangeGroup(const Marker& marker, int ordinal) {
   for (int peer : ordinals) HandToXla(TokenOfDevice(peer));
 }
 
+void CountRun(const Marker& marker, int64_t run, int ordinal) {
+  if (const std::shared_ptr<Member> member = Member::Find(marker.key, ordinal)) {
+    static_cast<Worker&>(*member).CountRun(marker.program, run);
+  }
+}
+
 ffi::Future Execute(int32_t ordinal, ffi::RunId run, Marker* marker, ffi::RemainingArgs args,
                     ffi::RemainingRets, ffi::Dictionary) {
   TakeFromXla(marker);
   ffi::Error error = Guard({}, [&] {
     if (marker->step < Marker::kStart) return ChangeGroup(*marker, ordinal);
+    if (marker->step == Marker::kCount) return CountRun(*marker, run.run_id, ordinal);
     marker->Admit(run.run_id, ordinal);
     marker->CheckPlacement(run.run_id, ordinal,
                            [&] { return *args.get<ffi::BufferR0<ffi::U32>>(0)->typed_data(); });

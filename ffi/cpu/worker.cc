@@ -27,6 +27,19 @@ void Worker::Drain() {
   changed_.wait(lock, [&] { return jobs_.empty(); });
 }
 
+uint16_t Worker::CountRun(int64_t program, int64_t id) {
+  std::lock_guard lock(mutex_);
+  Runs& runs = runs_[program];
+  if (runs.last != id) runs = {id, uint16_t(runs.count + 1)};
+  return runs.count;
+}
+
+void Worker::Reset(Stream stream) {
+  Member::Reset(stream);
+  std::lock_guard lock(mutex_);
+  runs_.clear();
+}
+
 void Worker::Release() {
   Join();
   Member::Release();

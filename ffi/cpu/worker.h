@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <functional>
 #include <list>
+#include <map>
 #include <thread>
 
 #include "core/member.h"
@@ -27,10 +28,20 @@ class Worker : public Member {
   // False if the worker has closed.
   bool Submit(Job job);
 
+  // How many runs of a program this rank has begun since its last reset, with XLA's run `id`. It
+  // wraps. A run's marker and its calls all ask, because XLA starts them in any order.
+  uint16_t CountRun(int64_t program, int64_t id);
+
   void Drain() override;
+  void Reset(Stream stream) override;
   void Release() override;
 
  private:
+  struct Runs {
+    std::optional<int64_t> last;
+    uint16_t count = 0;
+  };
+
   void Serve();
   void Join();
   // Returns the job to run, which after a failure is simply the oldest.
@@ -39,7 +50,8 @@ class Worker : public Member {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<Job> jobs_;  // A job stays until it has run.
+  std::list<Job> jobs_;           // A job stays until it has run.
+  std::map<int64_t, Runs> runs_;  // By program.
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -2,6 +2,7 @@
 
 #include "core/marker.h"
 #include "core/rendezvous.h"
+#include "cuda/count_run.h"
 #include "cuda/device.h"
 
 namespace jx::cuda {
@@ -57,6 +58,7 @@ ffi::Error Execute(CUstream stream, int32_t ordinal, ffi::RunId run, Marker* mar
   return Guard({}, [&] {
     const Occasion occasion{run.run_id, marker};
     if (marker->step < Marker::kStart) return ChangeGroup(*marker, occasion, ordinal, stream);
+    if (marker->step == Marker::kCount) return CountRun(marker->key, ordinal, stream);
     // First, while the devices arrive one by one and so do not contend for its lock.
     marker->Admit(run.run_id, ordinal);
     // Building a CUDA graph can wait for a kernel on another device, which may be waiting for that

@@ -14,6 +14,7 @@ from jax_ext._primitive.attributes import call_attributes, site_attributes
 from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.placement import names_its_devices, require_placement
 from jax_ext._primitive.prologue import add_prologue
+from jax_ext._primitive.runs import count_runs
 from jax_ext._primitive.signature import Signature
 
 
@@ -46,6 +47,7 @@ def lower(
         forget_argument_trees()
         waits = group.spans_processes or static.settings.get("wait", False)
         add_prologue(ctx, group, platform, waits_for_others=waits)
+        attributes |= count_runs(ctx, group, platform, attributes["call"])
         if group.spans_processes:
             attributes |= site_attributes(module_context, platform)
         if platform == "cpu" and not names_its_devices(ctx):

@@ -2,6 +2,7 @@
 
 "start" raises if the workspace has failed or closed, and on CUDA lets the local devices meet.
 "place" checks, on the first run of a program that does not name its devices, where each rank is.
+"count" keeps the calls of different runs apart: see runs.py.
 
 They run before everything else, and so split no CUDA graph. Every process gets the same program,
 since the order of its calls follows from that.
@@ -48,6 +49,13 @@ def add_prologue(ctx: Any, group: Group, platform: str, *, waits_for_others: boo
     is_alone = platform == "cpu" and min(counts.values()) == 1
     if is_alone and waits_for_others and _is_new(module_context, "ballast"):
         _weigh_down()
+
+
+def add_count(ctx: Any, group: Group, platform: str, *, program: int) -> None:
+    own = {"key": group.key, "program": program, "devices": ir.DenseI64ArrayAttr.get([1])}
+    _put_first(
+        ctx.module_context.module, mesh_of(ctx).size, lambda: [_marker(platform, "count", **own)]
+    )
 
 
 def _is_new(module_context: Any, what: Hashable) -> bool:

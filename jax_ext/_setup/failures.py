@@ -62,7 +62,7 @@ def explain(
         cause = f"{call} failed: {rank} waited for {peer}, whose process has died"
     elif failure.mismatch:
         alike = _without_site(failure.call) == _without_site(failure.peer_call)
-        elsewhere = " at another place in the program" if alike else ""
+        elsewhere = " at another place in the program, or in another run" if alike else ""
         cause = (
             f"the ranks disagree: {rank} called {call}, "
             f"but {peer} called {_describe(failure.peer_call)}{elsewhere}"

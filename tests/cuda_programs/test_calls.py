@@ -192,6 +192,18 @@ def test_the_check_of_placement_comes_before_all_else(cuda_mesh, ws, hides_laten
     assert [shape for shape in launches if shape != "s32[]"] == ["s8[]"] * 2  # The two markers.
 
 
+def test_only_a_program_that_may_skip_a_call_counts_its_runs(cuda_mesh, ws):
+    total = jax.jit(lambda x: jx.all_reduce(x, ws))
+
+    def counts(body):
+        return compiled(body, cuda_mesh, [X]).count('step = "count"')
+
+    assert counts(lambda x: lax.scan(lambda x, _: (total(x), None), x, length=TURNS)[0]) == 0
+    assert counts(lambda x: total(lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x))) == 0
+    assert counts(lambda x: lax.cond(x[0, 0] > 0, total, jnp.cos, total(x))) == 1
+    assert counts(lambda x: lax.while_loop(lambda x: x[0, 0] < 9, total, x)) == 1
+
+
 def test_gathered_rows_never_reach_xlas_top_k_kernel_by_columns(cuda_mesh):
     """That kernel ignores its operand's layout."""
 

@@ -211,6 +211,35 @@ def test_a_skipped_call_times_out_and_reset_mends_it(job):
     job.run(steps.close)
 
 
+@pytest.mark.parametrize("construct", ["cond", "while_loop"])
+def test_a_rank_that_skips_a_call_never_pairs_its_next_run_with_its_peers(job, construct):
+    def prepare(construct):
+        def step(x, absent):
+            calls = jax.lax.axis_index("tp") != absent
+            if construct == "cond":
+                return jax.lax.cond(calls, lambda: jx.all_reduce(x, state.ws), lambda: x)
+            once = lambda carry: (False, jx.all_reduce(carry[1], state.ws))  # noqa: E731
+            return jax.lax.while_loop(lambda carry: carry[0], once, (calls, x))[1]
+
+        program = steps.mapped(step, (P(), P()), check_vma=False)
+        state.step = program.lower(np.float32(0), np.int32(0)).compile()
+
+    def run(x, absent=-1):
+        return str(shards(state.step(np.float32(x), np.int32(absent)))[0])
+
+    job.run(steps.make, {"timeout": 2})
+    job.run(prepare, construct)
+    assert set(job.run(run, 1)) == {"4.0"}
+    waiting = job.start(run, 10, 3, on=others(job))
+    assert job.run(run, 10, 3, on=[last(job)]) == ["10.0"]
+    assert job.run(run, 100, on=[last(job)]) == ["nan"]
+    assert set(waiting()) == {"nan"}
+    job.errors(steps.check)
+    job.run(steps.reset)
+    assert set(job.run(run, 2)) == {"8.0"}
+    job.run(steps.close)
+
+
 def test_an_error_names_a_call_that_only_another_process_compiled(job):
     job.run(steps.make, {"timeout": 2})
     job.run(steps.prepare, [8, 4096], on=[last(job)])

@@ -57,6 +57,19 @@ def test_a_rank_skips(warm):
     assert_works(ranks)
 
 
+def test_a_rank_that_skips_does_not_pair_its_next_run_with_its_peers():
+    ranks = Ranks(2, timeout=0.5)
+    program, (x, want) = skipping(ranks, lambda x: jx.all_reduce(x, ranks.ws)), stamp(1, 2, 64)
+    nobody = np.zeros(2, bool)
+    assert_same_bits(program(x, nobody), want)
+    skipped = program(x, np.arange(2) == 1)
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # It may be refused.
+        assert is_nan(program(x, nobody))
+    assert is_nan(skipped, on=slice(1))
+    ranks.ws.reset()
+    assert_same_bits(program(x, nobody), want)
+
+
 def test_ranks_disagree():
     ranks = Ranks(4, timeout=TIMEOUT)
 
