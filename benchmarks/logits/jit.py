@@ -21,6 +21,7 @@ import jax_ext as jx
 from benchmarks.harness import chain, compile_all, microseconds, report
 
 VOCAB, TEMPERATURE, TOP_K, TOP_P = 128_256, 0.8, 50, 0.9
+TURNS = 6
 
 
 def take(x, indices):
@@ -60,23 +61,31 @@ CONTENDERS = ["jx.jit", "whole", "gathered"]
 
 
 def repeated(sampler, calls, x, key):
-    def step(carry):
-        # The barrier orders the calls, and keeps XLA from merging them or moving them off the loop.
-        logits, words, total = lax.optimization_barrier((x, *carry))
-        return words + 1, total + sampler(logits, words)
+    """The tokens of the last turn. No kernel but the samplers' runs between two calls."""
 
-    return chain(step, (key, jnp.zeros(len(x), jnp.int32)), calls, unroll=4)[1]
+    def turn(carry):
+        words, tokens = carry[0], []
+        for i in range(in_turn):
+            # The barrier keeps XLA from merging the calls, or moving them off the loop.
+            logits, words = lax.optimization_barrier((x, words))
+            tokens.append(sampler(logits, words + i))
+        return words + in_turn, tokens
+
+    in_turn = calls // TURNS
+    return jnp.stack(chain(turn, (key, [jnp.zeros(len(x), int)] * in_turn), TURNS, unroll=1)[1])
 
 
-def calls_for(rows):
-    return 4 if jax.default_backend() == "cpu" else 4 * max(1, 32 // rows)
+def calls_for(name, rows):
+    """A turn is one CUDA graph, which must outlast its launch from the host."""
+    is_quick = name in ("greedy", "categorical") and rows < 256
+    return TURNS * (1 if jax.default_backend() == "cpu" else 32 if is_quick else 4)
 
 
 def lower(ws, name, contender, logits, key):
     def sampler(x, key):
         return SAMPLERS[name](jx.merge_logits(x, ws) if contender == "gathered" else x, key)
 
-    program = functools.partial(repeated, sampler, calls_for(len(logits)))
+    program = functools.partial(repeated, sampler, calls_for(name, len(logits)))
     return (jx.jit(program, ws) if contender == "jx.jit" else jax.jit(program)).lower(logits, key)
 
 
@@ -105,11 +114,11 @@ def main():
         for (name, rows, contender), program in zip(cases, programs, strict=True):
             run = functools.partial(program, logits(rows, contender), key)
             row = table.setdefault((name, rows), {"sampler": name, "rows": rows})
-            row[contender] = microseconds(run, calls_for(rows), seconds=0.02)
+            row[contender] = microseconds(run, calls_for(name, rows), seconds=0.02)
             if contender == "jx.jit":
                 ours = np.asarray(run())
             elif contender == "whole":
-                row["wrong"] = int(np.sum(ours != np.asarray(run())))
+                row["wrong"] = int(np.any(ours != np.asarray(run()), 0).sum())
                 row["lead"] = row["whole"] / row["jx.jit"]
     report(f"Samplers, W={mesh.size}, microseconds", list(table.values()), options.json)
 
