@@ -96,6 +96,8 @@ class Group:
             close_together(self.members, error=repr(error))
             raise
         team.on_death(functools.partial(_report_death, self.members, self._peers_of))
+        self._explain = functools.partial(_explain, self.slices, self._peers_of, timeout)
+        self.members.explain = self._explain if raises else None
         _groups[self.key] = self
         weakref.finalize(self, self.members.abandon).atexit = False
 
@@ -154,20 +156,30 @@ class Group:
 
     def raise_unreported(self) -> None:
         """After `close`, raises a failure that neither `check` nor a program has raised."""
-        if self.members.last_failures and not self.members.reported:
-            device, failure = next(iter(self.members.last_failures.items()))
-            raise self._report(_runtime.ordinal_of(device), failure, closed=True)
+        if error := self.members.take_unreported():
+            raise error
 
-    def _report(self, ordinal: int, failure: Failure, *, closed: bool = False) -> CollectiveError:
+    def _report(self, ordinal: int, failure: Failure) -> CollectiveError:
         # A run that was queued ahead of a reset does not speak for the next failure.
         self.members.reported = not self.members.is_resetting()
-        device = self._local[ordinal]
-        devices = next(devices for devices in self.slices if device in devices)
-        ranks = [f"rank {devices.index(d)} ({d})" for d in self._peers_of[device]]
-        return explain(failure, ranks, self.timeout, closed=closed)
+        return self._explain(self._local[ordinal], failure)
 
     def close(self) -> None:
         close_together(self.members)
+
+
+def _explain(
+    groups: Sequence[Sequence[JaxDevice]],
+    peers_of: PeersByDevice,
+    timeout: float,
+    device: JaxDevice,
+    failure: Failure,
+    *,
+    closed: bool = False,
+) -> CollectiveError:
+    devices = next(devices for devices in groups if device in devices)
+    ranks = [f"rank {devices.index(d)} ({d})" for d in peers_of[device]]
+    return explain(failure, ranks, timeout, closed=closed)
 
 
 def _owner_is_gone(members: Members) -> None:

@@ -43,6 +43,7 @@ class Members:
       lone: the CPU devices that can be a program's only local one.
       reported: the present failure has been raised.
       last_failures: the failures that the members had when they closed.
+      explain: gives the error of a device's failure. None unless such errors are raised.
       before_close, after_close: callbacks, each run once however the group ends.
       at_exit: callbacks that end its waits, which could hold up another group's closing.
     """
@@ -54,6 +55,7 @@ class Members:
         self.lone: list[JaxDevice] = []
         self.reported = False
         self.last_failures: dict[JaxDevice, Failure] = {}
+        self.explain: Callable[..., CollectiveError] | None = None
         self.before_close: list[Callable[[], object]] = []
         self.after_close: list[Callable[[], object]] = []
         self.at_exit: list[Callable[[], object]] = []
@@ -146,13 +148,26 @@ class Members:
         if self.closed:
             raise CollectiveError("the workspace is closed")
 
+    def take_unreported(self) -> CollectiveError | None:
+        """After closing, a failure that nothing has raised. It then counts as raised."""
+        if self.reported or not self.last_failures or not self.explain:
+            return None
+        self.reported = True
+        return self.explain(*next(iter(self.last_failures.items())), closed=True)
+
+    def close_unasked(self) -> None:
+        """For the collector and the exit, where there is nobody to raise to."""
+        self.finish_closing()
+        if error := self.take_unreported():
+            print(f"jax_ext: {error}", file=sys.stderr, flush=True)
+
     def abandon(self) -> None:
         """For the collector. A queued receive may still get its request, unlike after `close`."""
 
         def finish() -> None:
             if self.before_close and _runtime.has_sites(self.key):
                 self._await_queued()
-            self.finish_closing()
+            self.close_unasked()
 
         if not self.closed:
             self.closed, deadline = True, time.monotonic() + _COLLECTOR_SECONDS
@@ -252,7 +267,7 @@ def _close_all() -> None:
     with contextlib.ExitStack() as stack:  # An error in one does not spare the others.
         stack.callback(_runtime.retire_marker_hooks)
         for members in everything:
-            stack.callback(members.finish_closing)
+            stack.callback(members.close_unasked)
     for task in list(_put_off):
         task.wait(lambda: False)
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from all_reduce_model import F32, MIB
-from helpers import mesh_of, put, raises_at_start
+from helpers import mesh_of, put, raises_at_start, run_script
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -114,6 +114,22 @@ def test_close_raises_a_failure_that_nothing_else_has():
     ws.close()
     with pytest.raises(jx.CollectiveError, match="closed"):
         ws.check()
+
+
+def test_a_failure_that_nothing_raised_is_printed_on_dropping_and_at_exit():
+    source = """
+        import gc, sys
+        from workspace.test_exceptions import fail, jax, mesh_of, workspace
+
+        mesh = mesh_of(2)
+        fail(workspace(mesh, 0.1), mesh)
+        jax.clear_caches()
+        gc.collect()
+        print("exit", file=sys.stderr, flush=True)
+        fail(open_at_exit := workspace(mesh, 0.2), mesh)
+    """
+    dropped, exited = run_script(source).stderr.split("exit\n")
+    assert "waited 0.1 s for rank 1" in dropped and "waited 0.2 s for rank 1" in exited
 
 
 def test_close_is_quiet_after_a_run_has_raised():
