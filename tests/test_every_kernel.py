@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from experts_model import choose, experts_call, sparse_experts
 from helpers import assert_same_bits, mesh_of, put
 from jax.sharding import PartitionSpec as P
-from matmul_model import assert_equal, expected, layer_call, on_each_rank
+from matmul_model import Call, assert_equal, expected, layer_call, on_each_rank
 
 import jax_ext as jx
 from jax_ext._logits.cutoff import argmax, cutoff
+from jax_ext._spec.stages import Ragged
 
 pytestmark = pytest.mark.slow
 
@@ -62,16 +64,15 @@ def all_reduces(ranks, dtype):
                 assert_same_bits(got, (factor * signs.astype(np.float32)).astype(got.dtype))
 
 
-def chains(ranks, dtype):
-    """Each kernel for a number of rows, with tiles and steps that are cut short, and split-K."""
+def check_chains(ranks, makers):
+    """Each maker gives one rank's `Call`."""
     mesh = mesh_of(ranks)
     with jx.Workspace(mesh, "tp", timeout=20, one_shot_bytes=20_000) as ws:
 
         def layer(x, stages, residual):
             return jx.matmul_chain(x, stages, ws, residual=residual)
 
-        for rows, k, hidden in (1, 136, 72), (11, 72, 8184), (23, 1160, 264), (64, 8, 1096):
-            make = functools.partial(layer_call, rows=rows, dtype=dtype, k=k, hidden=hidden)
+        for make in makers:
             calls = on_each_rank(ranks, make)
             # A rank's arrays are joined along their first axes. The one scalar is every rank's.
             joined = jax.tree.map(lambda *x: np.concatenate(x) if x[0].ndim else x[0], *calls)
@@ -79,10 +80,37 @@ def chains(ranks, dtype):
             mapped = jax.shard_map(
                 layer, mesh=mesh, in_specs=specs, out_specs=P("tp"), check_vma=False
             )
-            got = jax.jit(mapped)(*jax.tree.map(lambda x, s: put(x, mesh, s), tuple(joined), specs))
+            placed = jax.tree.map(lambda x, s: put(x, mesh, s), tuple(joined), specs)
+            lowered = jax.jit(mapped).lower(*placed)
+            assert "@jax_ext_matmul_chain" in lowered.as_text()
             want = jax.tree.map(lambda *each: np.concatenate(each), *expected(calls))
-            jax.tree.map(assert_equal, jax.device_get(got), want)
+            jax.tree.map(assert_equal, jax.device_get(lowered.compile()(*placed)), want)
         ws.check()
+
+
+def chains(ranks, dtype):
+    """Each kernel for a number of rows, with tiles and steps that are cut short, and split-K."""
+    sizes = (1, 136, 72), (11, 72, 8184), (23, 1160, 264), (64, 8, 1096)
+    make = functools.partial(layer_call, dtype=dtype)
+    check_chains(ranks, [functools.partial(make, rows=r, k=k, hidden=h) for r, k, h in sizes])
+
+
+def experts(ranks, dtype):
+    """Tiles of 8, 16, 32 and 64 rows, both wide and narrow, and split-K. Then ragged dots."""
+
+    def mixture(rows, held, hidden, neurons, draw):
+        ids = choose(draw, rows, held, 2)
+        ids[-1] = held - 1, -1
+        return experts_call(draw, ids, held, hidden=hidden, neurons=neurons, dtype=dtype)
+
+    def ragged(sizes, k, n, draw):
+        stage = Ragged(sparse_experts(draw, len(sizes), k, n, dtype), np.int32(sizes))
+        return Call(draw.integers(sum(sizes) + 1, k, dtype=dtype), [stage])
+
+    mixtures = (1, 5, 72, 80), (13, 5, 1160, 48), (40, 6, 264, 520), (150, 3, 136, 8)
+    dots = ((1, 0, 3), 1160, 72), ((0, 150, 1, 17), 72, 264)
+    check_chains(ranks, [functools.partial(mixture, *each) for each in mixtures])
+    check_chains(ranks, [functools.partial(ragged, *each) for each in dots])
 
 
 def shares(ranks, dtype):
@@ -192,12 +220,13 @@ TOUR = [
     (a_marked_result, 2, "int8"),
     (a_missing_rank, 2, 0.2),
     (chains, 2, "float16"),
+    (experts, 2, "float16"),
     (shares, 2, "float16"),
     *((logits, *case) for case in [(4104, "bfloat16"), (1001, "float32"), (333, "float16")]),
     *((pages, *case) for case in [(48, "put"), (24, "get"), (12, "put"), (6, "get"), (3, "put")]),
     *((all_reduces, 2, dtype) for dtype in ["bfloat16", "float16", "float32"]),
     *((all_reduces, ranks, "bfloat16") for ranks in [3, 4, 8]),
-    *((stop, ranks, "bfloat16") for stop in (chains, shares) for ranks in [2, 3, 4, 8]),
+    *((stop, ranks, "bfloat16") for stop in (chains, experts, shares) for ranks in [2, 3, 4, 8]),
 ]
 
 
@@ -212,7 +241,7 @@ def test_a_trace_of_the_tour_names_every_kernel(tmp_path):
         return {found[1] for line in lines if (found := re.search(r"jx::.*?(\w+)[<(]", line))}
 
     with jax.profiler.trace(tmp_path):
-        for function, *arguments in TOUR[:13]:
+        for function, *arguments in TOUR[:14]:
             function(*arguments)
     trace = jax.profiler.ProfileData.from_file(str(max(tmp_path.rglob("*.xplane.pb"))))
     lines = [line for plane in trace.planes if "/device:" in plane.name for line in plane.lines]

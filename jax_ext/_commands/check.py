@@ -50,23 +50,42 @@ def _all_reduce(mesh: Mesh, ws: jx.Workspace) -> None:
         _expect("the residual of all_reduce_norm", got[2], want[2])
 
 
+def _picking(random: np.random.Generator, *shape: int) -> Any:
+    """`[..., K, N]` weights whose columns each pick one row, so every sum is a small integer."""
+    *experts, k, n = shape
+    return (np.arange(k)[:, None] == random.integers(0, k, (*experts, 1, n))).astype(jnp.bfloat16)
+
+
 def _matmuls(mesh: Mesh, ws: jx.Workspace) -> None:
     def layer(module: Any, group: Any, x: Any, out: Any, gate: Any, up: Any, down: Any) -> Any:
         mlp = jx.Gated(gate, up, activation="relu")
         return module.matmul_chain(x, [jx.RowParallel(out), mlp, jx.RowParallel(down)], group)[0]
 
-    def picking(k: int, n: int) -> Any:
-        """Each column picks one row, so every sum is a small integer."""
-        return (np.arange(k)[:, None] == random.integers(0, k, n)).astype(jnp.bfloat16)
-
     random, width, split = np.random.default_rng(0), 128 * mesh.size, P(None, AXIS)
-    weights = [picking(*shape) for shape in [(width, 4096), *[(4096, width)] * 2, (width, 4096)]]
+    shapes = (width, 4096), (4096, width), (4096, width), (width, 4096)
+    weights = [_picking(random, *shape) for shape in shapes]
     specs = split, P(AXIS), split, split, P(AXIS)
     ours = on_ranks(functools.partial(layer, jx, ws), mesh, specs)
     reference = jax.jit(functools.partial(layer, jx.reference, ()))
     for rows in 3, 64:  # One for each algorithm of the all-reduce.
         x = random.integers(-8, 8, (rows, width)).astype(jnp.bfloat16)
         _expect("matmul_chain", jax.device_get(ours(x, *weights)), reference(x, *weights))
+
+
+def _experts(mesh: Mesh, ws: jx.Workspace) -> None:
+    def layer(module: Any, group: Any, x: Any, ids: Any, *weights: Any) -> Any:
+        stage = jx.Experts(*weights, ids=ids, gates=jnp.ones(ids.shape), activation="relu")
+        return module.matmul_chain(x, [stage], group)[0]
+
+    random, width, split = np.random.default_rng(0), 64 * mesh.size, P(None, None, AXIS)
+    weights = [_picking(random, 8, *shape) for shape in [(1024, width)] * 2 + [(width, 1024)]]
+    specs = P(), P(), split, split, P(None, AXIS)
+    ours = on_ranks(functools.partial(layer, jx, ws), mesh, specs)
+    reference = jax.jit(functools.partial(layer, jx.reference, ()))
+    for rows in 3, 96:  # The smallest tile of rows, and the largest.
+        x = random.integers(-8, 8, (rows, 1024)).astype(jnp.bfloat16)
+        inputs = x, random.integers(-1, 8, (rows, 2), np.int32), *weights
+        _expect("the Experts stage", jax.device_get(ours(*inputs)), reference(*inputs))
 
 
 def _logits(mesh: Mesh, ws: jx.Workspace) -> None:
@@ -106,6 +125,7 @@ def _kv(mesh: Mesh, ws: jx.Workspace) -> None:
 _FAMILIES: dict[str, Callable[[Mesh, jx.Workspace], None]] = {
     "all-reduce": _all_reduce,
     "matmuls": _matmuls,
+    "experts": _experts,
     "logits": _logits,
     "KV transfer": _kv,
 }

@@ -3,6 +3,7 @@
 Every result is known exactly, and changes with the stamp, so stale or misplaced data shows.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -105,6 +106,35 @@ def matmul_chain(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Ar
     return _differing((y, want[:, last]), (residual, want))
 
 
+def experts(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
+    """Each rank holds three experts, whose weights pick columns. A choice of -1 adds nothing."""
+    rows, hidden, neurons, held = min(shape[0], 160), shape[1] + -shape[1] % 16, 80, 3
+    count, first = held * ws.size, held * lax.axis_index(AXIS)
+    x = 2 * _noise(stamp, rows, jnp.arange(hidden), 2) - 1
+    ids = _noise(stamp + 1, rows, jnp.arange(2), count + 1) - 1
+    gates = _noise(stamp + 2, rows, jnp.arange(2), 2) + 1
+    sizes = (hidden, neurons), (hidden, neurons), (neurons, hidden)
+    gate, up, down = picks = [
+        _noise(stamp + 3 + i, count, jnp.arange(n), k) for i, (k, n) in enumerate(sizes)
+    ]
+    weights = [
+        jax.nn.one_hot(lax.dynamic_slice_in_dim(each, first, held), k, dtype=dtype, axis=1)
+        for each, (k, _) in zip(picks, sizes, strict=True)
+    ]
+    stage = jx.Experts(
+        *weights,
+        ids=ids,
+        gates=gates.astype(dtype),
+        activation="relu",
+        first_expert=first,
+        num_experts=count,
+    )
+    y, _ = jx.matmul_chain(x.astype(dtype), [stage], ws)
+    take = functools.partial(jnp.take_along_axis, axis=-1)
+    each = take(jax.nn.relu(take(x[:, None], gate[ids])) * take(x[:, None], up[ids]), down[ids])
+    return _differing((y, (each * (gates * (ids >= 0))[..., None]).sum(1)))
+
+
 def _shard(ws: jx.Workspace, x: Array) -> Array:
     return x.reshape(ws.size, -1, x.shape[1])[lax.axis_index(AXIS)]
 
@@ -189,5 +219,5 @@ def top_k(ws: jx.Workspace, stamp: Array, shape: Shape, dtype: Any) -> Array:
 
 Call = Callable[[jx.Workspace, Array, Shape, Any], Array]
 SUMS: list[Call] = [all_reduce, all_reduce_norm, all_reduce_norm_quant, sandwich_norm]
-SUMS += [matmul_chain, reduce_scatter, scattered_norm]
+SUMS += [matmul_chain, experts, reduce_scatter, scattered_norm]
 OTHERS: list[Call] = [all_gather, merge_logits, sample, sample_tokens, verify, top_k]

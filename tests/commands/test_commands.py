@@ -33,8 +33,8 @@ def test_check_passes_and_describes_the_machine():
         assert lines["links"].strip() == "host memory, kernels promised: 0-1 0-2 0-3 1-2 1-3 2-3"
     elif on_split_gpu():
         assert lines["links"].strip().startswith("same GPU, kernels promised: 0-1")
-    families = "all-reduce", "matmuls", "logits", "KV transfer"
-    assert [lines[name].strip() for name in families] == ["ok"] * 4
+    families = "all-reduce", "matmuls", "experts", "logits", "KV transfer"
+    assert [lines[name].strip() for name in families] == ["ok"] * 5
 
 
 def test_check_fails_on_one_wrong_element_and_runs_the_other_families():
@@ -42,7 +42,7 @@ def test_check_fails_on_one_wrong_element_and_runs_the_other_families():
     output = broken_command(patch, "check")
     assert f"all-reduce:  FAILED: all_reduce: {RANKS} of" in output
     assert 'use transport="xla"' in output
-    assert output.count(" ok\n") == 3
+    assert output.count(" ok\n") == 4
 
 
 def test_soak_passes():
