@@ -51,14 +51,23 @@ void BindStatusPage(nb::module_& m, nb::class_<Kv>& c) {
          replicas * sizeof(Counts));
     return queues;
   };
-  // How many of the side's replicas have finished. Of two callers at once, one counts the other.
+  // The side's replicas that have closed.
+  auto finished = [](Device& device, Segment& status_page, int side) {
+    uint8_t marks[kv::kMaxReplicas];
+    Read(device, status_page, offsetof(StatusPage, finished) + side * sizeof marks, marks,
+         sizeof marks);
+    std::vector<int> replicas;
+    for (int replica = 0; replica < kv::kMaxReplicas; replica++) {
+      if (marks[replica]) replicas.push_back(replica);
+    }
+    return replicas;
+  };
+  // Of two callers at once, one then finds the other among those that have finished.
   auto finish = [](Device& device, Segment& status_page, int side, int replica) {
-    uint8_t finished[kv::kMaxReplicas] = {1};
-    const size_t offset = offsetof(StatusPage, finished) + side * sizeof finished;
-    Write(device, status_page, offset + replica, finished, 1);
+    const uint8_t mark = 1;
+    Write(device, status_page, offsetof(StatusPage, finished) + side * kv::kMaxReplicas + replica,
+          &mark, 1);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    Read(device, status_page, offset, finished, sizeof finished);
-    return std::ranges::count(finished, 1);
   };
   auto reopen = [](Device& device, Segment& status_page) {
     const std::byte zeros[sizeof StatusPage::finished]{};
@@ -84,6 +93,7 @@ void BindStatusPage(nb::module_& m, nb::class_<Kv>& c) {
   c.def_static("end_round_trips", end_round_trips);
   c.def_static("reopen", reopen, Unlocked());
   c.def_static("finish", finish, Unlocked());
+  c.def_static("finished", finished, Unlocked());
   c.def_static("mark", mark, Unlocked());
   c.def_static("presence", presence, Unlocked());
   c.def_static("counts", counts, Unlocked());
@@ -106,6 +116,7 @@ void BindHostClient(nb::module_& m) {
       .def_ro("directory", &HostQueue::directory)
       .def_ro("metadata_size", &HostQueue::metadata_size)
       .def("pending", pending)
+      .def("slots_scanned", &HostQueue::SlotsScanned, Unlocked())
       .def("repair", &HostQueue::Repair, "keeps"_a, "target_is_live"_a, Unlocked());
 
   nb::class_<HostClient>(m, "HostClient")

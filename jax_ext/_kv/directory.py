@@ -44,11 +44,17 @@ class Directory(NamedTuple):
         """Left to the first ranks, since only those know when their last call is recorded."""
         if side not in self.led:
             return
-        finished = [
-            Kv.finish(native(self.device), self.status_page, side, r) for r in self.led[side]
-        ]
-        if finished[-1] == (self.sources if side == SOURCE else len(self.queues)):
+        for replica in self.led[side]:
+            self.finish(side, replica)
+        if len(self.finished(side)) == (self.sources if side == SOURCE else len(self.queues)):
             self.mark_if_here(side, Presence.CLOSED)
+
+    def finish(self, side: int, replica: int) -> None:
+        Kv.finish(native(self.device), self.status_page, side, replica)
+
+    def finished(self, side: int) -> list[int]:
+        """The replicas that have closed."""
+        return Kv.finished(native(self.device), self.status_page, side)
 
     def mark_if_here(self, side: int, presence: Presence) -> None:
         if self.presence(side) == Presence.HERE:

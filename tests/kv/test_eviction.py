@@ -60,6 +60,28 @@ def test_evicting_twenty_thousand_leaves_the_link_whole_and_the_ring_in_order():
         assert statuses.tolist() == [Status.NOT_READY] * 1001 + [Status.EVICTED] * 1099
 
 
+@pytest.mark.parametrize("as_one", [False, True], ids=["many requests", "one long request"])
+def test_a_send_scans_the_directory_a_few_times_however_many_it_evicts(as_one):
+    """A scan for each request that goes would make the work quadratic."""
+    count = 256  # A GPU takes so many requests in one window.
+    source, target = Side(1, **TINY), Side(1, 1, **TINY)
+    pages, ids = np.zeros((count, 1), np.int32), np.arange(count)
+    with jx.KVLink(source.layout, target.layout, capacity=4 * count, mode="get") as link:
+        (queue,) = link._state.directory.queues
+
+        def scans(pages, request):
+            before = queue.slots_scanned()
+            assert not np.asarray(link.send(source.cache, pages, request=request)).any()
+            return (queue.slots_scanned() - before) / (4 * count)
+
+        without_eviction = [scans(pages, ids + turn * count) for turn in range(4)][-1]
+        late = ids + 4 * count
+        evicting = scans(pages[:, 0], late[0]) if as_one else scans(pages, late)
+        assert link.stats().evictions == count
+        assert 1 <= without_eviction <= 4
+        assert evicting <= 8
+
+
 @pytest.mark.parametrize(("capacity", "host_capacity"), [(24, 0), (5, 24), (20, 20)])
 def test_small_and_large_sends_evict_as_the_model_does(capacity, host_capacity):
     """Receives leave gaps among the ages, and the host can lose more than the ring holds."""

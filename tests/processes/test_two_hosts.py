@@ -252,6 +252,14 @@ def test_a_target_replica_that_closes_spares_the_other(decode, prefill, host, fi
     def send(to):
         return int(state.links["halves"].send(state.source, [3], request=5, to=to))
 
+    def send_until_refused(to):
+        """Sends from before the replica closed, or before the news of that, are in its queue."""
+        link, deadline = state.links["halves"], time.monotonic() + 20
+        while link.send(state.source, [0], request=6, to=to) in (OK, Status.DUPLICATE):
+            assert time.monotonic() < deadline
+        link.check()
+        return link.send(state.source, [[0], [0]], request=[7, 8], to=[to, 1 - to]).tolist()
+
     def send_until_broken():
         deadline = time.monotonic() + 10
         while int(state.links["halves"].send(state.source, [0], request=9, to=0)) != Status.BROKEN:
@@ -267,7 +275,7 @@ def test_a_target_replica_that_closes_spares_the_other(decode, prefill, host, fi
         if waits:
             assert [status for status, _ in receiving()] == [Status.BROKEN] * 2
         else:
-            time.sleep(2)  # For the idle replica to close.
+            assert source.run(send_until_refused, first) == [[Status.BAD_INDEX, OK]]
             assert source.run(send, 1 - first) == [OK]
             (idle, _), (status, page) = receiving()[:: -1 if first else 1]
             assert (idle, status) == (Status.NOT_READY, OK)

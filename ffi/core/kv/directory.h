@@ -30,6 +30,7 @@ struct alignas(16) Slot {
 
 struct alignas(16) Ledger : Counts {
   uint64_t ages, claims, cancellations;  // Given out so far.
+  uint64_t scanned;                      // Slots, which measures the work done under the lock.
 };
 
 // The lock's holder works on this copy, since the directory may be a long way off.
@@ -106,6 +107,7 @@ struct Directory {
   JX_DEVICE void ForEachSlot(int32_t begin, int32_t end, Body body) const {
     constexpr int kInFlight = 6;
     const int32_t stride = Block::Threads();
+    if (Block::Thread() == stride - 1) LedgerOf<Block>().scanned += end - begin;
     JX_NO_UNROLL
     for (int32_t first = begin + Block::Thread(); first < end; first += kInFlight * stride) {
       Slot batch[kInFlight]{};

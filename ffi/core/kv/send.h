@@ -153,18 +153,20 @@ JX_DEVICE void Reserve(const Transfer& t, const Directory& directory, const Wind
   }
 }
 
-// Under the lock. Entry i gets the age `ticket + i`. True if any entry is kOk.
+// Under the lock. Entry i gets the age `ticket + i`. True if any entry is kOk. One thread may know
+// that the queue's replica has closed, and so will never receive.
 template <KvBlockLike Block>
-JX_DEVICE bool ReserveInQueue(const Transfer& t, const LockClient& client) {
+JX_DEVICE bool ReserveInQueue(const Transfer& t, const LockClient& client, bool has_closed) {
   const Directory& directory = client.directory;
   Ledger& ledger = LedgerOf<Block>();
   const uint64_t ticket = ledger.ages + 1;
-  Block::Sync();
+  has_closed = !Block::All(!has_closed);
   if (Block::Thread() == 0) ledger.ages += t.entries.count;
   bool any = false;
   JX_NO_UNROLL
   for (int32_t first = 0; first < t.entries.count;) {
     const Window<Block> window(t, client.queue, first);
+    if (has_closed) window.ForEachEntry([](int32_t, Entry& entry) { entry.is_bad = true; });
     Reserve<Block>(t, directory, window, ticket);
     any |= window.Report();
     first += window.count();
@@ -192,8 +194,11 @@ struct OpenSend {
       for (int32_t queue = 0; queue < t.replicas[kTarget]; queue++) {
         if (!(queues >> queue & 1)) continue;
         const LockClient client = t.ClientOf(queue);
+        const bool has_closed = t.replicas[kTarget] > 1 &&
+                                Block::Thread() == Block::Threads() - 1 &&
+                                t.status_page->HasClosed<Block>(kTarget, queue);
         auto reserve = [&] {
-          if (!ReserveInQueue<Block>(t, client)) return true;
+          if (!ReserveInQueue<Block>(t, client, has_closed)) return true;
           status = kOk;
           return false;  // The last kernel shows the counts.
         };

@@ -26,7 +26,7 @@ struct Presences {
 
 struct StatusPage {
   uint32_t presence[2];
-  uint8_t finished[2][kMaxReplicas];  // For the hosts: each side's replicas that have closed.
+  uint8_t finished[2][kMaxReplicas];  // 1 for each side's replicas that have closed.
   Counts counts[kMaxReplicas];        // Each queue's, as of the last call that changed them.
   // By source replica, in a link between hosts: see round_trip.h.
   uint32_t round_trips_asked[kMaxReplicas], round_trips_made[kMaxReplicas];
@@ -39,6 +39,12 @@ struct StatusPage {
   template <KvBlockLike Block>
   JX_DEVICE Presences Look() const {
     return {Block::Load(reinterpret_cast<const uint64_t*>(presence))};
+  }
+
+  template <KvBlockLike Block>
+  JX_DEVICE bool HasClosed(int side, int replica) const {
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(finished[side]);
+    return Block::Load(words + replica / 4) >> replica % 4 * 8 & 1;
   }
 
   template <KvBlockLike Block>

@@ -57,6 +57,12 @@ Records HostQueue::Pending() const {
   return ReadRecords(table, table.slots);
 }
 
+uint64_t HostQueue::SlotsScanned() const {
+  uint64_t scanned;
+  Copy(*directory, &scanned, &View().header->ledger.scanned, sizeof scanned);
+  return scanned;
+}
+
 void HostQueue::Repair(bool keeps, bool target_is_live) const {
   TakeLock(target_is_live);
   const Directory view = View();

@@ -28,6 +28,9 @@ struct HostQueue {
   // It takes no lock, and waits for no kernel if the status page is in host memory.
   Records Pending() const;
 
+  // By all calls so far. No call may be running.
+  uint64_t SlotsScanned() const;
+
   // Rebuilds the directory, whose last holder may have died in the middle of a change. It keeps
   // nothing but the requests that are whole, and those only with `keeps`. No source may be in a
   // call. With `target_is_live` the target may be, and its receives are left alone.

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_ext._kv.directory import SOURCE
+from jax_ext._kv.directory import SOURCE, TARGET
 from jax_ext._kv.network.agent import POLL_SECONDS, spans_of
 from jax_ext._kv.network.proxy import TIMED_BYTES, Key, Proxy
 from jax_ext._kv.wiring import TAIL_BYTES
@@ -155,6 +155,9 @@ class SourceProxy(Proxy):
     def _on_taken(self, queue: int, ages: list[int]) -> None:
         for age in ages:
             self._queues[queue].free(age)
+
+    def _on_closed(self, queue: int) -> None:
+        self._directory.finish(TARGET, queue)
 
     def _on_forget(self, queue: int, request: int, cancel: bool) -> None:
         self._survey(queue)

@@ -36,6 +36,7 @@ class TargetProxy(Proxy):
         ]
         self._granted: dict[Key, list[int]] = {}
         self._is_closing = False
+        self._closed: set[int] = set()  # The replicas whose closing the source has been told of.
         self._to_flush: list[int] = []
         self._tell(self._agent.introduction(), with_rdma and self._plan_flushes())
         probe, self.rate = self._hear()
@@ -71,6 +72,10 @@ class TargetProxy(Proxy):
 
     def _advance(self) -> bool:
         self._survey_changes()
+        if 0 < len(closed := self._directory.finished(TARGET)) < len(self._queues):
+            for queue in set(closed) - self._closed:
+                self._closed.add(queue)
+                self._tell("closed", queue)
         for queue, offers in enumerate(self._waiting):
             while offers and not self._is_closing:
                 age, (record, positions) = next(iter(offers.items()))
