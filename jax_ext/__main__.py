@@ -6,8 +6,7 @@ import sys
 
 import jax
 
-from jax_ext._commands import bench, check, run, soak
-from jax_ext._commands.ranks import line
+from jax_ext._commands import run
 from jax_ext._runtime import MAX_RANKS
 
 _CPU_RANKS = 4
@@ -20,6 +19,8 @@ def _count(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    from jax_ext._commands import bench, check, soak  # Here, so that `run` does not wait for them.
+
     parser = argparse.ArgumentParser(prog="python -m jax_ext")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.__doc__)
@@ -44,6 +45,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     if sys.argv[1:2] == ["run"]:
         return run.main(sys.argv[2:])
+    from jax_ext._commands.ranks import line
+
     parser = _parser()
     options = vars(parser.parse_args())
     command, ranks = options.pop("run"), options.pop("ranks")

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 from jax.experimental.layout import Format
-from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
@@ -249,13 +248,13 @@ def frames(eqn: Any) -> list[tuple[str, str, int]]:
 
 
 @functools.cache
-def _tag_primitive() -> core.Primitive:
+def _tag_primitive() -> Any:
     def lower(ctx: Any, x: Any, *, number: int) -> list[Any]:
         op = importlib.import_module("jaxlib.mlir.dialects.stablehlo").NegOp(x)
         op.attributes[_TAG] = mlir.ir.StringAttr.get(str(number))
         return [op.result]
 
-    primitive = core.Primitive("jax_ext_tag")
+    primitive = _private("core").Primitive("jax_ext_tag")  # `jax.extend` is slow to import.
     primitive.def_abstract_eval(lambda x, *, number: x)
     mlir.register_lowering(primitive, lower, cacheable=False)
     return primitive

@@ -161,3 +161,8 @@ def target(op: str, platform: str) -> str:
 def marker_target(platform: str) -> str:
     """It is not named like an op, so that a count of a program's ops leaves it out."""
     return _register("jx_marker", "marker", platform)
+
+
+for _platform, _backend in backends.items():  # A stored program is loaded without a lowering.
+    for _op in _backend.ops:
+        target(_op, _platform)

@@ -13,10 +13,23 @@ def test_importing_replaces_nothing_of_jax():
             return {(name, k): v for name, module in modules for k, v in vars(module).items()}
 
         before = names()
-        import jax_ext
+        from jax_ext import *
         after = names()
         assert len(before) > 10_000
         assert [name for name, value in before.items() if after[name] is not value] == []
+    """)
+
+
+def test_install_and_a_program_on_one_device_import_no_op():
+    run_script("""
+        import sys
+        import jax, jax_ext
+
+        jax_ext.install()
+        assert jax.jit(lambda x: 2 * x)(3) == 6
+        loaded = {name.split(".")[1] for name in sys.modules if name.startswith("jax_ext.")}
+        assert loaded == {"_compat", "_compat_jaxpr", "_native", "_rewrite", "_runtime"}, loaded
+        assert set(jax_ext.__all__) <= set(dir(jax_ext)) and not hasattr(jax_ext, "Ragged")
     """)
 
 

@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from jax_ext._rewrite import install
+from jax_ext._rewrite.install import install
 
 USAGE = "python -m jax_ext run [--explain] (script.py | -m module) [arguments]"
 

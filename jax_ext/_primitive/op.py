@@ -76,8 +76,6 @@ class Op:
             mlir.register_lowering(
                 primitive, fully_manual(primitive, rule), platform, cacheable=False
             )
-        for platform in _runtime.backends:  # A stored program is loaded without a lowering.
-            _runtime.target(self._signature.name, platform)
 
     def __call__(
         self,

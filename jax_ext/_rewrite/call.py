@@ -1,12 +1,14 @@
 """What a call of a `jx.jit` is rewritten for, and the words for a rewrite that has failed."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._compat import trace_state_clean
-from jax_ext._setup.workspace import Workspace
+
+if TYPE_CHECKING:
+    from jax_ext._setup.workspace import Workspace
 
 
 class Unavailable(Exception):
@@ -27,7 +29,7 @@ class Call(NamedTuple):
 
 
 class Settings(NamedTuple):
-    ws: Workspace | None
+    ws: "Workspace | None"
     max_bytes: int
     options: dict[str, Any]  # Of `jax.jit`.
 

@@ -17,11 +17,11 @@ from jax_ext._compat import trace_state_clean
 from jax_ext._rewrite import stages
 from jax_ext._rewrite.call import Call, Settings, failed, name_of, this_jax
 from jax_ext._runtime import first_failure
-from jax_ext._setup.workspace import Workspace
 
 if TYPE_CHECKING:
     from jax_ext._rewrite.report import Report
     from jax_ext._rewrite.specialised import Specialised
+    from jax_ext._setup.workspace import Workspace
 
 Function = Callable[..., Any]
 
@@ -35,7 +35,7 @@ class _Programs(NamedTuple):
     settings: Settings
     fun: Callable[[], Any]
     jits: "dict[Call, Specialised]"
-    used: list[Workspace]
+    used: "list[Workspace]"
 
 
 _shared: dict[int, list[_Programs]] = {}
@@ -113,7 +113,7 @@ class Jitted:
         self._plain.clear_cache()
         self._start()
 
-    def _after_failure(self, ws: Workspace) -> None:
+    def _after_failure(self, ws: "Workspace") -> None:
         if ws._closed and self._settings.ws is None:  # One that `jx.jit` made is made again.
             self._start()
         else:
@@ -170,7 +170,7 @@ class Jitted:
         plain = None if self._settings.ws else functools.partial(self._plain.trace, *args, **kwargs)
         return chosen.jit, stages.traced(traced, hooks, plain)
 
-    def _specialised(self, call: Call, used: list[Workspace]) -> "Specialised":
+    def _specialised(self, call: Call, used: "list[Workspace]") -> "Specialised":
         # The passes are imported here, so that a program on one device does not wait for them.
         from jax_ext._rewrite.specialised import Specialised
 
@@ -213,7 +213,7 @@ class Bound(Jitted):
         return super().explain(*self._args, *args, **self._kwargs | kwargs)
 
 
-def _check(used: list[Workspace]) -> None:
+def _check(used: "list[Workspace]") -> None:
     for ws in used:
         ws.check()
 
