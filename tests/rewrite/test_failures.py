@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import mesh_of, put
 from jax import lax
+from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
@@ -69,6 +70,23 @@ def test_the_failing_run_has_no_token_and_the_next_raises(rig, ahead_of_time):
         step(rig.x, rig.good, kept, 3)
     rig.ws.reset()
     assert list(map(of_rank, step(rig.x, rig.good, kept, 3))) == healthy
+
+
+@pytest.mark.parametrize("call", [jax.debug.callback, lambda f, x: io_callback(f, None, x)])
+def test_tokens_that_a_loop_streams_to_the_host_are_marked(rig, call):
+    streamed = []
+
+    def function(x, skips):
+        def turn(*_):
+            return call(lambda tokens: streamed.append(tokens.tolist()), rig.tokens(x, skips)), None
+
+        lax.scan(turn, None, length=2)
+
+    for skips, tokens in (rig.good, [1, 2]), (rig.bad, [-1, -1]):
+        streamed.clear()
+        jx.jit(function, rig.ws)(rig.x, skips)
+        jax.effects_barrier()
+        assert streamed == [tokens] * 2
 
 
 def test_a_nan_of_the_program_s_own_is_no_failure(rig):

@@ -1,7 +1,7 @@
 """Keeps a failed call's NaN or -1 from turning into a result that looks valid.
 
-If the workspace has failed, the program's integer results that depend on its calls are -1, and its
-`while` loops that depend on them end. Donated buffers keep their contents.
+If the workspace has failed, the integers that depend on its calls are -1 in the program's results
+and callbacks, and its `while` loops that depend on them end. Donated buffers keep their contents.
 """
 
 import dataclasses
@@ -37,6 +37,7 @@ from jax_ext._rewrite.target import Target
 from jax_ext._setup.workspace import Workspace
 
 _KEEP_MINUS_ONE = PLACEMENTS | RESHAPES | {"slice", "transpose"}
+_CALLBACKS = ("debug_callback", "debug_print", "io_callback")
 
 
 def mark_failures(target: Target, program: Graph) -> None:
@@ -52,10 +53,12 @@ def mark_failures(target: Target, program: Graph) -> None:
         lambda node, to: not _group_of(node),  # A KV link's status says what happened by itself.
     )
     others = {axis for node in calls for axis in _batch_axes(target, node)}
-    for _, node in walked:
+    for graph, node in walked:
         if isinstance(node.op, While) and node.bodies[0].result.inputs[0] in tainted:
             _end_loop(target, node, others)
-    _mark_results(target, program, tainted, others)
+        elif node.name in _CALLBACKS:
+            _mark_inputs(target, graph, node, tainted, others)
+    _mark_inputs(target, program, program.result, tainted, others)
 
 
 def _group_of(node: Node) -> Any:
@@ -101,10 +104,13 @@ def _collective_axes(node: Node) -> tuple[Any, ...]:
     return () if node.name == "axis_index" else named_axes(node)
 
 
-def _mark_results(target: Target, program: Graph, tainted: set[Value], others: set[Any]) -> None:
-    result, origin = program.result, program.result.origin
-    values = [v for v in dict.fromkeys(result.inputs) if v in tainted and _is_integer(v)]
-    donated = _updated_in_place(program) if values else set()
+def _mark_inputs(
+    target: Target, graph: Graph, reader: Node, tainted: set[Value], others: set[Any]
+) -> None:
+    """For the program's result, or a callback."""
+    origin = reader.origin
+    values = [v for v in dict.fromkeys(reader.inputs) if v in tainted and _is_integer(v)]
+    donated = _updated_in_place(graph) if values and reader is graph.result else set()
     values = [v for v in values if v not in donated and not _is_minus_one(target, v)]
     if not values:
         return
@@ -117,11 +123,11 @@ def _mark_results(target: Target, program: Graph, tainted: set[Value], others: s
     op = MarkIfFailed(tuple(tuple(a for a in shared if a not in axes_in(d)) for _, d in inputs))
     outputs = [(value.aval, dims) for value, dims in inputs]
     new = dict(
-        zip(values, target.per_rank(program, origin, op, inputs, outputs).outputs, strict=True)
+        zip(values, target.per_rank(graph, origin, op, inputs, outputs).outputs, strict=True)
     )
-    for i, value in enumerate(result.inputs):
+    for i, value in enumerate(reader.inputs):
         if value in new:
-            result.set_input(i, new[value])
+            reader.set_input(i, new[value])
 
 
 def _is_integer(value: Value) -> bool:
