@@ -151,6 +151,8 @@ class Chain:
     MAX_EXPERTS: int
     MAX_ROUTED_ROWS: int
     MAX_POSITIONS: int
+    MAX_TOP_K_ROWS: int
+    MAX_TOP_K: int
     INTERLEAVED: int
     COLUMN: int
     GATED: int

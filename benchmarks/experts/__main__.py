@@ -4,7 +4,8 @@
 
 Each rank has the shapes of one rank of 4. With +same, every row chooses the same experts.
 
-"ours" is `jx.Experts`, and "jx.jit" is the `ragged` program under `jx.jit`. `ragged` sorts the rows
+"ours" is `jx.Experts` with the router's logits, and "ours+ids" leaves the top k to XLA.
+"jx.jit" is the `ragged` program under `jx.jit`. `ragged` sorts the rows
 for `lax.ragged_dot`, `gather` takes `w[ids]`, and `dense` runs every expert. "tokamax" is `ragged`
 with that package's `ragged_dot`. "reading %" is the time that the chosen experts take at the rate
 of a long sum, as a share of ours.
@@ -25,7 +26,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
-from benchmarks.experts.programs import MODELS, PLAIN, layer_of, route
+from benchmarks.experts.programs import MODELS, PLAIN, layer_of, logits_of, route
 from benchmarks.harness import L2_BYTES, compile_all, microseconds, read_rate, report
 from benchmarks.matmul.programs import DTYPES, noise
 
@@ -63,10 +64,10 @@ def program(mesh, ws, case, contender, *, with_ids=False):
         def lap(state, _):
             results, chosen = [], []
             for weights in layers:
-                ids, gates = route(case.model, state[0], weights, same="+same" in case.name)
-                state = layer(*state, ids, gates, weights)
+                logits = logits_of(case.model, state[0], weights, same="+same" in case.name)
+                state = layer(*state, logits, weights)
                 results.append(state[1])
-                chosen.append(ids)
+                chosen.append(route(case.model, logits)[0])
             return state, jnp.stack(chosen) if with_ids else results[0]
 
         state, each_lap = lax.scan(lap, (x, x), length=LAPS)
@@ -115,9 +116,11 @@ def parse_arguments():
     parser.add_argument("cases", nargs="+", metavar="CASE")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 32])
     beside = ["jx.jit", "ragged", "gather", "dense"]
-    parser.add_argument("--beside", nargs="*", choices=["jx.jit", *PLAIN], default=beside)
+    parser.add_argument(
+        "--beside", nargs="*", choices=["ours+ids", "jx.jit", *PLAIN], default=beside
+    )
     parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=0.03, help="to time each program for")
+    parser.add_argument("--seconds", type=float, default=0.1, help="to time each program for")
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()
 

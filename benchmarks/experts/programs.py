@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 import jax_ext as jx
@@ -56,13 +55,19 @@ MODELS = {
 }
 
 
-def route(model, x, weights, *, same):
+def logits_of(model, x, weights, *, same):
     """With `same`, every row chooses the first experts."""
-    logits = (x @ weights["router"]).astype(jnp.float32)
-    if same:
-        logits += 100 * (np.arange(model.experts) < model.per_row)
-    scores, ids = lax.top_k(logits, model.per_row)
-    return ids, jax.nn.softmax(scores).astype(x.dtype)
+    logits = x @ weights["router"]
+    return (
+        logits - 100 * (jnp.arange(model.experts) >= model.per_row).astype(x.dtype)
+        if same
+        else logits
+    )
+
+
+def route(model, logits):
+    scores, ids = lax.top_k(logits.astype(jnp.float32), model.per_row)
+    return ids, jax.nn.softmax(scores).astype(logits.dtype)
 
 
 def mlp(model, x, weights, multiply, of_experts):
@@ -129,19 +134,23 @@ def dense(model, x, ids, gates, weights):
 PLAIN = {way.__name__: way for way in (ragged, gather, dense, tokamax)}
 
 
-def plain_layer(way, model, x, residual, ids, gates, weights):
-    residual += lax.psum(way(model, x, ids, gates, weights), "tp")
+def plain_layer(way, model, x, residual, logits, weights):
+    residual += lax.psum(way(model, x, *route(model, logits), weights), "tp")
     return plain.rms_norm(residual, weights["norm"]), residual
 
 
-def our_layer(ws, model, x, residual, ids, gates, weights):
+def our_layer(ws, model, x, residual, logits, weights, *, with_ids=False):
     matrices = {"gate": None} | {name: jx.Weight(**weights[name]) for name in model.matrices}
     options = {"interleaved": True, "activation": "clamped_swiglu"} if model.is_gpt_oss else {}
-    stage = jx.Experts(**matrices, ids=ids, gates=gates, norm=jx.Norm(weights["norm"]), **options)
+    if with_ids:
+        options |= zip(("ids", "gates"), route(model, logits), strict=True)
+    else:
+        options |= {"logits": logits, "top_k": model.per_row}
+    stage = jx.Experts(**matrices, norm=jx.Norm(weights["norm"]), **options)
     return jx.matmul_chain(x, [stage], ws, residual=residual)
 
 
 def layer_of(contender, ws):
-    if contender == "ours":
-        return functools.partial(our_layer, ws)
+    if contender in ("ours", "ours+ids"):
+        return functools.partial(our_layer, ws, with_ids=contender == "ours+ids")
     return functools.partial(plain_layer, PLAIN["ragged" if contender == "jx.jit" else contender])

@@ -18,6 +18,8 @@ void BindChain(nb::module_& m) {
   c.attr("MAX_EXPERTS") = kMaxExperts;
   c.attr("MAX_ROUTED_ROWS") = kMaxRoutedRows;
   c.attr("MAX_POSITIONS") = kMaxPositions;
+  c.attr("MAX_TOP_K_ROWS") = kMaxTopKRows;
+  c.attr("MAX_TOP_K") = kMaxTopK;
   c.attr("INTERLEAVED") = int(Kind::kInterleaved);
   c.attr("COLUMN") = int(Kind::kColumn);
   c.attr("GATED") = int(Kind::kGated);

@@ -59,7 +59,8 @@ def why_not_fused(group: Group | None, rows: int, dtype: Any, stage: Stage) -> s
         return reason
     if limit and (experts := n_shape(stage.weights[0])[0]) > Chain.MAX_EXPERTS:
         return f"a rank has {experts} experts, and the kernel takes {Chain.MAX_EXPERTS}"
-    if isinstance(stage, Experts) and (choices := rows * stage.ids.shape[-1]) > Chain.MAX_POSITIONS:
+    choices = rows * (stage.top_k or stage.ids.shape[-1]) if isinstance(stage, Experts) else 0
+    if choices > Chain.MAX_POSITIONS:
         return f"its rows choose {choices} experts, and the kernel takes {Chain.MAX_POSITIONS}"
     assert group is not None
     for weight in stage.weights:
@@ -75,6 +76,15 @@ def why_not_fused(group: Group | None, rows: int, dtype: Any, stage: Stage) -> s
         if Chain.lamport_bytes(group.size, two_shot, rows, hidden) > room:
             return "its all-reduce does not fit the workspace in one piece"
     return None
+
+
+def takes_logits(rows: int, stage: Experts) -> bool:
+    """Whether the kernel chooses the experts itself. Each of its blocks does so for every row."""
+    return (
+        rows <= Chain.MAX_TOP_K_ROWS
+        and (stage.top_k or 0) <= Chain.MAX_TOP_K
+        and (stage.num_experts or 0) <= Chain.MAX_EXPERTS
+    )
 
 
 def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> str | None:

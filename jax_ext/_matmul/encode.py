@@ -29,8 +29,16 @@ from jax_ext._spec.stages import (
 from jax_ext._spec.weight_arguments import n_shape
 
 _NAMES = ("sum_bias", "norm_weight", "norm_bias", "post_weight", "norm_layer")
-_NAMES_FOR_EXPERTS = ("choices", "gates", "shared", "grouping")
-_ZEROS = ("experts", "normalises", "layer_norm", "eps_bits", "weight_offset_bits", "limit_bits")
+_NAMES_FOR_EXPERTS = ("choices", "logits", "gates", "shared", "grouping")
+_ZEROS = (
+    "experts",
+    "top_k",
+    "normalises",
+    "layer_norm",
+    "eps_bits",
+    "weight_offset_bits",
+    "limit_bits",
+)
 _STAGE_DEFAULTS = {"activation": Chain.ACTIVATIONS[None], "matrices": 1, "shots": 1}
 _STAGE_DEFAULTS |= dict.fromkeys(_NAMES + _NAMES_FOR_EXPERTS, -1) | dict.fromkeys(_ZEROS, 0)
 
@@ -116,6 +124,7 @@ class Encoding:
             stage,
             ids=self._ref("ids", stage.ids),
             gates=self._ref("per_row", stage.gates),
+            logits=self._ref("per_row", stage.logits),
             shared=self._ref("per_row", stage.shared),
             first_expert=self._ref("groups", stage.first_expert),
         )
@@ -126,6 +135,8 @@ class Encoding:
             matrices=len(stage.weights) - 1,
             experts=stage.num_experts,
             choices=_place(refs.ids),
+            logits=_place(refs.logits),
+            top_k=stage.top_k or stage.ids.shape[1],
             grouping=_place(refs.first_expert),
             limit_bits=_bits(stage.limit),
         )
@@ -176,8 +187,7 @@ def result_types(operands: Named, **settings: Any) -> Named:
     for i, kind in enumerate(settings["kind"]):
         axes = list(itertools.islice(n_axes, settings["matrices"][i]))
         widths = [inner * (1 if settings["experts"][i] else outer) for inner, outer in axes]
-        if settings["choices"][i] >= 0:
-            choices = operands["ids"][settings["choices"][i]].size
+        if choices := x.shape[0] * settings["top_k"][i]:
             add("scratch", choices, widths[0] // (2 if kind == Chain.INTERLEAVED else 1))
         elif kind == Chain.ROW:
             if settings["experts"][i]:

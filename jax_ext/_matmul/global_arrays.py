@@ -150,7 +150,10 @@ def _routing(
             f"{name} has a first_expert, or partial sums for shared. Those belong to one rank: "
             "call matmul_chain inside jax.shard_map."
         )
-    own = {"ids": as_int32("ids", given.ids), "gates": as_array("gates", given.gates)}
+    if given.top_k is None:
+        own = {"ids": as_int32("ids", given.ids), "gates": as_array("gates", given.gates)}
+    else:
+        own = {"logits": as_array("logits", given.logits)}
     specs: dict[str, Any] = dict.fromkeys(own, rows)
     if given.shared is None:
         return own, specs

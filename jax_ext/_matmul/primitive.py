@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_ext._all_reduce.norm import sum_and_normalise
-from jax_ext._matmul.choice import why_not_fused
+from jax_ext._matmul.choice import takes_logits, why_not_fused
 from jax_ext._matmul.encode import Encoding, decode, result_types
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.batching import register_batching
@@ -19,6 +19,7 @@ from jax_ext._primitive.call import CallParams, Named
 from jax_ext._primitive.op import Op
 from jax_ext._primitive.sum import add_up
 from jax_ext._setup.group import Group
+from jax_ext._spec.experts import with_ids
 from jax_ext._spec.matmuls import Collectives, StageResult, run_stages, with_shared_sums
 from jax_ext._spec.modes import default_modes
 from jax_ext._spec.stages import ColumnParallel, Experts, Stage, Summing
@@ -68,6 +69,10 @@ def _unfused(
 def _fused(
     group: Group, x: Array, stages: Sequence[Stage], residual: Array | None
 ) -> list[StageResult]:
+    stages = [
+        with_ids(stage) if isinstance(stage, Experts) and not takes_logits(len(x), stage) else stage
+        for stage in stages
+    ]
     encoding = Encoding(group, len(x), stages)
     adds = any(isinstance(stage, Summing) for stage in stages)
     operands = encoding.operands | {"x": x, "residual": residual if adds else None}

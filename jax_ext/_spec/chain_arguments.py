@@ -93,7 +93,7 @@ def columns_of(stage: Stage) -> int:
 def _by_rows(name: str, stage: Experts, leading: tuple[int, ...]) -> Experts:
     """The stage, with one axis of rows in each array that has x's leading axes."""
     arrays: dict[str, Any] = {}
-    for role in ("ids", "gates", "shared"):
+    for role in ("ids", "gates", "logits", "shared"):
         if isinstance(array := getattr(stage, role), Array):
             if array.shape[:-1] != leading:
                 raise ValueError(

@@ -29,23 +29,19 @@ def checked_experts(name: str, stage: Experts, dtype: Any) -> Experts:
                 f"{name}: {role} has {n_shape(weight)[0]} experts of {n_shape(weight)[1]} columns, "
                 f"but down needs {wanted[0]} experts of {wanted[1]} columns"
             )
-    ids = as_int32(f"{name}: ids", stage.ids)
-    if not ids.ndim or not ids.shape[-1] or not held:
-        raise ValueError(
-            f"{name} has {held} experts and ids of shape {ids.shape}: it needs an expert, and ids "
-            "of [..., k] with k of at least 1"
-        )
+    if not held:
+        raise ValueError(f"{name} has no experts")
+    count = _num_experts(name, stage, held)
     first = None if stage.first_expert is None else _first_expert(name, stage.first_expert)
     return dataclasses.replace(
         stage,
         gate=gate,
         up=up,
         down=down,
-        ids=ids,
-        gates=like(f"{name}: gates", stage.gates, ids.shape, dtype, jnp.float32),
+        **_routing(name, stage, count, dtype),
         limit=static_float(f"{name}: limit", stage.limit),
         first_expert=first,
-        num_experts=_num_experts(name, stage, held),
+        num_experts=count,
         shared=None if stage.shared is None else _shared(name, stage, up, hidden, dtype),
         norm=None
         if stage.norm is None
@@ -72,6 +68,26 @@ def _require_activation(name: str, stage: Experts) -> None:
         raise ValueError(f'{name} has no gate, which "clamped_swiglu" needs')
     if not static_float(f"{name}: limit", stage.limit) > 0:
         raise ValueError(f"{name} has limit={stage.limit}: it must be positive")
+
+
+def _routing(name: str, stage: Experts, count: int, dtype: Any) -> dict[str, Any]:
+    given = [
+        role for role in ("ids", "gates", "logits", "top_k") if getattr(stage, role) is not None
+    ]
+    if given not in (["ids", "gates"], ["logits", "top_k"]):
+        raise TypeError(f"{name} has {given}: pass either ids and gates, or logits and top_k")
+    if stage.top_k is not None:
+        if not is_int(stage.top_k) or not 1 <= stage.top_k <= count:
+            raise ValueError(f"{name} has top_k={stage.top_k!r}: pass an int from 1 to {count}")
+        logits = as_array(f"{name}: logits", stage.logits)
+        logits = like(f"{name}: logits", logits, (*logits.shape[:-1], count), dtype, jnp.float32)
+        return {"logits": logits, "top_k": int(stage.top_k)}
+    ids = as_int32(f"{name}: ids", stage.ids)
+    if not ids.ndim or not ids.shape[-1]:
+        raise ValueError(
+            f"{name}: ids has shape {ids.shape}: it must be [..., k], with k of at least 1"
+        )
+    return {"ids": ids, "gates": like(f"{name}: gates", stage.gates, ids.shape, dtype, jnp.float32)}
 
 
 def _first_expert(name: str, value: Any) -> Array:

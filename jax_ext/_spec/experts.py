@@ -1,7 +1,9 @@
 """A rank's part of a mixture of experts."""
 
+import dataclasses
 from collections.abc import Hashable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -38,8 +40,19 @@ def combine_experts(
     return rounded(total, x.dtype)
 
 
+def with_ids(stage: Experts) -> Experts:
+    """A checked stage, with ids and gates in the place of any logits."""
+    if stage.top_k is None:
+        return stage
+    scores, ids = lax.top_k(wide(stage.logits), stage.top_k)
+    return dataclasses.replace(
+        stage, ids=ids, gates=jax.nn.softmax(scores), logits=None, top_k=None
+    )
+
+
 def mixture(x: Array, stage: Experts, ranks: int) -> Array:
     """One rank's partial sums of a checked stage, by `ragged_dot`."""
+    stage = with_ids(stage)
     held, (_, per_row), ids = n_shape(stage.down)[0], stage.ids.shape, stage.ids.ravel()
     assert stage.num_experts is not None
     local = ids if stage.first_expert is None else ids - stage.first_expert

@@ -159,6 +159,9 @@ class Experts:
       ids: integers `[..., k]`, the experts of each row. -1 adds nothing, and nor does an expert
         that this rank does not hold. Any other id that is out of range makes its row NaN.
       gates: `[..., k]`, the weight of each choice, in x's dtype or float32.
+      logits: the router's `[..., num_experts]`, in x's dtype or float32, in the place of those two.
+      top_k: with `logits`, how many experts a row chooses. The ids are those of `lax.top_k`, and
+        the gates are the softmax of the chosen logits, in float32.
       activation: those of `Gated`, or gpt-oss's "clamped_swiglu".
       limit: where "clamped_swiglu" clamps.
       interleaved: `up` is `[experts, D, 2 * F]` with the gate in its even columns. `gate` is None.
@@ -172,8 +175,10 @@ class Experts:
     up: Any
     down: Any
     _: KW_ONLY
-    ids: Any
-    gates: Any
+    ids: Any = None
+    gates: Any = None
+    logits: Any = None
+    top_k: int | None = field(default=None, metadata=_STATIC)
     activation: str = field(default="silu", metadata=_STATIC)
     limit: float = field(default=7.0, metadata=_STATIC)
     interleaved: bool = field(default=False, metadata=_STATIC)

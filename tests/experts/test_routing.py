@@ -1,5 +1,6 @@
 """Any routing against NumPy, with experts that are split by neuron, by expert or both."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,7 +11,7 @@ from experts_model import choose, experts_call, sparse_experts
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
-from matmul_model import assert_equal, check, expected, on_each_rank
+from matmul_model import Call, assert_equal, check, expected, on_each_rank
 
 import jax_ext as jx
 
@@ -119,3 +120,46 @@ def test_what_is_past_the_kernels_limits_is_left_to_xla():
 
     shapes = [(257, 4, 2, BF16), (200, 12, 11, BF16), (3, 513, 2, F16), (3, 4, 2, F32)]
     check(ranks_of(2), {shape: functools.partial(make, *shape) for shape in shapes}, calls=0)
+
+
+def by_logits(draw, logits, top_k, held, **options):
+    call = experts_call(draw, np.zeros((len(logits), 1), np.int32), held, hidden=16, neurons=8)
+    stage = dataclasses.replace(call.stages[0], ids=None, gates=None, logits=logits, top_k=top_k)
+    return call._replace(stages=[dataclasses.replace(stage, **options)])
+
+
+def test_the_top_k_of_logits_with_ties_infinities_and_nan():
+    """A row has 1, 2, 4 or more highest logits, and the others' gates are 0. So sums are exact."""
+
+    def make(rows, experts, top_k, dtype, draw):
+        logits = draw.common.random.choice([-np.inf, -300, -200], (rows, experts))
+        for row in logits:
+            highest = min(2 ** draw.common.random.integers(6), experts)
+            row[draw.common.random.permutation(experts)[:highest]] = draw.common.integers()
+        logits[2:3], logits[3:4, -1], logits[4:5, 1] = -np.inf, np.nan, np.inf
+        held = {"first_expert": np.int32(draw.rank * experts // 2), "num_experts": experts}
+        return by_logits(draw, logits.astype(dtype), top_k, experts // 2, **held)
+
+    in_kernel = [(1, 128, 8), (7, 2, 2), (33, 130, 4), (64, 512, 16), (17, 8, 1)]
+    shapes = [*in_kernel, (65, 8, 2), (5, 514, 2), (5, 64, 32)]
+    makers = {(*s, t): functools.partial(make, *s, t) for s in shapes for t in (BF16, F32)}
+    check(ranks_of(2), makers)
+
+
+def test_the_gates_are_the_softmax_of_the_chosen_logits():
+    """Expert e gives 1 in column e, so a row's result is its gates, rounded to float16."""
+
+    def make(draw):
+        up, down = np.zeros((2, 24, 24, 24), F16)
+        up[:, 0, 0] = down[range(24), 0, range(24)] = 1
+        logits = draw.normal(9, 24, dtype=F32)
+        return Call(
+            np.ones((9, 24), F16),
+            [jx.Experts(None, up, down, logits=logits, top_k=5, activation="relu")],
+        )
+
+    def within_one_unit(got, want):
+        assert ((got > 0).sum(1) == 5).all()
+        np.testing.assert_allclose(got, want, rtol=2**-10)
+
+    check(ranks_of(1), {"softmax": make}, compare=within_one_unit)

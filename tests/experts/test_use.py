@@ -150,6 +150,9 @@ def zeros(*shape, dtype=BF16):
     return np.zeros(shape, dtype)
 
 
+BY_LOGITS = {"ids": None, "gates": None, "logits": zeros(4, 4), "top_k": 2}
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
@@ -161,6 +164,9 @@ def zeros(*shape, dtype=BF16):
         ({"ids": zeros(4, 2)}, TypeError, "ids has dtype bfloat16: pass integers"),
         ({"ids": zeros(4, 0, dtype=int)}, ValueError, "k of at least 1"),
         ({"ids": zeros(3, 2, dtype=int), "gates": zeros(3, 2)}, ValueError, "x's leading axes"),
+        ({"top_k": 2}, TypeError, "pass either ids and gates, or logits and top_k"),
+        (BY_LOGITS | {"top_k": 5}, ValueError, "pass an int from 1 to 4"),
+        (BY_LOGITS | {"logits": zeros(4, 5)}, ValueError, r"it must be \(4, 4\)"),
         ({"gates": zeros(4, 3)}, ValueError, r"gates has shape \(4, 3\): it must be \(4, 2\)"),
         ({"activation": "swish"}, ValueError, "clamped_swiglu"),
         ({"gate": None, "activation": "clamped_swiglu"}, ValueError, "has no gate"),

@@ -154,10 +154,20 @@ def _expert_mlp(x, stage, expert, ranks):
     return rounded(y if down.bias is None else y + np.asarray(down.bias, F32) * share, x.dtype)
 
 
+def top_k(logits, k):
+    """The ids and their softmax. NaN is the highest, and of equal logits the first wins."""
+    logits = logits.astype(float)
+    ids = np.argsort(-np.nan_to_num(logits, nan=np.inf, neginf=-np.inf), -1, kind="stable")[..., :k]
+    chosen = np.take_along_axis(logits, ids, -1)
+    weights = np.exp(chosen - chosen[..., :1])
+    return ids, weights / weights.sum(-1, keepdims=True)
+
+
 def mixture(x, stage, ranks):
     """A rank's partial sums of an `Experts` stage."""
     x, held = x.reshape(-1, x.shape[-1]), _expert(stage.down, 0)[0]
-    ids, gates = (np.reshape(each, (len(x), -1)) for each in (stage.ids, stage.gates))
+    routing = (stage.ids, stage.gates) if stage.top_k is None else top_k(stage.logits, stage.top_k)
+    ids, gates = (np.reshape(each, (len(x), -1)) for each in routing)
     local, terms = ids.astype(int) - int(stage.first_expert or 0), None
     for expert in range(held):
         rows, choices = np.nonzero((local == expert) & (ids >= 0))

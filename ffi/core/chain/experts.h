@@ -26,12 +26,16 @@ JX_DEVICE LoadedChannel<T> ExpertChannel(const Matrix& matrix, bool is_bias, int
           is_bias ? kNoBias : kNoScale};
 }
 
+JX_DEVICE float BiasShare(const Routing& routing, const Stage& stage) {
+  return stage.kind == Kind::kRow ? routing.bias_share : 1;
+}
+
 // Stores the result of two neighbouring columns at a position. `up` counts under `kGated` alone.
 template <NumberLike T, BlockLike Block>
 JX_DEVICE void FinishExpertPair(const Routing& routing, const Stage& stage, const Matrix& matrix,
                                 int position, int column, Pair sums, Pair up,
                                 const PairChannels& channels, const PairChannels& up_channels) {
-  const float share = stage.kind == Kind::kRow ? routing.bias_share : 1;
+  const float share = BiasShare(routing, stage);
   JX_UNROLL
   for (int i = 0; i < 2; i++) {
     sums.of[i] = sums.of[i] * channels.scale.of[i] + channels.bias.of[i] * share;
@@ -53,8 +57,15 @@ JX_DEVICE void FinishExpertPair(const Routing& routing, const Stage& stage, cons
   }
 }
 
+// Gives the last stage each choice's position, and the gates that were worked out from logits.
+JX_DEVICE void UseRouting(Stage& stage, const Routing& routing, const int32_t* positions,
+                          const float* gates) {
+  all_reduce::Experts& experts = stage.all_reduce.experts;
+  experts.rows = positions;
+  if (routing.logits) experts.gates = {reinterpret_cast<const std::byte*>(gates), true};
+}
+
 // Adds up one vector of a row over its experts, and sends that to the all-reduce.
-// `stage.all_reduce.experts.rows` has the position of each choice.
 template <NumberLike T, BlockLike Block>
 JX_DEVICE void SendExpertsSum(Exchange<Block>& exchange, const Stage& stage, int row, int v) {
   constexpr int kBatch = 8;  // The experts whose loads are in flight at once.

@@ -32,17 +32,21 @@ class Decoder {
                 0,
                 x_.data};
     const bool sums = stage.kind == Kind::kRow, has_experts = OfStage(setting::experts);
-    const bool is_down = routing_.ids && plan.stages == 1;
+    const bool is_down = routing_.is_mixture() && plan.stages == 1;
     if (!plan.stages) {
       routing_ = has_experts ? NextRouting() : Routing{.rows = rows()};
-      const int most = !has_experts ? kMaxRows : routing_.ids ? kMaxRoutedRows : kMaxPositions;
+      const int most = !has_experts            ? kMaxRows
+                       : routing_.is_mixture() ? kMaxRoutedRows
+                                               : kMaxPositions;
       Require(rows() >= 1 && rows() <= most, "x has too many rows, or none");
     } else if (!is_down && (has_experts || routing_.experts)) {
       return false;
     }
-    Require(has_experts ? sums == is_down && (routing_.ids || stage.kind == Kind::kColumn)
+    Require(has_experts ? sums == is_down && (routing_.is_mixture() || stage.kind == Kind::kColumn)
                         : !is_down && stage.kind != Kind::kInterleaved,
             "a stage is of the wrong kind for its place");
+    Require(!has_experts || (stage.activation == Activation::kNone) == (sums || routing_.sizes),
+            "experts have one activation, before their down projection");
     const int hidden = sums ? Columns(AxisAt(2)) : 0;
     stage.slots = SumSlots::Of(plan.slots, peers_.size, two_shot(), rows(), hidden);
     if (plan.stages == kMaxStages || End(stage) > kMaxMatrices ||
@@ -93,15 +97,24 @@ class Decoder {
     const Buffer groups = Named(in::groups, OfStage(setting::grouping));
     const int experts = AxisAt(2).outer, all = OfStage(setting::experts);
     Require(experts <= kMaxExperts, "a rank has too many experts");
-    Require(ids ? ids.dims[0] == rows() && ids.count() && ids.count() <= kMaxPositions &&
-                      groups.dims.empty()
-                : groups.dims.size() == 1 && groups.dims[0] == experts,
+    const Buffer logits = Named(in::per_row, OfStage(setting::logits));
+    const int64_t per_row = ids || logits ? OfStage(setting::top_k) : 1;
+    const bool is_mixture = ids || logits;
+    Require(is_mixture ? (ids ? ids : logits).dims[0] == rows() && per_row > 0 &&
+                             rows() * per_row <= kMaxPositions && groups.dims.empty() &&
+                             (!ids || ids.dims[1] == per_row)
+                       : groups.dims.size() == 1 && groups.dims[0] == experts,
             "the experts' ids or sizes do not fit");
+    Require(!logits || (!ids && logits.dims[1] == all && all <= kMaxExperts &&
+                        rows() <= kMaxTopKRows && per_row <= Min(all, kMaxTopK)),
+            "the router's logits do not fit");
     return {.ids = ids.as<int32_t>(),
-            .sizes = ids ? nullptr : groups.as<int32_t>(),
-            .first_expert = ids ? groups.as<int32_t>() : nullptr,
+            .logits = logits.data,
+            .sizes = is_mixture ? nullptr : groups.as<int32_t>(),
+            .fp32_logits = logits.dtype == DType::kFloat32,
+            .first_expert = is_mixture ? groups.as<int32_t>() : nullptr,
             .rows = rows(),
-            .per_row = ids ? int(ids.dims[1]) : 1,
+            .per_row = int(per_row),
             .experts = experts,
             .all_experts = all,
             .limit = Float(setting::limit),
@@ -166,7 +179,7 @@ class Decoder {
     if (stage.kind == Kind::kGated && !first) return matrix;
     matrix.first_tile = stage.tiles;
     stage.tiles += CeilDiv(columns, kTileColumns);
-    if (routing_.ids) {
+    if (routing_.is_mixture()) {
       x_ = NextResult(out::scratch, stage.kind == Kind::kInterleaved ? columns / 2 : columns);
     } else if (stage.kind == Kind::kRow) {
       return matrix;
@@ -188,12 +201,13 @@ class Decoder {
     return {buffer.data, buffer.dtype == DType::kFloat32, uint32_t(stacked ? hidden : 0)};
   }
 
-  // A back end points `rows` at the positions, once it has them.
+  // A back end points `rows` at the positions, and with logits `gates` at its own.
   all_reduce::Experts ExpertsOf(int hidden) const {
     const Buffer gates = Named(in::per_row, OfStage(setting::gates));
     const Buffer shared = Named(in::per_row, OfStage(setting::shared));
-    Require(gates && gates.dims[0] == rows() && gates.dims[1] == routing_.per_row,
-            "the gates do not fit the ids");
+    Require(
+        routing_.logits || (gates && gates.dims[0] == rows() && gates.dims[1] == routing_.per_row),
+        "the gates do not fit the ids");
     Require(!shared || (shared.dims[0] == rows() && shared.dims[1] == hidden &&
                         shared.dtype == x_.dtype && IsAligned(shared.data)),
             "the shared expert's sums do not fit the rows");
@@ -211,7 +225,7 @@ class Decoder {
     Require(a.hidden <= kMaxHidden, "a row-parallel weight has too many columns");
     a.vectors = a.hidden / kPerVector;
     a.aligned = true;
-    if (routing_.ids) a.x = matrix.result, a.experts = ExpertsOf(a.hidden);
+    if (routing_.is_mixture()) a.x = matrix.result, a.experts = ExpertsOf(a.hidden);
 
     stage.norm_layer = Named(in::layers, OfStage(setting::norm_layer)).as<int32_t>();
     stage.norm_layers = 1;
@@ -256,7 +270,7 @@ void ForEachPlan(const Call& call, const Peers& peers,
     auto& [plan, routing] = plans.emplace_back(Plan{decoder.rows()}, Routing{});
     while (!decoder.done() && decoder.Extend(plan)) continue;
     routing = decoder.routing();
-    Require(plan.stages > (routing.ids ? 1 : 0),
+    Require(plan.stages > (routing.is_mixture() ? 1 : 0),
             "a stage does not fit the workspace, or has too many matrices");
   }
   for (auto& [plan, routing] : plans) launch(plan, routing);

@@ -24,7 +24,7 @@ inline const Operand vectors{"vectors",
 inline const Operand layers{"layers", {kChain, kInt32, Exactly(0), kList | kOptional}};
 // For each row, its experts.
 inline const Operand ids{"ids", {kChain, kInt32, Exactly(2), kList | kOptional}};
-// For each row, its experts' gates, or the partial sums of a shared expert.
+// For each row, its experts' gates, the router's logits, or a shared expert's partial sums.
 inline const Operand per_row{"per_row",
                              {kChain, Like(x) | kFloat32, Exactly(2), kList | kOptional}};
 // A rank's first expert, or the sizes of a `ragged_dot`'s groups.
@@ -55,7 +55,9 @@ inline const Column activation{"activation", kChain};
 inline const Column matrices{"matrices", kChain};  // How many.
 inline const Column experts{"experts", kChain};    // Over all ranks, or 0 for a dense stage.
 inline const Column choices{"choices", kChain};    // It names `ids`.
-inline const Column gates{"gates", kChain};        // These two name `per_row`.
+inline const Column top_k{"top_k", kChain};    // The choices of a row, in a mixture's first stage.
+inline const Column logits{"logits", kChain};  // These three name `per_row`.
+inline const Column gates{"gates", kChain};
 inline const Column shared{"shared", kChain};
 inline const Column grouping{"grouping", kChain};  // It names `groups`.
 inline const Column shots{"shots", kChain};

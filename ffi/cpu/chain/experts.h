@@ -14,11 +14,15 @@ struct SortedRows {
   std::vector<int> ends;           // Of each expert's positions.
   std::vector<int> rows;           // At each position.
   std::vector<int32_t> positions;  // Of each choice.
+  std::vector<float> gates;        // Likewise, if the launch has logits.
 
-  explicit SortedRows(const chain::Routing& routing) : positions(routing.choices()) {
+  template <class T>
+  SortedRows(T, const chain::Routing& routing) {
+    if (routing.ids) positions.assign(routing.ids, routing.ids + routing.choices());
+    for (int row = 0; routing.logits && row < routing.rows; row++) Choose<T>(routing, row);
     std::vector<std::vector<int>> choices(routing.experts);
-    for (int i = 0; routing.ids && i < routing.choices(); i++) {
-      positions[i] = routing.ExpertOf(routing.ids[i], routing.ReadFirstExpert());
+    for (size_t i = 0; i < positions.size(); i++) {
+      positions[i] = routing.ExpertOf(positions[i], routing.ReadFirstExpert());
       if (positions[i] >= 0) choices[positions[i]].push_back(i);
     }
     for (int expert = 0; expert < routing.experts; expert++) {
@@ -32,6 +36,23 @@ struct SortedRows {
       for (int i = 0; i < Min(size, routing.rows - int(first)); i++) rows.push_back(first + i);
       ends.push_back(rows.size());
     }
+  }
+
+ private:
+  // Appends a row's ids to `positions`, and their softmax to `gates`.
+  template <class T>
+  void Choose(const chain::Routing& routing, int row) {
+    std::vector<std::pair<uint32_t, int>> order;
+    for (int id = 0; id < routing.all_experts; id++) {
+      order.emplace_back(~routing.ReadKey<T>(row, id), id);
+    }
+    std::partial_sort(order.begin(), order.begin() + routing.per_row, order.end());
+    float total = 0;
+    for (const auto& [key, id] : std::span(order).first(routing.per_row)) {
+      positions.push_back(id);
+      total += gates.emplace_back(expf(routing.LogitOf(~key) - routing.LogitOf(~order[0].first)));
+    }
+    for (float& gate : std::span(gates).last(routing.per_row)) gate /= total;
   }
 };
 
@@ -87,7 +108,7 @@ void RunExperts(DType dtype, Exchange<Block>& exchange, const chain::Routing& ro
               std::byte{});
   }
   if (!is_down) return;
-  stage.all_reduce.experts.rows = sorted.positions.data();
+  UseRouting(stage, routing, sorted.positions.data(), sorted.gates.data());
   for (int row = 0; row < routing.rows; row++) {
     for (int v = 0; v < stage.all_reduce.vectors; v++) SendExpertsSum<T>(exchange, stage, row, v);
   }

@@ -60,7 +60,7 @@ void RunPlan(DType dtype, const Peers& peers, Plan& plan, const Routing& routing
   Scratch& scratch = Scratch::OfThread();
   Exchange<Block> exchange(peers);
   exchange.AwaitHandshake();
-  const SortedRows sorted(routing);
+  const SortedRows sorted(T{}, routing);
   for (Stage& stage : std::span(plan.stage, plan.stages)) {
     const std::span matrices(plan.matrix + stage.first_matrix, stage.matrices);
     auto layer_of = [](const Matrix& of) { return ReadLayer(of.weight.layer, of.weight.layers); };

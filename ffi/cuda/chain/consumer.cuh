@@ -45,7 +45,7 @@ class Consumer {
     const Matrix* first = &plan().matrix[plan().MatrixOf(stage, work.tile)];
     const int column = (work.tile - first->first_tile) * kTileColumns;
 
-    MultiplyTile<kRows, 2>(
+    MultiplyTile<kRows>(
         shared_.channels,
         [&] {
           main_loop_.Run([&](int i) -> const WeightView& { return first[i].weight; }, matrices,

@@ -19,7 +19,7 @@ struct TileChannels {
 struct Shared {
   Parameters parameters;
   gemm::PipelineBarriers weights, input;
-  TileChannels channels[4];  // By matrix.
+  TileChannels channels[2];  // By matrix.
   ChunkSums chunk_sums;
   gemm::Progress progress;
   int layers[kMaxMatrices];

@@ -39,13 +39,12 @@ JX_DEVICE void SelectLayers(Shared& shared) {
 }
 
 // Runs the main loop, and leaves the tile's sums and channels in shared memory for all consumers.
-// The last threads each start `load(matrix, is_bias, column, wanted)` first, which gives a
+// The last two warpgroups start `load(matrix, is_bias, column, wanted)` first, which gives a
 // `LoadedChannel`, and store its value once the main loop is over.
-template <int kRows, int kMatrices, class Multiply, class Load>
-JX_DEVICE void MultiplyTile(TileChannels* channels, Multiply multiply, Load load) {
-  constexpr uint32_t kChannels = kMatrices * sizeof(TileChannels) / sizeof(float);
+template <int kRows, class Multiply, class Load>
+JX_DEVICE void MultiplyTile(TileChannels (&channels)[2], Multiply multiply, Load load) {
+  constexpr uint32_t kChannels = sizeof(channels) / sizeof(float);
   constexpr bool kAllMultiply = gemm::kWarpgroups<kRows> == 4;
-  static_assert(kAllMultiply || kChannels == kConsumerThreads / 2);
   const uint32_t index = gemm::ptx::FreshThreadIndex() - (kConsumerThreads - kChannels);
   if (kAllMultiply || index < kChannels) {
     const auto channel = load(index / (2 * kTileColumns), index / kTileColumns % 2,

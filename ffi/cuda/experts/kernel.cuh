@@ -8,18 +8,20 @@
 #include "cuda/chain/sizing.cuh"
 #include "cuda/experts/consumer.cuh"
 #include "cuda/experts/loaders.cuh"
+#include "cuda/experts/top_k.cuh"
 
 namespace jx::experts {
 
 // By one lane for each stage.
 template <int kRows>
-JX_DEVICE void ScheduleStage(Shared<kRows>& shared, int s, int row_blocks) {
+JX_DEVICE void ScheduleStage(Shared<kRows>& shared, const Routing& routing, int s, int row_blocks) {
   const Tiling& tiling = shared.tilings[s];
   StageGrid& grid = shared.parameters.layout.stage[s];
   grid.schedule = gemm::Schedule::Of(row_blocks * tiling.tiles, tiling.k, tiling.matrices,
                                      gridDim.x, tiling.max_slices, kBoxesToSave);
   grid.slice_of = RowModulus::Of(grid.schedule.slices);
-  shared.parameters.plan.stage[s].all_reduce.experts.rows = shared.sorted.positions;
+  UseRouting(shared.parameters.plan.stage[s], routing, shared.sorted.positions,
+             shared.sorted.gates);
 }
 
 template <class T, int kRows>
@@ -36,31 +38,34 @@ __global__ void __launch_bounds__(kThreads, 1)
   const uint32_t base = gemm::ptx::SharedAddress(dynamic);
   const gemm::Pipeline weights(weight_shape, base, shared.weights, peers.timeout_ns),
       input(input_shape, base + weight_shape.bytes(), shared.input, peers.timeout_ns);
-  const int warp = __shfl_sync(~0u, cuda::Block::Warp(), 0), lane = cuda::Block::Lane();
+  const int warp = __shfl_sync(~0u, cuda::Block::Warp(), 0);
+  auto lane = [] { return gemm::ptx::FreshThreadIndex() % 32; };
   const Parameters& given = *cuda::ptx::Opaque(&parameters);
 
   // Every role reads the epoch before the barrier, and so before this block can move it on.
   if (warp == kWeightWarp) {
-    PrepareWeights(shared, given, maps.weights, weights, lane);
+    PrepareWeights(shared, given, maps.weights, weights, lane());
     SyncAllRoles();
     if (gemm::ptx::ElectOne()) LoadWeights(shared, maps, weights);
   } else if (warp == kInputWarp) {
     Exchange<InputLoader> exchange(peers);
     shared.stale_input = false, shared.progress = {}, shared.routing = routing;
-    input.Init(lane, gemm::kInputArrivals<kRows>, gemm::kGatherArrivals);
+    input.Init(lane(), gemm::kInputArrivals<kRows>, gemm::kGatherArrivals);
     SyncAllRoles();
-    GatherInputs(exchange, shared, input, peers.timeout_ns, lane);
+    GatherInputs(exchange, shared, input, peers.timeout_ns, lane());
   } else {
     Sorter sorter(routing);
     CopyParameters(shared, given);
     if (threadIdx.x == 0)
       shared.tilings[0] = tilings.stage[0], shared.tilings[1] = tilings.stage[1];
     Exchange<Consumers> exchange(peers);
+    if (routing.logits) ChooseExperts<T>(routing, shared.sorted.positions, shared.sorted.gates);
     // The input's ring is idle until the barrier.
     static_assert(sizeof(SortScratch) <= 8 * gemm::InputStep<8>::kBytes);
     const int row_blocks =
         sorter.Sort(shared.sorted, *reinterpret_cast<SortScratch*>(dynamic + weight_shape.bytes()));
-    if (warp == kConsumerWarps - 1 && lane < kStages) ScheduleStage(shared, lane, row_blocks);
+    if (warp == kConsumerWarps - 1 && lane() < kStages)
+      ScheduleStage(shared, routing, lane(), row_blocks);
     SyncAllRoles();
     auto* sums = dynamic + weight_shape.bytes() + input_shape.bytes();
     Consumer<T, kRows>(exchange, shared, *reinterpret_cast<gemm::TileSums<kRows>*>(sums), weights,

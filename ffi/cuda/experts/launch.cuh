@@ -9,7 +9,8 @@ namespace jx::experts {
 template <int kRows>
 Tiling TilingOf(const Stage& stage, const Matrix& matrix, bool has_room_to_split) {
   constexpr int kGroups = gemm::kWarpgroups<kRows>;
-  const bool is_wide = stage.kind != Kind::kGated && stage.k < 4 * gemm::kStepK;
+  const bool is_wide =
+      kHasWideTiles<kRows> && stage.activation == Activation::kNone && stage.k < 4 * gemm::kStepK;
   const int width = is_wide ? kGroups : 1;
   return {width, CeilDiv(matrix.columns, width * kTileColumns), stage.k,
           is_wide ? kGroups : MatricesAtOnce(stage),

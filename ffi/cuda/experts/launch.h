@@ -16,6 +16,10 @@ struct Tiling {
   int k, matrices, max_slices;
 };
 
+// With 64 rows they would need more registers than there are.
+template <int kRows>
+inline constexpr bool kHasWideTiles = kRows <= 32;
+
 struct Tilings {
   Tiling stage[kStages];
 };

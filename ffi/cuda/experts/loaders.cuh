@@ -48,7 +48,7 @@ JX_DEVICE void GatherInputs(Exchange<InputLoader>& exchange, Shared<kRows>& shar
     // The consumers read the flag after they have waited for this stage's first slot.
     if (s && !counter.AwaitWriters(shared.BlocksOf(0), timeout_ns)) shared.stale_input = true;
     __syncwarp();
-    const bool is_sorted = s || !shared.routing.ids;
+    const bool is_sorted = s || !shared.routing.is_mixture();
     shared.ForEachTile(s, [&](const gemm::Work& work, const Tile& tile) {
       auto row_of = [&](int i) {
         return is_sorted ? tile.first + i : shared.sorted.rows[tile.first + i];

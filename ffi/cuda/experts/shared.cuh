@@ -12,6 +12,7 @@ struct Shared : chain::Shared {
   SortedRows<kRows> sorted;
   Tiling tilings[kStages];
   Routing routing;
+  Tile tile[2];  // The consumers', in turns. The main loop leaves no registers for it.
 
   // Calls `body(work, tile)` for each piece of this block's work in a stage.
   template <class Body>

@@ -21,9 +21,10 @@ struct SortedRows {
   };
 
   Expert of_block[kMaxExperts + kMaxPositions / kRows];
-  int32_t positions[kMaxPositions];  // Of each choice.
-  uint8_t rows[kMaxPositions];       // At each position.
-  int end;                           // Of the positions.
+  int32_t positions[kMaxPositions];      // Of each choice.
+  float gates[kMaxTopKRows * kMaxTopK];  // Likewise, if the launch has logits.
+  uint8_t rows[kMaxPositions];           // At each position.
+  int end;                               // Of the positions.
   int warp_totals[2][kConsumerWarps];
 
   // The tiles that have the same weights are neighbours, so that they meet in L2.
@@ -81,7 +82,7 @@ class Sorter {
   template <int kRows>
   JX_DEVICE int Sort(SortedRows<kRows>& sorted, SortScratch& scratch) {
     const int expert = threadIdx.x;
-    if (routing_.ids) size_ = CountRows(scratch);
+    if (routing_.is_mixture()) size_ = CountRows(sorted.positions, scratch);
     const Prefix positions = PrefixSum(size_, sorted.warp_totals[0]);
     const int end = Min(positions.total, routing_.choices()), first = Min(positions.before, end);
     const int count = Min(size_, end - first), parts = CeilDiv(count, kRows);
@@ -93,7 +94,7 @@ class Sorter {
                                                uint16_t(blocks.before)};
     }
     if (expert == 0) sorted.end = end;
-    if (routing_.ids) Place(sorted, scratch);
+    if (routing_.is_mixture()) Place(sorted, scratch);
     return blocks.total;
   }
 
@@ -103,14 +104,15 @@ class Sorter {
   static JX_DEVICE int Choice(int i) { return threadIdx.x + i * kConsumerThreads; }
   JX_DEVICE int RowOf(int i) const { return Choice(i) / uint32_t(routing_.per_row); }
 
-  // Those that chose this thread's expert.
-  JX_DEVICE int CountRows(SortScratch& scratch) {
+  // Those that chose this thread's expert. With logits, `chosen` has the ids after the barrier.
+  JX_DEVICE int CountRows(const int32_t* chosen, SortScratch& scratch) {
     const int words = CeilDiv(routing_.rows, 32);
     JX_NO_UNROLL
     for (int word = 0; word < words; word++) scratch.chosen[word][threadIdx.x] = 0;
     Consumers::Sync();
     JX_UNROLL
     for (int i = 0; i < kChoices; i++) {
+      if (routing_.logits && Choice(i) < routing_.choices()) ids_[i] = chosen[Choice(i)];
       const int expert = ids_[i] = routing_.ExpertOf(ids_[i], first_expert_);
       if (expert >= 0) atomicOr(&scratch.chosen[RowOf(i) / 32][expert], 1u << RowOf(i) % 32);
     }

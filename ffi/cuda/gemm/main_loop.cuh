@@ -2,7 +2,7 @@
 //
 // They take the slots of weights in turn, and each keeps sums of its own. With one matrix those are
 // all to be added. With two, such as gate and up, the even warpgroups have the first and the odd
-// ones the second, and each pair reads the same input. With four, each warpgroup has its own.
+// ones the second, and each pair reads the same input.
 #pragma once
 
 #include "cuda/gemm/fragments.cuh"
@@ -40,6 +40,20 @@ struct Progress {
   uint32_t weights, input;
 };
 
+// A thread's sums of a tile, for two columns.
+template <int kRows>
+struct ThreadSums {
+  float d[kRows / 8][4];
+
+  // Calls `body(row, i, sum)` for each, where i is 0 or 1 for the column.
+  template <class Body>
+  JX_DEVICE void ForEach(uint32_t lane, Body body) const {
+    JX_UNROLL
+    for (int i = 0; i < kRows / 2; i++)
+      body(i / 4 * 8 + lane % 4 * 2 + i % 2, i % 4 / 2, d[i / 4][i % 4]);
+  }
+};
+
 // The input is `kGathered` if `GatherInput` loads it.
 template <class T, int kRows, bool kGathered = false>
 class MainLoop {
@@ -56,14 +70,53 @@ class MainLoop {
   template <class ViewOf, class BeforeStore>
   JX_DEVICE void Run(ViewOf view_of, int matrices, int steps, TileSums<kRows>& sums,
                      BeforeStore before_store) {
-    const int mask = matrices - 1, shift = kGroups == 2 ? mask : matrices / 2;
-    const int first = warpgroup() >> shift, stride = kGroups >> shift;
+    const int shift = matrices - 1, first = warpgroup() >> shift;
     Pipeline weights = weights_, input = input_;
     weights.Skip(progress_.weights + warpgroup()), input.Skip(progress_.input + first);
-
+    ThreadSums<kRows> own{};
+    Accumulate(view_of(warpgroup() & shift), weights, input, first, steps, shift, own.d);
+    before_store();
+    if (threadIdx.x == 0) progress_.weights += matrices * steps, progress_.input += steps;
     const uint32_t lane = ptx::FreshThreadIndex() % 32;
-    float d[kEights][4] = {};
-    WithFormat<T>(view_of(warpgroup() & mask), [&]<class Format>(Format) {
+    const Columns columns = ColumnsOf(view_of(warpgroup() & shift), lane);
+    own.ForEach(lane,
+                [&](int row, int i, float sum) { sums.of[warpgroup()][row][columns.of[i]] = sum; });
+  }
+
+  // For the launch's last matmul, in the place of `Run`. Each warpgroup has 64 columns of its own,
+  // so its sums stay in registers and no barrier is needed. `tiles` came before this one.
+  JX_DEVICE ThreadSums<kRows> RunApart(const WeightView& view, int steps, int tiles) const {
+    Pipeline weights = weights_, input = input_;
+    weights.Skip(progress_.weights + tiles * steps * kGroups + warpgroup());
+    input.Skip(progress_.input + tiles * steps);
+    ThreadSums<kRows> own{};
+    Accumulate(view, weights, input, 0, steps, kGroups / 2, own.d);
+    return own;
+  }
+
+  // The two of its warpgroup's 64 for which a thread has sums.
+  struct Columns {
+    int of[2];
+  };
+  JX_DEVICE Columns ColumnsOf(const WeightView& view, uint32_t lane) const {
+    const bool interleaved = IsInterleaved(view);
+    const int low = warp_ % kWarpgroupWarps * 16 + lane / 4 * (interleaved ? 2 : 1);
+    return {low, low + (interleaved ? 1 : 8)};
+  }
+
+  JX_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
+
+ private:
+  using Step = InputStep<kRows>;
+  static constexpr int kGroups = kWarpgroups<kRows>, kEights = kRows / 8;
+  static constexpr int kBoxesAtOnce = kRows > 16 ? 1 : 2;  // As many as the registers hold.
+
+  // 2^shift warpgroups share each slot of the input, and take turns at the steps with the others.
+  JX_DEVICE void Accumulate(const WeightView& view, Pipeline& weights, Pipeline& input, int first,
+                            int steps, int shift, float (&d)[kEights][4]) const {
+    const int stride = kGroups >> shift;
+    const uint32_t lane = ptx::FreshThreadIndex() % 32;
+    WithFormat<T>(view, [&]<class Format>(Format) {
       JX_NO_UNROLL
       for (int step = first; step < steps; step += stride) {
         weights.AwaitData();
@@ -82,21 +135,11 @@ class MainLoop {
           Multiply(d, a, input.data() + box * Step::kBoxBytes, lane);
         }
         __syncwarp();
-        if (lane == 0) input.Release(kGroups >> shift);
+        if (lane == 0) input.Release(stride);
         weights.Advance(kGroups), input.Advance(stride);
       }
     });
-    before_store();
-    if (threadIdx.x == 0) progress_.weights += matrices * steps, progress_.input += steps;
-    Store(d, IsInterleaved(view_of(warpgroup() & mask)), ptx::FreshThreadIndex() % 32, sums);
   }
-
- private:
-  using Step = InputStep<kRows>;
-  static constexpr int kGroups = kWarpgroups<kRows>, kEights = kRows / 8;
-  static constexpr int kBoxesAtOnce = kRows > 16 ? 1 : 2;  // As many as the registers hold.
-
-  JX_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
 
   // With more than 16 rows, four warps that each loaded the input would saturate shared memory.
   static JX_DEVICE void Multiply(float (&d)[kEights][4], Vector (&a)[4 * kBoxesAtOnce],
@@ -122,17 +165,6 @@ class MainLoop {
           ptx::Mma<kIsBFloat16<T>>(d + e, a[2 * i + 1], b.words + 2);
         }
       }
-    }
-  }
-
-  JX_DEVICE void Store(const float (&d)[kEights][4], bool interleaved, uint32_t lane,
-                       TileSums<kRows>& sums) const {
-    const int low = warp_ % kWarpgroupWarps * 16 + lane / 4 * (interleaved ? 2 : 1);
-    const int high = low + (interleaved ? 1 : 8);
-    JX_UNROLL
-    for (int i = 0; i < 4 * kEights; i++) {
-      const int row = i / 4 * 8 + lane % 4 * 2 + i % 2;
-      sums.of[warpgroup()][row][i % 4 < 2 ? low : high] = d[i / 4][i % 4];
     }
   }
 
