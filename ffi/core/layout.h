@@ -30,9 +30,10 @@ struct Failure {
   uint64_t peer_call;
 };
 
-// A fingerprint with the low bits of the epoch that it belongs to.
+// A fingerprint with the low 16 bits of the epoch that it belongs to. The high bits change the
+// site's number, so ranks that differ only in those disagree: see cuda/count_run.h.
 JX_HOST_DEVICE uint64_t Handshake(uint32_t epoch, uint64_t call) {
-  return uint64_t(epoch) << 48 | call;
+  return uint64_t(epoch) << 48 | (call ^ epoch >> 16);
 }
 JX_HOST_DEVICE uint64_t CallOf(uint64_t handshake) { return handshake << 16 >> 16; }
 JX_HOST_DEVICE bool IsFrom(uint32_t epoch, uint64_t handshake) {

@@ -30,7 +30,7 @@ JX_DEVICE bool ShouldGiveUp(const Peers& peers, uint32_t epoch, uint32_t look, u
   const int peer = look % kMaxRanks;
   if (peer == 0 && IsStopped<Block>(peers)) return true;
   const uint64_t handshake = Block::Load(&peers.header()->handshakes[epoch % 2][peer]);
-  return IsFrom(epoch, handshake) && CallOf(handshake) != peers.call && CallOf(handshake) != 0;
+  return IsFrom(epoch, handshake) && handshake != Handshake(epoch, peers.call) && CallOf(handshake);
 }
 
 // Marks this rank failed, which ends its waits and keeps it from ever sending again. True for the
@@ -53,7 +53,7 @@ JX_DEVICE Failure Diagnose(const Peers& peers, uint32_t epoch, int awaited) {
     if (peer == peers.rank) continue;
     const uint64_t handshake = Block::Load(&header->handshakes[epoch % 2][peer]);
     if (IsFrom(epoch, handshake)) {
-      if (CallOf(handshake) == peers.call) continue;
+      if (handshake == Handshake(epoch, peers.call)) continue;
       return {Cause::kMismatch, failure.rank, int16_t(peer), peers.call, CallOf(handshake)};
     }
     // A rank that never came is to blame, rather than one that is held up by it. One that is stuck

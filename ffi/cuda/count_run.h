@@ -1,5 +1,6 @@
-// Keeps the calls of different runs apart. Each run moves its rank's epoch on, so a rank that has
-// left out a call and begun the next run sends handshakes that its waiting peers do not accept.
+// Keeps the calls of different runs apart. Each run adds one to the high 16 bits of its rank's
+// epoch, so a rank that has skipped a call and begun the next run disagrees with its peers. The low
+// bits stay in step, and so the ranks still see each other's handshakes and announcements.
 #pragma once
 
 #include <cuda.h>

@@ -52,7 +52,7 @@ def explain(
 ) -> CollectiveError:
     rank, peer, call = ranks[failure.rank], ranks[failure.peer], _describe(failure.call)
     remedy = "Every run raises until reset()."
-    if failure.lost or failure.peer_call == CLOSE:
+    if failure.lost or _without_site(failure.peer_call) == CLOSE:
         remedy = "Every run raises from now on: close the workspace."
     if closed:
         remedy = "The results of that run, and of any later one, are not valid."

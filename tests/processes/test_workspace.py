@@ -234,10 +234,13 @@ def test_a_rank_that_skips_a_call_never_pairs_its_next_run_with_its_peers(job, c
     assert job.run(run, 10, 3, on=[last(job)]) == ["10.0"]
     assert job.run(run, 100, on=[last(job)]) == ["nan"]
     assert set(waiting()) == {"nan"}
-    job.errors(steps.check)
+    assert all("or in another run" in message for message in job.errors(steps.check))
     job.run(steps.reset)
     assert set(job.run(run, 2)) == {"8.0"}
-    job.run(steps.close)
+    job.run(steps.close, on=[last(job)])  # It has counted one run less than the others will have.
+    assert set(job.run(run, 3, on=others(job))) == {"nan"}
+    assert all("called close()" in each for each in job.errors(steps.check, on=others(job)))
+    job.run(steps.close, on=others(job))
 
 
 def test_an_error_names_a_call_that_only_another_process_compiled(job):
