@@ -12,7 +12,7 @@ from jax_ext import _compat_jaxpr as compat
 from jax_ext._primitive.region import spec_of
 from jax_ext._rewrite.ir.graph import Graph, Node, Placement, Value
 from jax_ext._rewrite.ir.op import Global, PerRank, Scan, ShardMap
-from jax_ext._rewrite.ir.sharding import conform, without
+from jax_ext._rewrite.ir.sharding import conform, varying, without
 
 
 class Lowering:
@@ -79,10 +79,16 @@ def _per_rank(op: PerRank, at: Placement, avals: Sequence[Any]) -> Callable[...,
     def run(*args: Array) -> list[Array]:
         local = functools.partial(op.lower, at.ws)
         results = local(*args) if at.mesh.are_all_axes_manual else _mapped(local, at, list(args))
-        return [conform(x, aval) for x, aval in zip(results, avals, strict=True)]
+        return [conform(_typed(x, aval, at), aval) for x, aval in zip(results, avals, strict=True)]
 
     run.__name__ = op.name
     return jax.jit(run)
+
+
+def _typed(x: Array, aval: Any, at: Placement) -> Any:
+    """A psum over axes of size 1 only changes the type, and a pass may have removed one."""
+    spare = [axis for axis in varying(jax.typeof(x)) - varying(aval) if at.mesh.shape[axis] == 1]
+    return lax.psum(x, tuple(sorted(spare, key=str))) if spare else x
 
 
 def _mapped(local: Callable[..., Sequence[Array]], at: Placement, args: list[Array]) -> Any:

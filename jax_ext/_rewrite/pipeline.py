@@ -17,13 +17,17 @@ from jax_ext._rewrite.lower import Lowering
 from jax_ext._rewrite.passes.batch_gathers import batch_gathers
 from jax_ext._rewrite.passes.batch_sums import batch_sums
 from jax_ext._rewrite.passes.canonicalise import canonicalise
+from jax_ext._rewrite.passes.find_mixtures import find_mixtures, find_mixtures_early
 from jax_ext._rewrite.passes.fuse_column_matmuls import fuse_column_matmuls
+from jax_ext._rewrite.passes.fuse_experts import fuse_experts
 from jax_ext._rewrite.passes.fuse_norms import fuse_norms, fuse_norms_early
+from jax_ext._rewrite.passes.fuse_ragged_matmuls import fuse_ragged_matmuls
 from jax_ext._rewrite.passes.fuse_row_matmuls import fuse_row_matmuls
 from jax_ext._rewrite.passes.gather_for_sorts import gather_for_sorts
 from jax_ext._rewrite.passes.infer_shardings import infer_shardings
 from jax_ext._rewrite.passes.insert_gathers import insert_gathers
 from jax_ext._rewrite.passes.join_sums import finish_joins, join_sums
+from jax_ext._rewrite.passes.lift_experts import lift_experts
 from jax_ext._rewrite.passes.lift_sums import lift_sums
 from jax_ext._rewrite.passes.mark_failures import mark_failures
 from jax_ext._rewrite.passes.merge_chains import merge_chains
@@ -36,7 +40,7 @@ from jax_ext._rewrite.passes.replicate_residual import replicate_residual, resto
 from jax_ext._rewrite.passes.rotate_scans import rotate_scans
 from jax_ext._rewrite.passes.scatter_sums import scatter_sums
 from jax_ext._rewrite.passes.shard_samplers import shard_samplers
-from jax_ext._rewrite.passes.sink_weights import sink_weights
+from jax_ext._rewrite.passes.sink_weights import sink_experts, sink_weights
 from jax_ext._rewrite.passes.split_sums import split_sums, split_sums_early
 from jax_ext._rewrite.passes.sum_on_one_rank import sum_on_one_rank
 from jax_ext._rewrite.passes.top_k import fuse_top_k
@@ -48,7 +52,8 @@ from jax_ext._rewrite.target import Target
 Pass = Callable[[Target, Graph], None]
 
 _MATMULS = (
-    *(sink_weights, fuse_column_matmuls, unrotate_scans, fuse_row_matmuls, merge_chains),
+    *(lift_experts, sink_weights, fuse_column_matmuls, unrotate_scans),
+    *(fuse_experts, fuse_row_matmuls, merge_chains),
     *(unroll_scans, pin_layouts),  # What XLA would run between the chains.
 )
 
@@ -56,9 +61,14 @@ PASSES: tuple[Pass, ...] = (
     # Which values are the same on all ranks, and how each is sharded.
     canonicalise,
     prove_uniform,
+    sink_experts,
+    find_mixtures_early,
     widen_scatters,
     replicate_residual,
     infer_shardings,
+    # Mixtures of experts, before their gathers and sums are taken for collectives of their own.
+    find_mixtures,
+    fuse_ragged_matmuls,
     # Sorts, before their gathers are taken for embedding lookups.
     replace_sorts,
     gather_for_sorts,
@@ -92,7 +102,10 @@ PASSES: tuple[Pass, ...] = (
 )
 
 ON_ONE_RANK: tuple[Pass, ...] = (
+    sink_experts,
     infer_shardings,
+    find_mixtures,
+    fuse_ragged_matmuls,
     sum_on_one_rank,
     fuse_norms_early,
     rotate_scans,
@@ -153,6 +166,7 @@ def _attempt(
     for target, run in itertools.product(targets, passes):
         if run is passes[0] and target is not targets[0]:
             _seal(program)
+        target.is_last = target is targets[-1]
         if not _applies(run, target, is_first=target is targets[0]):
             continue
         starts.append((next(serials), run))

@@ -47,6 +47,7 @@ class Target:
         self.max_bytes, self.transformed = context.max_bytes, context.transformed
         self.has_own_layouts = context.has_own_layouts
         self.axes: tuple[Any, ...] = tuple(a for a in axes if [*fitting, mesh][0].shape[a] > 1)
+        self.is_last = True  # Whether the passes run for no other target after this one.
         self._meshes: dict[Any, bool] = {}
         self._ws: Workspace | None = None
 

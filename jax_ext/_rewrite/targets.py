@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._rewrite.analysis.data_parallel import is_data_parallel
 from jax_ext._rewrite.analysis.dataflow import named_axes
+from jax_ext._rewrite.analysis.dense import ragged_dims
 from jax_ext._rewrite.analysis.patterns import reduced_dims
 from jax_ext._rewrite.analysis.propagate import REDUCING, propagate
 from jax_ext._rewrite.call import Unavailable
@@ -122,6 +123,8 @@ def _axes_at(node: Node, dims: Callable[[Value], Sharding]) -> tuple[list[Any], 
         left, right = (axes_in(dims(value)[i] for i in contracted) for value, contracted in pairs)
         # If both are sharded along K it is a sum, though XLA may scatter that over the same axes.
         axes, kept = left + right, [a for a in kept if a not in left or a not in right]
+    elif ragged := ragged_dims(node):
+        return axes_in(dims(node.inputs[1])[i] for i in ragged[:2]), []
     elif node.name in ("gather", "dynamic_slice") and is_ordinary(first):
         axes = axes_in(dims(first)[i] for i in indexed_dims(node))
     elif node.name in REDUCING:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import mixture_styles
 import pytest
 import samplers
 from jax import lax
@@ -97,6 +98,10 @@ def cast_then_mapped(mesh):
     return lambda x, w: summed(x, w.astype(BF16)), (x.astype(BF16), w)
 
 
+def mixture(**style):
+    return lambda mesh: mixture_styles.model(mesh, mixture_styles.Style(**style))
+
+
 def logits(function):
     return lambda mesh: (function, (array(mesh, (B, V), P(None, "tp")),))
 
@@ -127,6 +132,15 @@ def logits(function):
         ("batch_gathers", lambda m: decoder(m, layers=1, shard_norms=True), {"AllGather": -2}),
         ("mark_failures", logits(lambda x: x.argmax(-1) + 1), {"MarkIfFailed": 1}),
         ("batch_sums", siblings, {"AllReduce": -2, "AllReduceTogether": 1}),
+        ("find_mixtures", mixture(), {"LocalExperts": 1, "AllReduce": 1}),
+        ("find_mixtures_early", mixture(manual=True), {"LocalExperts": 1}),
+        (
+            "fuse_ragged_matmuls",
+            mixture(rows=lambda x, order, k: x[order % 2]),
+            {"Chain": 3, "AllReduce": 1},
+        ),
+        ("lift_experts", mixture(manual=True), {"ShardMap": -1, "PsumOperand": -1}),
+        ("fuse_experts", mixture(), {"LocalExperts": -1, "AllReduce": -1, "Chain": 1}),
         ("restore_results", residual_sharded, {"Constrain": 2}),
     ],
 )
@@ -146,6 +160,11 @@ def test_the_ops_that_a_pass_makes(around, name, make, made):
         ("fuse_norms", lambda m: decoder(m, loop="scan"), r"(?m)^  %.*AllReduce.*norm=RMS norm"),
         ("finish_joins", joined_then_added, r"AllReduce.*'residual'"),
         ("scatter_sums", rows_sharded, r"AllReduce.*scatter_dim=0"),
+        (
+            "sink_experts",
+            mixture(manual=True, layer_axis=0, layers=2),
+            r"(?m)^          %.* = dynamic_slice",
+        ),
         ("sink_weights", cast_then_mapped, r"(?m)^      %.* = convert_element_type"),
         ("fuse_column_matmuls", lambda m: decoder(m, dtype=BF16), r"Chain.*Gated"),
         ("unrotate_scans", lambda m: decoder(m, dtype=BF16, loop="scan"), "LocalNorm"),

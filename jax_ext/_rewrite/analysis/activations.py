@@ -7,7 +7,7 @@ those numbers and then do something else between them.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ def _sigmoid(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-_STEPS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -37,7 +37,9 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "erf": lambda x: 1 - _erfc(x),
     "erfc": _erfc,
+    "max": np.maximum,
 }
+STEPS = frozenset({*_FUNCTIONS, "integer_pow"})
 # Each with the steps of which its spelling must have one. The two GELUs differ by less than
 # rounding, so only that tells them apart.
 _ACTIVATIONS: dict[str, tuple[set[str], Callable[[Any], Any]]] = {
@@ -50,8 +52,8 @@ _ACTIVATIONS: dict[str, tuple[set[str], Callable[[Any], Any]]] = {
     ),
 }
 _MAGNITUDES = np.array([0.01, 0.1, 0.3, 0.6, 0.9, 1.3, 1.7, 2.2, 2.9, 3.7, 5, 8, 30, 500, 2e4])
-_GATES = np.concatenate([-_MAGNITUDES, _MAGNITUDES])[:, None]
-_UPS = np.array([-900, -1.5, 0.25, 1, 7, 3e3])
+GATES = np.concatenate([-_MAGNITUDES, _MAGNITUDES])[:, None]
+UPS = np.array([-900, -1.5, 0.25, 1, 7, 3e3])
 _MAX_NODES = 40
 
 
@@ -69,20 +71,35 @@ def find_activation(values: Sequence[Value], dtype: Any) -> Activated | None:
     if not (region := _region(values)) or region[1].dtype != dtype:
         return None
     nodes, result = region
-    names = {node.name for node in nodes}
-    # A 16-bit program has rounded its constants, which moves it by less than its own rounding.
-    tolerance = 2.0 ** (-8 if dtype == jnp.bfloat16 else -11) * abs(_GATES)
     for order in itertools.permutations(range(len(values))):
-        factor = _UPS if len(values) == 2 else 1.0
-        known = {values[i]: x for i, x in zip(order, (_GATES, _UPS), strict=False)}
-        with np.errstate(all="ignore"):
-            for node in nodes:
-                known[node.output] = _run(node, [known.get(v, v.number) for v in node.inputs])
-            for name, (steps, function) in _ACTIVATIONS.items():
-                is_close = abs(known[result] / factor - function(_GATES)) <= tolerance
-                if steps & names and is_close.all():
-                    return Activated(name, order, result)
+        known = {values[i]: x for i, x in zip(order, (GATES, UPS), strict=False)}
+        for node in nodes:
+            inputs = [known.get(v, v.number) for v in node.inputs]
+            known[node.output] = run_step(node.name, node.params, inputs)
+        activated = known[result] / (UPS if len(values) == 2 else 1.0)
+        if name := activation_of(activated, {node.name for node in nodes}, dtype):
+            return Activated(name, order, result)
     return None
+
+
+def activation_of(activated: Any, steps: Collection[str], dtype: Any) -> str | None:
+    """The kernel's function that has these results for `GATES`, and such steps."""
+    for name, (needed, function) in _ACTIVATIONS.items():
+        if not needed.isdisjoint(steps) and _agrees(activated, function, dtype):
+            return name
+    return None
+
+
+def is_clamped_swiglu(result: Any, dtype: Any) -> bool:
+    """Whether these are that function's numbers, if `GATES` and `UPS` are already clamped."""
+    return _agrees(result / (UPS + 1), lambda x: x * _sigmoid(1.702 * x), dtype)
+
+
+def _agrees(activated: Any, function: Callable[[Any], Any], dtype: Any) -> bool:
+    # A 16-bit program has rounded its constants, which moves it by less than its own rounding.
+    tolerance = 2.0 ** (-8 if dtype == jnp.bfloat16 else -11) * abs(GATES)
+    with np.errstate(all="ignore"):
+        return bool((abs(activated - function(GATES)) <= tolerance).all())
 
 
 def _region(values: Sequence[Value]) -> tuple[list[Node], Value] | None:
@@ -103,13 +120,13 @@ def _is_step(node: Node, value: Value) -> bool:
         return False
     if node.name == "max":
         return 0 in (v.number for v in node.inputs) and node.output.size == value.size
-    is_known = node.name in _STEPS or node.name == "integer_pow"
     is_copy = keeps_order(node) and node.name != "PsumOperand"
-    return (is_known or is_copy) and node.output.size == value.size
+    return (node.name in STEPS or is_copy) and node.output.size == value.size
 
 
-def _run(node: Node, inputs: list[Any]) -> Any:
-    if node.name == "integer_pow":
-        return inputs[0] ** node.params["y"]
-    step = np.maximum if node.name == "max" else _STEPS.get(node.name)
-    return step(*inputs) if step else inputs[0]
+def run_step(name: str, params: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
+    """One of `STEPS`, or else a copy."""
+    with np.errstate(all="ignore"):
+        if name == "integer_pow":
+            return inputs[0] ** params["y"]
+        return _FUNCTIONS[name](*inputs) if name in _FUNCTIONS else inputs[0]

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ext._rewrite.analysis.patterns import is_float, unwidened
+from jax_ext._rewrite.analysis.patterns import unwidened
 from jax_ext._rewrite.analysis.views import View, in_source_order, keeps_order, permutation_of
 from jax_ext._rewrite.analysis.weights import Channels, Memory, Stored, channels_in
 from jax_ext._rewrite.ir.graph import Node, Sharding, Value
@@ -25,13 +25,23 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True)
-class Dense:
-    """`result` is `x @ weight * scale + bias`. Its `n_dims` are the weight's free dimensions."""
+class Rows:
+    """The input of a stage that takes the place of `node`."""
 
     node: Node
     x: Value
     x_sharding: Sharding
     x_contracted: tuple[int, ...]  # In the order in which the weight's lie in memory.
+
+    @property
+    def row_dims(self) -> list[int]:
+        return [i for i in range(len(self.x.shape)) if i not in self.x_contracted]
+
+
+@dataclass(frozen=True)
+class Dense(Rows):
+    """`result` is `x @ weight * scale + bias`. Its `n_dims` are the weight's free dimensions."""
+
     weight: Stored
     weight_sharding: Sharding  # Of the matmul's operand.
     contracted: tuple[int, ...]
@@ -39,10 +49,6 @@ class Dense:
     result: Value
     scale: Channels | None = None  # These two span the weight's free dimensions, or none.
     bias: Channels | None = None
-
-    @property
-    def row_dims(self) -> list[int]:
-        return [i for i in range(len(self.x.shape)) if i not in self.x_contracted]
 
     @property
     def free(self) -> list[int]:
@@ -67,20 +73,16 @@ def find_dense(target: Target, memory: Memory, node: Node) -> Dense:
         raise Declined("it has a batch dimension, as attention's matmuls do")
     if not len(contracted[0]):
         raise Declined("it is an outer product")
-    if not all(is_ordinary(value) and value.size for value in (*node.inputs, node.output)):
-        raise Declined("it has an array that is empty, or typed as reduced or unreduced")
-    if isinstance(params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        raise Declined("it names an algorithm")
+    require_plain(node, params["precision"])
     side = int(node.inputs[1].size >= node.inputs[0].size)
     if not (weight := memory.stored(node.inputs[side])):
         side = 1 - side
         weight = memory.stored(node.inputs[side])
     x = unwidened(node.inputs[1 - side], ())
-    if x.dtype.itemsize != 2 or not is_float(x) or node.output.dtype not in (x.dtype, _FLOAT32):
-        raise Declined(f"it is in {node.output.dtype}, and our kernel takes bfloat16 and float16")
+    require_16_bits(node, x.dtype)
     if not weight or len(contracted[side]) == len(node.inputs[side].shape):
         raise Declined("neither operand is a matrix that the program has as an argument")
-    _require_exact(weight, x.dtype)
+    require_exact(weight, x.dtype)
 
     def place(pair: tuple[int, int]) -> list[Any]:
         return [factor.order for factor in weight.view.dims[pair[1]]]
@@ -100,7 +102,33 @@ def find_dense(target: Target, memory: Memory, node: Node) -> Dense:
     return dataclasses.replace(dense, scale=weight.scale)
 
 
-def _require_exact(weight: Stored, dtype: Any) -> None:
+def ragged_dims(node: Node) -> tuple[int, int, int] | None:
+    """The weights' dimensions of experts, K and N, if the node is like `lax.ragged_dot`."""
+    if node.name != "ragged_dot_general" or [len(v.shape) for v in node.inputs] != [2, 3, 1]:
+        return None
+    numbers = node.params["ragged_dot_dimension_numbers"]
+    (x_dims, dims), (batch, _) = numbers.dot_dimension_numbers
+    is_plain = (*x_dims, *numbers.lhs_ragged_dimensions, *batch) == (1, 0)
+    if not is_plain or node.params.get("group_offset") is not None:
+        return None
+    experts, k = numbers.rhs_group_dimensions[0], dims[0]
+    return experts, k, 3 - experts - k
+
+
+def require_plain(node: Node, precision: Any) -> None:
+    if not all(is_ordinary(value) and value.size for value in (*node.inputs, node.output)):
+        raise Declined("it has an array that is empty, or typed as reduced or unreduced")
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        raise Declined("it names an algorithm")
+
+
+def require_16_bits(node: Node, dtype: Any) -> None:
+    """For a matmul whose rows have this dtype."""
+    if dtype not in (jnp.bfloat16, jnp.float16) or node.output.dtype not in (dtype, _FLOAT32):
+        raise Declined(f"it is in {node.output.dtype}, and our kernel takes bfloat16 and float16")
+
+
+def require_exact(weight: Stored, dtype: Any) -> None:
     """The kernel multiplies the weights as `dtype`, so the program must have done so too."""
     stored = weight.source.dtype
     is_exact = (

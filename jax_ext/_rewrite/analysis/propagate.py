@@ -33,7 +33,7 @@ UNMATCHED = ("reduce_max", "reduce_min", "reduce_prod", "argmin", "sort", "cumsu
 REDUCING = ("reduce_sum", "argmax", "top_k", *UNMATCHED)
 UPDATES = ("dynamic_update_slice", "scatter")
 _WITH_RESULTS = ("dot_general", "gather", "dynamic_slice", "psum", "psum_invariant")
-_WITH_INPUTS = (*UNMATCHED, "reduce_sum", "argmax", "top_k", "all_gather", "all_gather_invariant")
+_WITH_INPUTS = (*REDUCING, "all_gather", "all_gather_invariant", "ragged_dot_general")
 _PLACING = ("sharding_constraint", "Constrain", "ShardMap")
 
 

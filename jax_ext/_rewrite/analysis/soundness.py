@@ -3,7 +3,8 @@
 1. Only an all-reduce's partial sums may differ between its ranks. Every other operand, and every
    factor that moves before the sum, must be proved the same on all of them.
 2. Arithmetic that moves before the sum, or is regrouped, is done in float32.
-3. A kernel rounds to a 16-bit type only where the program rounds to that type.
+3. A kernel rounds to a 16-bit type only where the program rounds to that type. For a
+   mixture of experts it is enough that the program rounds the total.
 4. Every call waits for all ranks. Where the program had no collective, a call may go only in code
    that all of them are proved to run equally often.
 

@@ -1,8 +1,9 @@
 """Follows a matmul's operand back to the array in memory that our kernel could read."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_ext._rewrite.analysis.patterns import (
     ELEMENTWISE,
@@ -15,10 +16,10 @@ from jax_ext._rewrite.analysis.patterns import (
     squeezed,
     widens,
 )
-from jax_ext._rewrite.analysis.views import View, keeps_order, permutation_of
+from jax_ext._rewrite.analysis.views import Factor, View, keeps_order, permutation_of
 from jax_ext._rewrite.ir.graph import Graph, Node, Sharding, Value, crossings
 from jax_ext._rewrite.ir.op import Scan, ShardMap
-from jax_ext._rewrite.ir.sharding import varying
+from jax_ext._rewrite.ir.sharding import unsharded, varying
 
 _CHEAP = ELEMENTWISE | PLACEMENTS | RESHAPES | SLICES | {"lt", "Count", "Layer"}
 _MAX_STEPS = 32
@@ -48,6 +49,29 @@ class Stored:
     scale: Channels | None = None
 
 
+class Shards(NamedTuple):
+    """How ranks share the source of a view."""
+
+    parts: dict[Factor, int]  # Into which each factor is cut, in the source's order.
+    dims: Sharding  # Of the source.
+
+
+def shards_of(stored: Stored, sharding: Sharding, mesh: Any) -> Shards | None:
+    """If the view has this sharding. None if no sharding of the source gives each rank its part."""
+    view, shape = stored.view, stored.source.shape
+    factors = [*view.factors(), *view.fixed, *filter(None, [view.layer])]
+    parts = dict.fromkeys(sorted(factors, key=lambda factor: factor.order), 1)
+    dims = list(unsharded(len(shape)))
+    for run, axes in zip(view.dims, sharding, strict=True):
+        count = math.prod(mesh.shape.get(axis, 1) for axis in axes)
+        is_outermost = run and run[0].length * run[0].stride == shape[run[0].axis]
+        if axes and is_outermost and not run[0].size % count:
+            dims[run[0].axis], parts[run[0]] = axes, count
+        elif count > 1:
+            return None
+    return Shards(parts, tuple(dims))
+
+
 class Memory:
     """Says where a program's values lie."""
 
@@ -65,6 +89,9 @@ class Memory:
         while (node := value.node) and len(steps) < _MAX_STEPS:
             if not node.inputs or node.bodies or node.op.is_kernel:
                 return None
+            if node.name == "optimization_barrier":  # It only keeps XLA from moving them.
+                value = node.inputs[node.outputs.index(value)]
+                continue
             steps.append((node, value))
             value = max(node.inputs, key=_spread) if node.name == "mul" else node.inputs[0]
         found = None if value.node or value.constant is not None else self._input(value)
@@ -80,6 +107,25 @@ class Memory:
             return None
         place = scan.bodies[0].inputs.index(value)
         return (scan, scan.inputs[place]) if place >= scan.op.consts + scan.op.carries else None
+
+    def outside(self, value: Value) -> Value:
+        """The operand of the shard_map of which the value is a shard, or else the value."""
+        while (owner := self._owners.get(value)) and isinstance(owner.op, ShardMap):
+            value = owner.inputs[owner.bodies[0].inputs.index(value)]
+        return value
+
+    def is_counter(self, value: Value) -> bool:
+        """Whether it is the index that a pass has given a scan, which is always in range."""
+        scan = self._owners.get(value := self.outside(value))
+        if not scan or not isinstance(scan.op, Scan):
+            return False
+        carries = zip(
+            scan.op.carries_in(scan.bodies[0].inputs), scan.bodies[0].result.inputs, strict=False
+        )
+        return any(v is value and new.node and new.node.name == "Count" for v, new in carries)
+
+    def owner_of(self, body: Graph) -> Node | None:
+        return self._owners.get(body.inputs[0]) if body.inputs else None
 
     def _input(self, value: Value) -> Stored | None:
         own = _itself(value, value.sharding)

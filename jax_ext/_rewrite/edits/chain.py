@@ -1,21 +1,23 @@
 """Builds the node of a chain that has one stage, and puts it in the place of a program's values."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jax_ext._matmul.choice import why_not_faster, why_not_fused
-from jax_ext._rewrite.analysis.dense import Declined, Dense
+from jax_ext._rewrite.analysis.dense import Declined, Dense, Rows
 from jax_ext._rewrite.analysis.patterns import is_reshape, squeezed
 from jax_ext._rewrite.analysis.soundness import is_in_step
 from jax_ext._rewrite.analysis.views import same_elements
-from jax_ext._rewrite.analysis.weights import Channels, Memory
+from jax_ext._rewrite.analysis.weights import Channels, Memory, shards_of
 from jax_ext._rewrite.edits.stacks import as_constant, layer_index
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Sharding, Value, add, replace
+from jax_ext._rewrite.ir.op import PerRank
 from jax_ext._rewrite.ir.sharding import conformed, retyped, typed_sharding, unsharded
 from jax_ext._rewrite.ops.all_reduce import AllReduce
 from jax_ext._rewrite.ops.chain import Chain, ClampIndex, Input, Layer, Output, Slice, Transpose
@@ -26,6 +28,7 @@ from jax_ext._spec.weight_arguments import k_shape, n_shape
 
 MAX_SIBLINGS = 4  # With the three stages before them, they still make one launch.
 
+T = TypeVar("T")
 Pending = Callable[[], Value]
 """Gives an operand. It may edit the graph, so it is called only once the stage is accepted."""
 
@@ -33,9 +36,12 @@ Pending = Callable[[], Value]
 class StageBuilder:
     """Collects a stage's operands. Until `put`, the graph stays as it is."""
 
-    def __init__(self, target: Target, memory: Memory, graph: Graph, first: Dense) -> None:
+    def __init__(
+        self, target: Target, memory: Memory, graph: Graph, first: Rows, dtype: Any = None
+    ) -> None:
+        """With `dtype`, the stage casts its input to that."""
         self._target, self._memory, self._graph, self._first = target, memory, graph, first
-        self.origin, self.dtype = first.node.origin, first.x.dtype
+        self.origin, self.dtype = first.node.origin, dtype or first.x.dtype
         self._inputs: dict[Any, tuple[Pending, Sharding]] = {}
 
         order, x = [*first.row_dims, *first.x_contracted], first.x
@@ -60,6 +66,18 @@ class StageBuilder:
         self.local(value.shape, dims)
         return Input(self._add(value, lambda: value, dims), shape, jnp.dtype(dtype))
 
+    def taken_over(self, node: Node, refs: T) -> T:
+        """References to another node's inputs, as references to this one's."""
+        assert node.placement
+        given = list(zip(node.inputs, node.placement.inputs, strict=True))
+
+        def moved(ref: Input) -> Input:
+            own = self.operand(*given[ref.position], ref.shape, ref.dtype)
+            return dataclasses.replace(ref, position=own.position)
+
+        taken: T = jax.tree.map(moved, refs)
+        return taken
+
     def layer(self, of: Node | Value | None, layers: int = 0) -> Input | None:
         """A scan's iteration, an index that a `Layer` takes, or a start along so many layers."""
 
@@ -67,8 +85,10 @@ class StageBuilder:
             if isinstance(of, Node):
                 return layer_index(of)
             assert of is not None
+            if not layers or self._memory.is_counter(of):
+                return of
             aval = of.aval.update(dtype=jnp.dtype("int32"), weak_type=False)
-            return add(ClampIndex(layers), self.origin, [of], [aval]).output if layers else of
+            return add(ClampIndex(layers), self.origin, [of], [aval]).output
 
         if of is None:
             return None
@@ -128,20 +148,11 @@ class StageBuilder:
     def weight(self, dense: Dense) -> Weight:
         stored, view = dense.weight, dense.weight.view
         source, mesh = stored.source, self._target.mesh_at(self.origin)
-        factors = [*view.factors(), *view.fixed, *filter(None, [view.layer])]
-        factors.sort(key=lambda factor: factor.order)
-        dims, parts = list(unsharded(len(source.shape))), dict.fromkeys(factors, 1)
-        for run, axes in zip(view.dims, dense.weight_sharding, strict=True):
-            if not axes:
-                continue
-            count = math.prod(mesh.shape.get(axis, 1) for axis in axes)
-            is_outermost = run and run[0].length * run[0].stride == source.shape[run[0].axis]
-            if not is_outermost or run[0].size % count:
-                raise Declined("XLA has to move its weights between ranks")
-            dims[run[0].axis], parts[run[0]] = axes, count
-        if stored.sharding not in (None, tuple(dims)):
+        shards = shards_of(stored, dense.weight_sharding, mesh)
+        if not shards or stored.sharding not in (None, shards.dims):
             raise Declined("XLA has to move its weights between ranks")
-        self.local(source.shape, tuple(dims))
+        (parts, dims), factors = shards, list(shards.parts)
+        self.local(source.shape, dims)
 
         def pending() -> Value:
             value = source
@@ -163,7 +174,7 @@ class StageBuilder:
             return self.vector(found.value, long, shape, layer, part=found.part) if found else None
 
         return Weight(
-            Input(self._add((source, stored.scans), pending, tuple(dims)), shape, source.dtype),
+            Input(self._add((source, stored.scans), pending, dims), shape, source.dtype),
             contract=tuple(map(kept.index, view.factors(dense.contracted))),
             layer=self.layer(layer, view.layer.size if isinstance(layer, Value) else 0),  # type: ignore[union-attr]
             layer_axis=factors.index(view.layer) if view.layer else 0,
@@ -185,7 +196,7 @@ class StageBuilder:
         checked = _checked(self._x, stage)
         if reason := why_not_fused(self._target.ws._group, self.rows, self.dtype, checked):
             raise Declined(reason)
-        if not isinstance(stage, ColumnParallel) and (reason := self.why_not_worthwhile(stage)):
+        if not isinstance(stage, ColumnParallel) and (reason := self.why_not_worthwhile(checked)):
             raise Declined(reason)
 
     def why_not_worthwhile(self, stage: Stage) -> str | None:
@@ -200,13 +211,14 @@ class StageBuilder:
         stage: Stage,
         outputs: Sequence[tuple[int | None, Any, Sharding]],
         residual: Input | None = None,
+        wrap: Callable[[Chain], PerRank] = lambda chain: chain,
     ) -> Node:
         """Each output is its index as in `Output`, its type and its sharding."""
         shapes = [self._target.local_shape(self.origin, t.shape, dims) for _, t, dims in outputs]
         results = tuple(
             Output(0, i, shape) for (i, _, _), shape in zip(outputs, shapes, strict=True)
         )
-        op = Chain(self._x, (stage,), residual, results)
+        op = wrap(Chain(self._x, (stage,), residual, results))
         inputs = [(pending(), dims) for pending, dims in self._inputs.values()]
         types = [(aval, dims) for _, aval, dims in outputs]
         return self._target.per_rank(self._graph, self.origin, op, inputs, types)

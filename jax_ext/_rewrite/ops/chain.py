@@ -1,5 +1,6 @@
 """The op that runs stages of `matmul_chain`, and the small ops that feed it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +22,13 @@ class Input:
     shape: tuple[int, ...]
     dtype: Any
     plus: float = 0.0
+    prepare: tuple[Callable[[Array], Array], ...] = ()  # What is done to the shard first.
 
     def of(self, shards: tuple[Array, ...]) -> Array:
-        array = shards[self.position].reshape(self.shape).astype(self.dtype)
+        array = shards[self.position]
+        for step in self.prepare:
+            array = step(array)
+        array = array.reshape(self.shape).astype(self.dtype)
         return array + self.plus if self.plus else array
 
 

@@ -17,18 +17,17 @@ from jax_ext._rewrite.analysis.row_matmuls import (
     path_to,
     sends_16_bits,
 )
-from jax_ext._rewrite.analysis.soundness import FLOAT32
 from jax_ext._rewrite.analysis.views import same_elements
 from jax_ext._rewrite.analysis.weights import Memory
 from jax_ext._rewrite.edits.chain import MAX_SIBLINGS, StageBuilder, transposed
-from jax_ext._rewrite.ir.graph import Graph, Node, Value, replace
+from jax_ext._rewrite.edits.summing_stage import put_with_all_reduce
+from jax_ext._rewrite.ir.graph import Graph, Node, replace
 from jax_ext._rewrite.ir.notes import Became, LeftLocal, leave
 from jax_ext._rewrite.ir.sharding import axes_in, conformed, retyped, unsharded
 from jax_ext._rewrite.ops.all_reduce import AllReduce, all_reduce_of
-from jax_ext._rewrite.ops.chain import Input
 from jax_ext._rewrite.target import Target
 from jax_ext._spec import weight_arguments
-from jax_ext._spec.stages import ColumnParallel, Norm, RowParallel
+from jax_ext._spec.stages import ColumnParallel, RowParallel
 
 _LOCAL = "the matmul before an all-reduce"
 
@@ -63,55 +62,13 @@ def _with_all_reduce(target: Target, memory: Memory, graph: Graph, node: Node, p
         raise Declined("its sum is float32")
     builder = StageBuilder(target, memory, graph, dense)
     weight, hidden = builder.weight(dense), math.prod(dense.n_shape)
-    if not builder.has_rows_of(node.output.shape, op.sharding):
-        raise Declined("its rows are sharded in another way than the sum's")
     if given.bias:
         bias = builder.vector(given.bias, ((),), (hidden,), dense.weight.layer)
         n_shape = weight_arguments.n_shape(weight)
         weight = dataclasses.replace(
             weight, bias=dataclasses.replace(bias, shape=(*bias.shape[:-1], *n_shape))
         )
-    residual = None
-    if given.residual:
-        is_narrow = given.residual.dtype == op.sum_dtype == dense.x.dtype
-        dtype = dense.x.dtype if is_narrow else FLOAT32
-        residual = builder.operand(given.residual, op.sharding, (builder.rows, hidden), dtype)
-    stage = RowParallel(weight, norm=_norm(builder, op, node.inputs, hidden))
-    builder.accept(stage)
-    outputs = [(i, v.aval, op.sharding) for i, v in zip((None, 0), node.outputs, strict=False)]
-    chain = builder.put(stage, outputs, residual)
-    role = f"matmul_{op.describe()}"
-    chain.notes = [
-        dataclasses.replace(note, role=role) if isinstance(note, Became) else note
-        for note in node.notes + path.matmul.notes
-    ]
-    for old, new in reversed(list(zip(node.outputs, chain.outputs, strict=True))):
-        new.sharding = old.sharding
-        replace(old, new)
-
-
-def _norm(builder: StageBuilder, op: AllReduce, inputs: list[Value], hidden: int) -> Norm | None:
-    if not op.norm:
-        return None
-    given, offset = op.named(inputs), op.norm.offset
-    if op.post_norm and not given.post_weight:
-        raise Declined("its post-norm has no weight")
-    layer = given.weight and builder.layer_of(given.weight)
-
-    def vector(value: Value | None, plus: float = 0.0) -> Input | None:
-        return builder.vector(value, ((),), (hidden,), layer, plus) if value else None
-
-    arrays = {"weight": vector(given.weight), "norm_bias": vector(given.norm_bias)}
-    if op.post_norm:
-        arrays["post_weight"] = vector(given.post_weight, op.post_norm.offset - offset)
-    is_stacked = any(ref and len(ref.shape) == 2 for ref in arrays.values())
-    return Norm(
-        **arrays,
-        eps=op.norm.variance.eps,
-        norm="layer" if op.norm.variance.centred else "rms",
-        weight_offset=offset,
-        layer=builder.layer(layer) if is_stacked else None,
-    )
+    put_with_all_reduce(builder, node, RowParallel(weight), path.matmul, "matmul_")
 
 
 def _alone(target: Target, memory: Memory, graph: Graph, node: Node) -> Dense:

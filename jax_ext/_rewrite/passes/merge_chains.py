@@ -10,9 +10,8 @@ from jax_ext._rewrite.edits.chain import flat_sharding
 from jax_ext._rewrite.ir.graph import Graph, Node, Value, replace, upstream
 from jax_ext._rewrite.ops.chain import Chain, Input
 from jax_ext._rewrite.target import Target
-from jax_ext._spec.stages import ColumnParallel, RowParallel
-
-_MAX_STAGES = 4  # One launch. Longer chains of different lengths would each be compiled.
+from jax_ext._runtime import Chain as Kernel
+from jax_ext._spec.stages import ColumnParallel, Ragged, Summing
 
 
 def merge_chains(target: Target, program: Graph) -> None:
@@ -37,7 +36,7 @@ def _gives(first: Node, index: int | None, stage: int, second: Node, ref: Input)
     is_alike = flat_sharding(value.shape, first.placement.outputs[place]) == wanted
     # Without a norm, a row-parallel stage's result is its residual.
     own = _chain(first).stages[stage]
-    is_both = isinstance(own, RowParallel) and own.norm is None
+    is_both = isinstance(own, Summing) and own.norm is None
     return is_alike and output.stage == stage and (output.index == index or is_both)
 
 
@@ -48,12 +47,15 @@ def _predecessor(node: Node) -> Node | None:
     last = before.stages[-1]
     if isinstance(last, ColumnParallel) and (len(last.weights) > 1 or last.dtype != op.x.dtype):
         return None
-    if len(before.stages) >= _MAX_STAGES or before.x.shape[0] != op.x.shape[0]:
+    if isinstance(last, Ragged) or before.x.shape[0] != op.x.shape[0]:
+        return None
+    # No more than one launch holds. Longer chains of different lengths would each be compiled.
+    if len(before.stages) >= Kernel.MAX_STAGES:
         return None
     if before.x.dtype != op.x.dtype or not _gives(first, 0, len(before.stages) - 1, node, op.x):
         return None
-    sums = [i for i, stage in enumerate(before.stages) if isinstance(stage, RowParallel)]
-    if sums and isinstance(op.stages[0], RowParallel):  # The kernel hands the residual on.
+    sums = [i for i, stage in enumerate(before.stages) if isinstance(stage, Summing)]
+    if sums and isinstance(op.stages[0], Summing):  # The kernel hands the residual on.
         kept = before.residual.dtype if before.residual else before.x.dtype
         if (
             not op.residual
@@ -81,7 +83,7 @@ def _merge(target: Target, graph: Graph, first: Node, second: Node) -> None:
         inputs.extend([given[ref.position]] * (given[ref.position] not in inputs))
         return dataclasses.replace(ref, position=inputs.index(given[ref.position]))
 
-    has_sum = any(isinstance(stage, RowParallel) for stage in before.stages)
+    has_sum = any(isinstance(stage, Summing) for stage in before.stages)
     stages, residual = jax.tree.map(moved, _taken(op, has_sum))
     later = (dataclasses.replace(o, stage=o.stage + len(before.stages)) for o in op.outputs)
     merged = Chain(

@@ -13,6 +13,7 @@ from jax import Array
 
 from jax_ext import reference
 from jax_ext._rewrite.analysis.dense import Declined
+from jax_ext._rewrite.analysis.expert_sums import can_sum, experts_behind
 from jax_ext._rewrite.analysis.row_matmuls import find_row_parallel, path_to, sends_16_bits
 from jax_ext._rewrite.analysis.views import same_elements
 from jax_ext._rewrite.analysis.weights import Memory
@@ -80,7 +81,10 @@ def _can_move(target: Target, memory: Memory, scan: Node, node: Node) -> bool:
     copied = upstream(_head(node))
     if len(copied) > _MAX_NODES or any(each.kept or each.bodies for each in copied):
         return False
-    if not (path := path_to(body.result.inputs[carry_place(scan, carried["x"])])):
+    partials = body.result.inputs[carry_place(scan, carried["x"])]
+    if experts := experts_behind(partials):
+        return can_sum(experts, node)
+    if not (path := path_to(partials)):
         return False
     try:
         dense = find_row_parallel(target, memory, op, path)

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from common import HEADS, KV_HEADS, LAYERS, drive
 
 os.environ["DECOUPLE_GCLOUD"] = "TRUE"
+# Megablox's kernels are for TPUs. Without them the experts are `lax.ragged_dot`.
+MIXTRAL = "decoder_block=mixtral num_experts=8 num_experts_per_tok=2 megablox=false"
 
 
-def decode(sizes, *, strategy="greedy", ahead_of_time=False):
+def decode(sizes, *, strategy="greedy", ahead_of_time=False, more=""):
     from maxtext.configs import pyconfig
     from maxtext.inference.maxengine import maxengine
     from maxtext.utils.globals import MAXTEXT_PKG_DIR
@@ -23,7 +25,7 @@ def decode(sizes, *, strategy="greedy", ahead_of_time=False):
         base_num_query_heads={HEADS} base_num_kv_heads={KV_HEADS} head_dim={sizes.head}
         base_emb_dim={sizes.hidden} base_mlp_dim={sizes.mlp} vocab_size={sizes.vocab}
         dtype={sizes.dtype} weight_dtype={sizes.dtype} decode_sampling_strategy={strategy}
-        decode_sampling_nucleus_p=0.9"""
+        decode_sampling_nucleus_p=0.9 base_moe_mlp_dim={sizes.mlp} {more}"""
     config = pyconfig.initialize(["", f"{MAXTEXT_PKG_DIR}/configs/base.yml", *settings.split()])
     engine, key = maxengine.MaxEngine(config), jax.random.PRNGKey(0)
     params, state = engine.load_params(key), engine.init_decode_state(key)
@@ -62,5 +64,6 @@ drive(
         "MaxText, greedy": decode,
         "MaxText, top-p": functools.partial(decode, strategy="nucleus"),
         "MaxText, `aot_compile`": functools.partial(decode, ahead_of_time=True),
+        "MaxText, Mixtral": functools.partial(decode, more=MIXTRAL),
     }
 )
