@@ -107,7 +107,7 @@ def parse_arguments():
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bf16", "int8"])
     parser.add_argument("--ranks", type=int, default=1, help="each has the whole case's shapes")
     parser.add_argument("--alone", action="store_true", help="leave out XLA, and its tuning")
-    parser.add_argument("--seconds", type=float, default=0.02, help="to time each program for")
+    parser.add_argument("--seconds", type=float, default=0.1, help="to time each program for")
     parser.add_argument("--json", metavar="PATH")
     return parser.parse_args()
 

@@ -24,7 +24,7 @@ def by_reference(x, stages, residual):
     return jx.reference.matmul_chain(x, stages, "tp", residual=residual)
 
 
-@pytest.fixture(params=["kernel", "reference"])
+@pytest.fixture(params=["kernel", pytest.param("reference", marks=pytest.mark.xla_collectives)])
 def way(request):
     return {"op": by_reference, "calls": 0} if request.param == "reference" else {}
 

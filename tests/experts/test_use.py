@@ -84,6 +84,7 @@ def test_vmap(mapped):
     jax.tree.map(assert_equal, got, expected(case))
 
 
+@pytest.mark.xla_collectives
 def test_the_gradients_are_those_of_a_sum_over_all_experts():
     ranks, case = ranks_of(2), on_each_rank(2, small_call)
     stage = case[0].stages[0]

@@ -57,6 +57,16 @@ JX_DEVICE void FinishExpertPair(const Routing& routing, const Stage& stage, cons
   }
 }
 
+// Turns a row's chosen logits, the highest first, into its gates.
+JX_DEVICE void Softmax(float* gates, int count) {
+  const float highest = gates[0];
+  float total = 0;
+  JX_NO_UNROLL
+  for (int i = 0; i < count; i++) total += gates[i] = expf(gates[i] - highest);
+  JX_NO_UNROLL
+  for (int i = 0; i < count; i++) gates[i] /= total;
+}
+
 // Gives the last stage each choice's position, and the gates that were worked out from logits.
 JX_DEVICE void UseRouting(Stage& stage, const Routing& routing, const int32_t* positions,
                           const float* gates) {

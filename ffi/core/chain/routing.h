@@ -35,11 +35,9 @@ struct Routing {
   JX_HOST_DEVICE int ReadSize(int expert) const { return Max(0, Min(sizes[expert], rows)); }
 
   // A logit as an integer in the order of `lax.top_k`, which has NaN at both ends. It is never 0.
-  template <NumberLike T>
+  template <NumberLike Logit>
   JX_DEVICE uint32_t ReadKey(int row, int expert) const {
-    const int at = row * all_experts + expert;
-    const uint32_t bits = BitCast<uint32_t>(fp32_logits ? LoadElement<Float32>(logits, at)
-                                                        : LoadElement<T>(logits, at));
+    const uint32_t bits = BitCast<uint32_t>(LoadElement<Logit>(logits, row * all_experts + expert));
     return Max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
   }
   static JX_HOST_DEVICE float LogitOf(uint32_t key) {

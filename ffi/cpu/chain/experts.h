@@ -19,7 +19,9 @@ struct SortedRows {
   template <class T>
   SortedRows(T, const chain::Routing& routing) {
     if (routing.ids) positions.assign(routing.ids, routing.ids + routing.choices());
-    for (int row = 0; routing.logits && row < routing.rows; row++) Choose<T>(routing, row);
+    for (int row = 0; routing.logits && row < routing.rows; row++) {
+      routing.fp32_logits ? Choose<Float32>(routing, row) : Choose<T>(routing, row);
+    }
     std::vector<std::vector<int>> choices(routing.experts);
     for (size_t i = 0; i < positions.size(); i++) {
       positions[i] = routing.ExpertOf(positions[i], routing.ReadFirstExpert());
@@ -47,12 +49,10 @@ struct SortedRows {
       order.emplace_back(~routing.ReadKey<T>(row, id), id);
     }
     std::partial_sort(order.begin(), order.begin() + routing.per_row, order.end());
-    float total = 0;
     for (const auto& [key, id] : std::span(order).first(routing.per_row)) {
-      positions.push_back(id);
-      total += gates.emplace_back(expf(routing.LogitOf(~key) - routing.LogitOf(~order[0].first)));
+      positions.push_back(id), gates.push_back(routing.LogitOf(~key));
     }
-    for (float& gate : std::span(gates).last(routing.per_row)) gate /= total;
+    chain::Softmax(gates.data() + row * routing.per_row, routing.per_row);
   }
 };
 

@@ -52,8 +52,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.stale_input = false, shared.progress = {}, shared.routing = routing;
     input.Init(lane(), gemm::kInputArrivals<kRows>, gemm::kGatherArrivals);
     SyncAllRoles();
-    GatherInputs(exchange, shared, input, peers.timeout_ns, lane());
+    GatherInputs(exchange, shared, maps, input, peers.timeout_ns, lane());
   } else {
+    PrefetchLogits(routing);
     Sorter sorter(routing);
     CopyParameters(shared, given);
     if (threadIdx.x == 0)
@@ -67,6 +68,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == kConsumerWarps - 1 && lane() < kStages)
       ScheduleStage(shared, routing, lane(), row_blocks);
     SyncAllRoles();
+    // The first weights take longer to come than this does.
+    if (routing.logits && int(threadIdx.x) < routing.rows) {
+      Softmax(shared.sorted.gates + threadIdx.x * routing.per_row, routing.per_row);
+    }
     auto* sums = dynamic + weight_shape.bytes() + input_shape.bytes();
     Consumer<T, kRows>(exchange, shared, *reinterpret_cast<gemm::TileSums<kRows>*>(sums), weights,
                        input)

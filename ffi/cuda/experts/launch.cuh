@@ -5,12 +5,12 @@
 
 namespace jx::experts {
 
-// A matrix with fewer steps than there are warpgroups gets tiles that are wide enough for them all.
+// A tile of under 64 KiB would take less time to load than to finish, so it is made wide.
 template <int kRows>
 Tiling TilingOf(const Stage& stage, const Matrix& matrix, bool has_room_to_split) {
   constexpr int kGroups = gemm::kWarpgroups<kRows>;
-  const bool is_wide =
-      kHasWideTiles<kRows> && stage.activation == Activation::kNone && stage.k < 4 * gemm::kStepK;
+  const bool is_wide = kHasWideTiles<kRows> && stage.activation == Activation::kNone &&
+                       stage.k * Min(matrix.weight.itemsize(), 2) < 8 * gemm::kStepK;
   const int width = is_wide ? kGroups : 1;
   return {width, CeilDiv(matrix.columns, width * kTileColumns), stage.k,
           is_wide ? kGroups : MatricesAtOnce(stage),
