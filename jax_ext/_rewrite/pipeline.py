@@ -17,11 +17,13 @@ from jax_ext._rewrite.lower import Lowering
 from jax_ext._rewrite.passes.batch_gathers import batch_gathers
 from jax_ext._rewrite.passes.batch_sums import batch_sums
 from jax_ext._rewrite.passes.canonicalise import canonicalise
+from jax_ext._rewrite.passes.complete_experts import complete_experts
 from jax_ext._rewrite.passes.find_mixtures import find_mixtures, find_mixtures_early
 from jax_ext._rewrite.passes.fuse_column_matmuls import fuse_column_matmuls
 from jax_ext._rewrite.passes.fuse_experts import fuse_experts
 from jax_ext._rewrite.passes.fuse_norms import fuse_norms, fuse_norms_early
 from jax_ext._rewrite.passes.fuse_ragged_matmuls import fuse_ragged_matmuls
+from jax_ext._rewrite.passes.fuse_routers import fuse_routers
 from jax_ext._rewrite.passes.fuse_row_matmuls import fuse_row_matmuls
 from jax_ext._rewrite.passes.gather_for_sorts import gather_for_sorts
 from jax_ext._rewrite.passes.infer_shardings import infer_shardings
@@ -52,7 +54,9 @@ from jax_ext._rewrite.target import Target
 Pass = Callable[[Target, Graph], None]
 
 _MATMULS = (
-    *(lift_experts, sink_weights, fuse_column_matmuls, unrotate_scans),
+    # A router and a shared expert may be inside the shard_map of the experts, or outside it.
+    *(complete_experts, fuse_routers, lift_experts, complete_experts, fuse_routers),
+    *(sink_weights, fuse_column_matmuls, unrotate_scans),
     *(fuse_experts, fuse_row_matmuls, merge_chains),
     *(unroll_scans, pin_layouts),  # What XLA would run between the chains.
 )

@@ -263,6 +263,85 @@ def test_the_next_matmuls_join_the_call():
     assert run(function, args, mesh) == (set(), {"matmul_chain": 1})
 
 
+def _qwen(scores, k, dtype=F32):
+    chosen, ids = lax.top_k(jax.nn.softmax(scores.astype(dtype)), k)
+    return chosen / chosen.sum(-1, keepdims=True), ids
+
+
+def _routed(style, mesh, route):
+    """An out projection and a norm, a router, and the experts."""
+    _, (h, _, _, (weights,)) = model(mesh, style)
+    specs = jax.tree.map(lambda w: w.sharding.spec, weights)
+
+    def mixture(x, logits, weights):
+        gates, ids = route(logits, style.k)
+        return styles.experts(style, x, ids, gates.astype(BF16), weights)
+
+    def function(h, a, out, router, weights):
+        h += a @ out
+        x = rms(h, 1)
+        mapped = jax.shard_map(mixture, in_specs=(P(), P(), specs), out_specs=P())
+        return rms(h + (mapped if style.manual else mixture)(x, x @ router, weights), 1)
+
+    # Each logit is one element of a row, and those that count are far apart.
+    router = jnp.eye(D, E, dtype=BF16)
+    h = h.at[:, :E].set(np.random.default_rng(0).permuted(np.tile(np.arange(E), (4, 1)), axis=1))
+    a, out = array(mesh, (4, F), P(None, "tp"), BF16, scale=0.1), array(mesh, (F, D), P("tp"), BF16)
+    return function, (h, a, out, router, weights)
+
+
+def _softmax_after(scores, k, softmax=jax.nn.softmax):
+    chosen, ids = lax.top_k(scores.astype(F32), k)
+    return softmax(chosen), ids
+
+
+def _runs_top_k(style, route):
+    function, args = _routed(style, mesh := mesh_with(), route)
+    assert run(function, args, mesh) == (set(), {"matmul_chain": 2})
+    with jax.set_mesh(mesh):
+        return "chlo.top_k" in jx.jit(function, workspace(mesh)).lower(*args).as_text()
+
+
+@pytest.mark.parametrize(
+    ("style", "route"),
+    [
+        (Style(), _softmax_after),
+        (replace(BY_EXPERT, bias=True), _qwen),
+        (replace(GPT_OSS, manual=True), _softmax_after),
+        (replace(BY_EXPERT, manual=True, bias=True), _qwen),
+    ],
+)
+def test_the_router_joins_the_call_before_and_its_top_k_the_experts(style, route):
+    assert not _runs_top_k(style, route)
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda scores, k: lax.top_k(jax.nn.softmax(scores.astype(F32)), k),
+        lambda scores, k: _qwen(scores, k, BF16),
+        lambda scores, k: _softmax_after(scores, k, lambda x: jax.nn.softmax(x, 0)),
+        lambda scores, k: _softmax_after(scores, k, lambda x: jax.nn.softmax(4 * x)),
+        lambda scores, k: (_softmax_after(scores, k)[0], lax.top_k(-scores, k)[1]),
+    ],
+)
+def test_other_gates_are_left_to_xla(route):
+    assert _runs_top_k(Style(), route)
+
+
+def test_a_router_whose_choices_are_returned_stays_xlas():
+    """Our GEMM's bits follow the GPU's size, and results must be the same on all ranks."""
+
+    def route(scores, k):
+        chosen.append(_softmax_after(scores, k))
+        return chosen[-1]
+
+    chosen, mesh = [], mesh_with()
+    function, args = _routed(Style(), mesh, route)
+    left, _ = run(lambda *args: (function(*args), chosen[-1][1]), args, mesh)
+    assert left == {"dot_general"}
+
+
 def test_explain_names_the_line_and_the_reason():
     text = report(Style())
     assert re.search(r"mixture_styles.py:\d+: a mixture of experts became an Experts stage", text)

@@ -165,6 +165,8 @@ def test_the_ops_that_a_pass_makes(around, name, make, made):
             mixture(manual=True, layer_axis=0, layers=2),
             r"(?m)^          %.* = dynamic_slice",
         ),
+        ("fuse_routers", mixture(), "LocalExperts.*top_k=2"),
+        ("complete_experts", mixture(shared=True), "LocalExperts.*shared=Input"),
         ("sink_weights", cast_then_mapped, r"(?m)^      %.* = convert_element_type"),
         ("fuse_column_matmuls", lambda m: decoder(m, dtype=BF16), r"Chain.*Gated"),
         ("unrotate_scans", lambda m: decoder(m, dtype=BF16, loop="scan"), "LocalNorm"),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ext._rewrite.analysis.patterns import unwidened
+from jax_ext._rewrite.analysis.routers import only_routes
 from jax_ext._rewrite.analysis.views import View, in_source_order, keeps_order, permutation_of
 from jax_ext._rewrite.analysis.weights import Channels, Memory, Stored, channels_in
 from jax_ext._rewrite.ir.graph import Node, Sharding, Value
@@ -148,7 +149,10 @@ def require_column_parallel(target: Target, dense: Dense, check_vma: bool) -> No
         raise Declined("XLA has to move its operands or its result between ranks")
     # The kernel's results are typed as differing between ranks.
     spread = set(axes_in(dense.weight_sharding)) | varying(dense.node.output.aval)
-    if not set(target.axes) <= spread and (check_vma or not target.is_manual(dense.node.origin)):
+    if set(target.axes) <= spread or (not check_vma and target.is_manual(dense.node.origin)):
+        return
+    # Two GPUs of different sizes may round a sum differently. Experts can bear that in a router.
+    if set(target.axes) & spread or not only_routes(dense.result):
         raise Declined("its weights are not sharded over the workspace's axes")
 
 

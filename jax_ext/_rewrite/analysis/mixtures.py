@@ -6,6 +6,7 @@ right, however they are spelled.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -41,15 +42,11 @@ class Mixture:
     dtype: Any
     mlp: Mlp
     operands: Operands
+    collective: Node | None = None  # A sum over ranks that comes before the weighted sum.
 
     @property
     def result(self) -> Value:
         return self.steps[-1].output
-
-    @property
-    def collective(self) -> Node | None:
-        """A sum over ranks that comes before the sum over a row's experts."""
-        return next((node for node in self.steps if node.name in SUMS), None)
 
 
 def gathered_weights(node: Node) -> Node | None:
@@ -83,7 +80,10 @@ def find_mixture(memory: Memory, graph: Graph, down: Node, mesh: Any) -> Mixture
         routed = _downstream(routing.ids, steps[-1].origin.order)
         for end, is_sum in ends:
             with contextlib.suppress(Unknown):
-                return _match(routing, is_held, routed, steps[: steps.index(end) + 1], is_sum)
+                found = _match(routing, is_held, routed, steps[: steps.index(end) + 1], is_sum)
+                early = next((node for node in found.steps if summed_axes(node, mesh)), None)
+                rest = _retyping(found.result, found.dtype, mesh)
+                return dataclasses.replace(found, steps=[*found.steps, *rest], collective=early)
     return None
 
 
@@ -153,20 +153,26 @@ def _match(
             columns = [n.inputs[0] for n in steps if n.name == "reduce_scatter"] or [end.output]
             shape = end.output.size // end.output.shape[-1], columns[0].shape[-1]
             operands = operands_of(terms.pair, mlp, rows, shape, dtype)
-            return Mixture([*steps, *_retyping(end.output, dtype)], dtype, mlp, operands)
+            return Mixture(steps, dtype, mlp, operands)
     raise Unknown
 
 
-def _retyping(value: Value, dtype: Any) -> Iterator[Node]:
-    """The reshapes of the rows, and the rounding, that come next."""
-    while (user := value.only_user) and (is_reshape(user) or user.name == "convert_element_type"):
-        if user.output.shape[-1:] != value.shape[-1:] or user.output.dtype not in (
-            value.dtype,
-            dtype,
-        ):
+def summed_axes(node: Node, mesh: Any) -> set[Any]:
+    """Those of more than one rank, if the node is a psum or a psum_scatter."""
+    named = named_axes(node) if node.name in SUMS else ()
+    return {axis for axis in named if mesh.shape.get(axis) != 1}
+
+
+def _retyping(value: Value, dtype: Any, mesh: Any) -> Iterator[Node]:
+    """The next steps, while they reshape the rows, round them, or sum over one rank."""
+    while (user := value.only_user) and len(user.inputs) == len(user.outputs) == 1:
+        is_alone = user.name in SUMS and not summed_axes(user, mesh)
+        if not (is_alone or is_reshape(user) or user.name == "convert_element_type"):
+            return
+        old, value = value, user.output
+        if value.shape[-1:] != old.shape[-1:] or value.dtype not in (old.dtype, dtype):
             return
         yield user
-        value = user.output
 
 
 def _term(terms: Terms, end: Node, is_sum: bool, k: int | None) -> tuple[Term, np.ndarray]:

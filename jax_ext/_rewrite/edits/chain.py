@@ -18,7 +18,14 @@ from jax_ext._rewrite.analysis.weights import Channels, Memory, shards_of
 from jax_ext._rewrite.edits.stacks import as_constant, layer_index
 from jax_ext._rewrite.ir.graph import Graph, Node, Origin, Sharding, Value, add, replace
 from jax_ext._rewrite.ir.op import PerRank
-from jax_ext._rewrite.ir.sharding import conformed, retyped, typed_sharding, unsharded
+from jax_ext._rewrite.ir.sharding import (
+    axes_in,
+    conformed,
+    retyped,
+    typed_sharding,
+    unsharded,
+    varying,
+)
 from jax_ext._rewrite.ops.all_reduce import AllReduce
 from jax_ext._rewrite.ops.chain import Chain, ClampIndex, Input, Layer, Output, Slice, Transpose
 from jax_ext._rewrite.target import Target
@@ -214,14 +221,17 @@ class StageBuilder:
         wrap: Callable[[Chain], PerRank] = lambda chain: chain,
     ) -> Node:
         """Each output is its index as in `Output`, its type and its sharding."""
-        shapes = [self._target.local_shape(self.origin, t.shape, dims) for _, t, dims in outputs]
-        results = tuple(
-            Output(0, i, shape) for (i, _, _), shape in zip(outputs, shapes, strict=True)
-        )
+        results = tuple(self._output(*output) for output in outputs)
         op = wrap(Chain(self._x, (stage,), residual, results))
         inputs = [(pending(), dims) for pending, dims in self._inputs.values()]
         types = [(aval, dims) for _, aval, dims in outputs]
         return self._target.per_rank(self._graph, self.origin, op, inputs, types)
+
+    def _output(self, index: int | None, aval: Any, dims: Sharding) -> Output:
+        is_replicated = {*axes_in(dims), *varying(aval)}.isdisjoint(self._target.axes)
+        return Output(
+            0, index, self._target.local_shape(self.origin, aval.shape, dims), is_replicated
+        )
 
     def has_rows_of(self, shape: Sequence[int], dims: Sharding) -> bool:
         """Whether a rank has the same rows of such an array as of the stage's input."""

@@ -40,6 +40,12 @@ def stored_experts(memory: Memory, matrices: Matrices, dtype: Any) -> tuple[Stor
     return stored, tuple(dims[i] for i in matrices.dims)
 
 
+def by_rows(value: Value, axes: tuple[str, ...]) -> Sharding:
+    """The sharding that splits an array's rows, in their order, over these axes."""
+    first = next((i for i, size in enumerate(value.shape) if size != 1), None)
+    return tuple(axes * (i == first) for i in range(len(value.shape)))
+
+
 def constant(x: Any) -> Value:
     return Value(jax.core.ShapedArray(x.shape, x.dtype), constant=x, differs=frozenset())
 
@@ -54,14 +60,14 @@ class ExpertsBuilder(StageBuilder):
 
     @classmethod
     def again(
-        cls, target: Target, memory: Memory, graph: Graph, node: Node
+        cls, target: Target, memory: Memory, graph: Graph, node: Node, stage: Experts | None = None
     ) -> tuple["ExpertsBuilder", Experts]:
-        """One that has the operands of a `LocalExperts`, and that node's stage."""
+        """One that has the operands of a `LocalExperts`, and that node's stage or a part of it."""
         assert node.placement and isinstance(node.op, LocalExperts)
         x = node.inputs[0]
         rows = Rows(node, x, node.placement.inputs[0], (len(x.shape) - 1,))
         builder = cls(target, memory, graph, rows, node.op.chain.x.dtype)
-        return builder, builder.taken_over(node, stage_of(node))
+        return builder, builder.taken_over(node, stage or stage_of(node))
 
     def matrices(self, matrices: Matrices, axes: tuple[Any, ...] = ()) -> Weight:
         """A bias may have a factor for each rank along `axes`."""

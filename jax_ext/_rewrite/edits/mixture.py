@@ -11,7 +11,7 @@ from jax_ext._rewrite.analysis.dense import Declined, Rows
 from jax_ext._rewrite.analysis.mixtures import Mixture
 from jax_ext._rewrite.analysis.soundness import FLOAT32
 from jax_ext._rewrite.analysis.weights import Memory
-from jax_ext._rewrite.edits.experts import ExpertsBuilder, constant, stored_experts
+from jax_ext._rewrite.edits.experts import ExpertsBuilder, by_rows, constant, stored_experts
 from jax_ext._rewrite.ir.graph import Graph, Node, Sharding, Value
 from jax_ext._rewrite.ir.notes import Became
 from jax_ext._rewrite.ir.sharding import axes_in, retyped, sharding_of, varying
@@ -48,9 +48,7 @@ class MixtureBuilder(ExpertsBuilder):
         super().__init__(target, memory, graph, rows, mixture.dtype)
 
     def by_rows(self, value: Value) -> Sharding:
-        """The sharding that gives each rank its own rows of an array whose rows are in order."""
-        first = next((i for i, size in enumerate(value.shape) if size != 1), None)
-        return tuple(self._row_axes * (i == first) for i in range(len(value.shape)))
+        return by_rows(value, self._row_axes)
 
     def put_mixture(self, aval: Any, dims: Sharding) -> Node:
         """The node that gives partial sums of this type and sharding."""

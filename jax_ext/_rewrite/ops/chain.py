@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jax_ext import _compat_jaxpr as compat
 from jax_ext._matmul.primitive import run_chain
 from jax_ext._rewrite.ir.op import Global, PerRank
 from jax_ext._setup.workspace import Workspace
@@ -37,6 +38,7 @@ class Output:
     stage: int
     index: int | None  # Among the stage's results, or None for the residual after it.
     shape: tuple[int, ...]  # Of a rank's shard.
+    is_replicated: bool = False  # Whether it is typed as the same on all ranks.
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,13 @@ class Chain(PerRank):
             arrays[ref] = arrays[ref] if ref in arrays else ref.of(shards)
         chain = check.chain(*jax.tree.map(arrays.get, given))
         results = run_chain(ws._group, chain.x, chain.stages, chain.residual)
-        # Over an axis of size 1 a psum only changes the type, to one that does not vary.
         mesh = jax.sharding.get_abstract_mesh()
         spare = [axis for axis in ws._axes if mesh.shape[axis] == 1]
         outputs = []
         for output in self.outputs:
             ys, residual = results[output.stage]
             y: Any = residual if output.index is None else ys[output.index]
-            if axes := tuple(a for a in spare if a in jax.typeof(y).manual_axis_type.varying):
-                y = lax.psum(y, axes)
+            y = compat.typed_invariant(y, ws._axes if output.is_replicated else spare)
             outputs.append(y.reshape(output.shape))
         return outputs
 

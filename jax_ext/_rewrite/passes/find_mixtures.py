@@ -10,7 +10,7 @@ from jax_ext import _compat_jaxpr as compat
 from jax_ext._rewrite.analysis.dataflow import named_axes
 from jax_ext._rewrite.analysis.dense import Declined
 from jax_ext._rewrite.analysis.expert_terms import SUMS
-from jax_ext._rewrite.analysis.mixtures import Mixture, find_mixture, is_expert_matmul
+from jax_ext._rewrite.analysis.mixtures import Mixture, find_mixture, is_expert_matmul, summed_axes
 from jax_ext._rewrite.analysis.patterns import is_float
 from jax_ext._rewrite.analysis.soundness import FLOAT32, is_uniform
 from jax_ext._rewrite.analysis.views import keeps_order
@@ -77,20 +77,12 @@ def _require_rounding(memory: Memory, graph: Graph, mixture: Mixture) -> None:
         raise Declined("its experts' results might not fit float16 until they are weighted")
 
 
-def _large(target: Target, collective: Node) -> set[Any]:
-    sizes = target.mesh_at(collective.origin).shape
-    return {axis for axis in named_axes(collective) if sizes.get(axis) != 1}
-
-
 def _in_shard_map(target: Target, memory: Memory, graph: Graph, mixture: Mixture) -> None:
     early, result = mixture.collective, mixture.result
-    later = (
-        user
-        for user in _linear_users(result, mixture.dtype)
-        if user.name in SUMS and _large(target, user)
-    )
+    mesh = target.mesh_at(mixture.steps[-1].origin)
+    later = (user for user in _linear_users(result, mixture.dtype) if summed_axes(user, mesh))
     collective = early or next(later, None)
-    if not collective or _large(target, collective) != set(target.axes):
+    if not collective or summed_axes(collective, mesh) != set(target.axes):
         raise Declined(f"its results are not summed over the workspace's axes, {target.axes}")
     if collective.params.get("axis_index_groups") is not None or len(collective.inputs) != 1:
         raise Declined("its psum is over groups of its own, or of several arrays")
@@ -127,7 +119,7 @@ def _summed(target: Target, graph: Graph, collective: Node, partials: Value, lik
 
 
 def _on_global_arrays(target: Target, memory: Memory, graph: Graph, mixture: Mixture) -> None:
-    if mixture.collective and _large(target, mixture.collective):
+    if mixture.collective:
         raise Declined("it has a psum over other axes than the workspace's")
     builder, total = MixtureBuilder(target, memory, graph, mixture), mixture.result
     origin, dims = builder.origin, builder.by_rows(total)

@@ -1,10 +1,5 @@
-"""Brings each mixture of experts next to its all-reduce.
+"""Moves a mixture of experts out of the user's shard_map, to meet its all-reduce there."""
 
-The mixture takes in a constant factor and a shared expert's partial sums. Where `lift_sums` has
-moved the all-reduce out of the user's shard_map, the mixture follows.
-"""
-
-import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -12,11 +7,8 @@ from typing import Any
 import jax
 
 from jax_ext._primitive.region import dimensions, spec_of
-from jax_ext._rewrite.analysis.dense import Declined
 from jax_ext._rewrite.analysis.expert_sums import experts_behind
-from jax_ext._rewrite.analysis.patterns import is_reshape, unwidened
-from jax_ext._rewrite.analysis.weights import Memory
-from jax_ext._rewrite.edits.experts import ExpertsBuilder
+from jax_ext._rewrite.analysis.patterns import is_reshape
 from jax_ext._rewrite.ir.graph import Graph, Node, Sharding, Value, release, replace
 from jax_ext._rewrite.ir.op import Global, ShardMap
 from jax_ext._rewrite.ir.sharding import (
@@ -28,48 +20,16 @@ from jax_ext._rewrite.ir.sharding import (
     unsharded,
     varying,
 )
-from jax_ext._rewrite.ops.experts import LocalExperts, Times, scaled
+from jax_ext._rewrite.ops.experts import LocalExperts
 from jax_ext._rewrite.target import Target
 
 
 def lift_experts(target: Target, program: Graph) -> None:
-    memory = Memory(program)
     for graph, node in program.walk():
         if isinstance(node.op, ShardMap):
             for i in reversed(range(len(node.outputs))):
                 if experts := experts_behind(node.bodies[0].result.inputs[i]):
                     _lift(target, graph, node, i, experts)
-        elif node.name in ("add", "AddPartials", "mul", "Scale"):
-            for own, other in node.inputs, node.inputs[::-1]:
-                if not node.is_dead and (experts := experts_behind(own)):
-                    with contextlib.suppress(Declined):
-                        _take_in(target, memory, graph, experts, node, other)
-
-
-def _take_in(
-    target: Target, memory: Memory, graph: Graph, experts: Node, node: Node, other: Value
-) -> None:
-    builder, stage = ExpertsBuilder.again(target, memory, graph, experts)
-    result, dims = node.output, sharding_of(node.output)
-    rows = slice(not target.is_manual(node.origin), None)  # After the axis of ranks.
-    if stage.shared or not builder.has_rows_of(result.shape[rows], dims[rows]):
-        return
-    if node.name in ("mul", "Scale"):
-        if not other.number:
-            return
-        factor = 1 / other.number if getattr(node.op, "divide", False) else other.number
-        stage = dataclasses.replace(stage, gates=scaled(stage.gates, Times((factor,))))
-    else:
-        shared = unwidened(other, ())
-        if shared.dtype != builder.dtype or shared.shape != result.shape:
-            return
-        shape = builder.rows, experts.inputs[0].shape[-1]
-        stage = dataclasses.replace(
-            stage, shared=builder.operand(shared, dims, shape, shared.dtype)
-        )
-    new = builder.put(stage, [(0, result.aval, dims)], wrap=LocalExperts)
-    new.notes = experts.notes + node.notes
-    replace(result, new.output)
 
 
 def _lift(target: Target, graph: Graph, node: Node, i: int, experts: Node) -> None:
