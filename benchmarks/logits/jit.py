@@ -9,6 +9,7 @@ draws another token, which rounding can cause.
 
 import argparse
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,6 @@ import jax_ext as jx
 from benchmarks.harness import chain, compile_all, microseconds, report
 
 VOCAB, TEMPERATURE, TOP_K, TOP_P = 128_256, 0.8, 50, 0.9
-TURNS = 6
 
 
 def take(x, indices):
@@ -60,7 +60,7 @@ SAMPLERS = {
 CONTENDERS = ["jx.jit", "whole", "gathered"]
 
 
-def repeated(sampler, calls, x, key):
+def repeated(sampler, in_turn, turns, x, key):
     """The tokens of the last turn. No kernel but the samplers' runs between two calls."""
 
     def turn(carry):
@@ -71,21 +71,22 @@ def repeated(sampler, calls, x, key):
             tokens.append(sampler(logits, words + i))
         return words + in_turn, tokens
 
-    in_turn = calls // TURNS
-    return jnp.stack(chain(turn, (key, [jnp.zeros(len(x), int)] * in_turn), TURNS, unroll=1)[1])
+    return jnp.stack(chain(turn, (key, [jnp.zeros(len(x), int)] * in_turn), turns, unroll=1)[1])
 
 
-def calls_for(name, rows):
-    """A turn is one CUDA graph, which must outlast its launch from the host."""
-    is_quick = name in ("greedy", "categorical") and rows < 256
-    return TURNS * (1 if jax.default_backend() == "cpu" else 32 if is_quick else 4)
+def schedule(name, rows):
+    """Calls in a turn, and turns. Each turn's CUDA graph must outlast its launch by the host."""
+    if jax.default_backend() == "cpu":
+        return 2, 2
+    quick, slow, turns = (64, 8, 16) if rows < 8 else (64, 4, 4) if rows < 128 else (16, 4, 2)
+    return quick if name in ("greedy", "categorical") else slow, turns
 
 
 def lower(ws, name, contender, logits, key):
     def sampler(x, key):
         return SAMPLERS[name](jx.merge_logits(x, ws) if contender == "gathered" else x, key)
 
-    program = functools.partial(repeated, sampler, calls_for(name, len(logits)))
+    program = functools.partial(repeated, sampler, *schedule(name, len(logits)))
     return (jx.jit(program, ws) if contender == "jx.jit" else jax.jit(program)).lower(logits, key)
 
 
@@ -114,7 +115,7 @@ def main():
         for (name, rows, contender), program in zip(cases, programs, strict=True):
             run = functools.partial(program, logits(rows, contender), key)
             row = table.setdefault((name, rows), {"sampler": name, "rows": rows})
-            row[contender] = microseconds(run, calls_for(name, rows), seconds=0.02)
+            row[contender] = microseconds(run, math.prod(schedule(name, rows)))
             if contender == "jx.jit":
                 ours = np.asarray(run())
             elif contender == "whole":
