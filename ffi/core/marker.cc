@@ -12,8 +12,7 @@ auto& hooks_in_use = *new std::shared_mutex;
 bool has_retired = false;
 
 Marker::Step StepNamed(std::string_view name) {
-  static constexpr std::string_view kNames[] = {"pass",  "reset", "close",
-                                                "start", "place", "count"};
+  static constexpr std::string_view kNames[] = {"pass", "reset", "close", "start", "count"};
   const auto found = std::ranges::find(kNames, name);
   if (found == std::end(kNames)) throw std::invalid_argument("a marker has an unknown step");
   return Marker::Step(found - kNames);
@@ -67,7 +66,7 @@ void Marker::Admit(int64_t run, int ordinal) {
 void Marker::CheckPlacement(int64_t run, int ordinal, const std::function<int()>& partition) {
   if (placed_) return;
   using Entry = std::pair<int, int>;
-  const auto own = std::make_shared<Entry>(ordinal, step == kPlace ? partition() : -1);
+  const auto own = std::make_shared<Entry>(ordinal, partition());
   const auto entries = Rendezvous({run, &placed_}, devices(), kStartPatience, own);
   MarkerHooks::Partitions partitions{*own};
   for (const auto& entry : entries) partitions.insert(*static_cast<Entry*>(entry.get()));

@@ -15,7 +15,7 @@ namespace jx {
 
 // What markers ask of Python. A healthy run calls none of it, but for a program's first.
 struct MarkerHooks {
-  // XLA's number of each local device in a program, by ordinal, or -1 where it is not known yet.
+  // XLA's number of each local device in a program, by ordinal.
   using Partitions = std::map<int, int>;
 
   int process = 0;  // This one's index.
@@ -39,8 +39,8 @@ class Marker {
     kPass,   // Does nothing.
     kReset,  // Resets the group.
     kClose,  // Closes the group.
-    kStart,  // Comes first in a program that uses the group.
-    kPlace,  // Follows it, and has the device's partition number as its operand.
+    kStart,  // Comes first in a program that uses the group. It may have an operand, which is the
+             // device's partition number.
     kCount,  // Counts the run, so that no call of it can pair with a peer's call of another run.
   };
 
@@ -51,7 +51,7 @@ class Marker {
   // if a run fails on only some devices, so the first device to come decides for all.
   void Admit(int64_t run, int ordinal);
 
-  // For `kStart` and `kPlace`. Until a run has passed, the local devices meet here, and all throw
+  // For `kStart`. Until a run has passed, the local devices meet here, and all throw
   // if one of them is not where its rank belongs. `partition` may wait for the device.
   void CheckPlacement(int64_t run, int ordinal, const std::function<int()>& partition);
 

@@ -63,9 +63,7 @@ ffi::Error Execute(CUstream stream, int32_t ordinal, ffi::RunId run, Marker* mar
     marker->Admit(run.run_id, ordinal);
     // Building a CUDA graph can wait for a kernel on another device, which may be waiting for that
     // very graph. So no device launches until all have built theirs, which XLA does before this.
-    if (marker->step == Marker::kStart && marker->devices() > 1) {
-      Rendezvous(occasion, marker->devices(), kStartPatience, nullptr);
-    }
+    if (marker->devices() > 1) Rendezvous(occasion, marker->devices(), kStartPatience, nullptr);
     marker->CheckPlacement(run.run_id, ordinal,
                            [&] { return ReadWord(*args.get<ffi::AnyBuffer>(0), ordinal, stream); });
   });

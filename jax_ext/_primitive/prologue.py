@@ -1,7 +1,7 @@
 """The markers that start a program with calls of a group. ffi/core/marker.h has their handlers.
 
-"start" raises if the workspace has failed or closed, and on CUDA lets the local devices meet.
-"place" checks, on the first run of a program that does not name its devices, where each rank is.
+"start" raises if the workspace has failed or closed, and on CUDA lets the local devices meet. On
+the first run of a program that does not name its devices, it also checks where each rank is.
 "count" keeps the calls of different runs apart: see runs.py.
 
 They run before everything else, and so split no CUDA graph. Every process gets the same program,
@@ -37,11 +37,9 @@ def add_prologue(ctx: Any, group: Group, platform: str, *, waits_for_others: boo
     raises = {"raises": 1} if group.raises else {}
 
     def markers() -> list[Any]:
-        added = [_marker(platform, "start", **common, **placed, **raises)]
-        if places:
-            partition = stablehlo.PartitionIdOp()
-            added += [partition, _marker(platform, "place", partition.result, **common, **placed)]
-        return added
+        partition = [stablehlo.PartitionIdOp()] if places else []
+        operands = [op.result for op in partition]
+        return [*partition, _marker(platform, "start", *operands, **common, **placed, **raises)]
 
     meets = platform == "cuda" and max(counts.values()) > 1
     if (raises or meets or places) and _is_new(module_context, (group.key, places)):

@@ -56,8 +56,8 @@ def misplacement(
     """What is wrong with the local devices of a running program, or "".
 
     Args:
-      partitions: each device's index into `places`, or -1 where that is not known yet. None stands
-        for devices that are not in the group.
+      partitions: each device's index into `places`. None stands for devices that are not in the
+        group.
       complete: no local device of the program is missing from `partitions`.
     """
     size = len(own[0])
@@ -74,8 +74,6 @@ def misplacement(
         number, rank = actual[device]
         if complete and (absent := [d for d in own[number] if is_local(d) and d not in partitions]):
             return f"{complaint}: it lacks {absent[0]}. {_REMEDY}"
-        if partition < 0:
-            continue
         meant_number, meant_rank = divmod(places[partition], size)
         # Whole slices may swap places, but only a process that has all of a slice can tell.
         is_fixed = numbered or (len(places) > size and not all(map(is_local, own[number])))

@@ -189,7 +189,7 @@ def test_the_check_of_placement_comes_before_all_else(cuda_mesh, ws, hides_laten
         text = jax.jit(mapped, compiler_options=options).lower(x).compile().as_text()
     before = text.split("ENTRY")[1].rpartition('"jx_marker"')[0]
     launches = re.findall(r"= (\S+) (?:fusion|while|copy|custom-call)\(", before)
-    assert [shape for shape in launches if shape != "s32[]"] == ["s8[]"] * 2  # The two markers.
+    assert [shape for shape in launches if shape != "s32[]"] == ["s8[]"]  # The marker.
 
 
 def test_only_a_program_that_may_skip_a_call_counts_its_runs(cuda_mesh, ws):
