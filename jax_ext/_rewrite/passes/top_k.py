@@ -26,8 +26,6 @@ from jax_ext._spec.logits_arguments import LONGEST_LIST
 _LARGEST_VOCABULARY = 2**30
 _MAGNITUDE, _SIGN = 0x7FFFFFFF, -0x80000000
 _MIDDLE, _LEAST_NORMAL = 1 << 30, 1 << 23
-# Below every key. A row of -inf would cost the kernel's search for a threshold several passes.
-_ABSENT = np.finfo(np.float32).min
 
 
 def fuse_top_k(target: Target, program: Graph) -> None:
@@ -114,12 +112,14 @@ def _best_bits(ws: Workspace, bits: Array, k: int, vocab: int) -> tuple[Array, A
         keys, ids = best(ranks.astype(jnp.float32), k, ws, vocab=vocab)
         return _flipped(keys.astype(jnp.int16)), ids
 
-    # Float32 has too few keys for 32 bits, so each sign gets a row, where the other's are absent.
+    # Float32 has too few keys for 32 bits, so each sign gets a row, where the other's are -inf.
     keys = _key((ranks & _MAGNITUDE) - _MIDDLE)
-    rows = jnp.stack([jnp.where(ranks >= 0, keys, _ABSENT), jnp.where(ranks < 0, keys, _ABSENT)])
+    rows = jnp.stack(
+        [jnp.where(ranks >= 0, keys, -math.inf), jnp.where(ranks < 0, keys, -math.inf)]
+    )
     keys, ids = best(rows, k, ws, vocab=vocab)
     place = lax.broadcasted_iota(jnp.int32, keys.shape[1:], keys.ndim - 2)
-    beyond = place - (keys[0] != _ABSENT).sum(-1, keepdims=True, dtype=jnp.int32)
+    beyond = place - (keys[0] != -math.inf).sum(-1, keepdims=True, dtype=jnp.int32)
 
     def joined(both: Array) -> Array:
         negative = jnp.take_along_axis(both[1], beyond.clip(0), -1, mode="clip")
