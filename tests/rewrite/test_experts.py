@@ -226,16 +226,16 @@ def test_partial_sums_that_are_not_only_added_up(name):
 
 
 @pytest.mark.parametrize(
-    "finish",
+    ("finish", "sums"),
     [
-        lambda y, unsorted: lax.psum(unsorted(y.astype(F32)), "tp").astype(BF16),
-        lambda y, unsorted: lax.psum_scatter(unsorted(y), "tp", tiled=True),
-        lambda y, unsorted: rms(lax.psum(2 * unsorted(y) + 1, "tp"), 1),
+        (lambda y, unsorted: lax.psum(unsorted(y.astype(F32)), "tp").astype(BF16), {}),
+        (lambda y, unsorted: lax.psum_scatter(unsorted(y), "tp", tiled=True), {}),
+        (lambda y, unsorted: rms(lax.psum(2 * unsorted(y) + 1, "tp"), 1), {"all_reduce_norm": 1}),
     ],
 )
-def test_other_sums_in_a_shard_map(finish):
+def test_other_sums_in_a_shard_map(finish, sums):
     mesh = mesh_with()
-    assert not run(*_on_shards(mesh, finish), mesh)[0]
+    assert run(*_on_shards(mesh, finish), mesh) == (set(), {"matmul_chain": 1} | sums)
 
 
 def test_a_ragged_matmul_reads_a_stack_of_int8_in_place():
@@ -251,6 +251,23 @@ def test_a_ragged_matmul_reads_a_stack_of_int8_in_place():
 
     stack = array(mesh, (2, E, F, D), P(None, "tp"), jnp.int8, scale=20)
     args = array(mesh, (9, D), P(), BF16), stack, jnp.array([0, 3, 1, 5, 2, 0, 0, 1])
+    assert run(function, args, mesh) == (set(), {"matmul_chain": 1})
+
+
+def test_gate_and_up_on_an_axis_of_their_own():
+    """Gemma 4 stores them as `[E, 2, F, D]`, and merges two axes of which the second is sharded."""
+    mesh = mesh_with()
+
+    def function(x, scores, both, down):
+        gates, ids = lax.top_k(scores, 2)
+        up = both.transpose(0, 3, 1, 2).reshape(E, D, 2 * F)
+        weights = {"up": up, "down": down}
+        return styles.experts(Style(gate_and_up="halves"), x, ids, gates.astype(BF16), weights)
+
+    both, down = (
+        array(mesh, (E, *n, F, D), P(None, *[None] * len(n), "tp"), BF16) for n in ([2], [])
+    )
+    args = array(mesh, (4, D), P(), BF16), array(mesh, (4, E)), both, down
     assert run(function, args, mesh) == (set(), {"matmul_chain": 1})
 
 

@@ -219,7 +219,8 @@ def model(mesh, style, route=None):
         def layer(h, w):
             gates, ids = (route or lax.top_k)(scores, style.k)
             gates = jax.nn.softmax(gates).astype(style.dtype)
-            return h + mixture(rms(h, norm_weight), ids, gates, w), None
+            y = mixture(rms(h, norm_weight), ids, gates, w)
+            return h + (jax.reshard(y, rows) if mesh.explicit_axes else y), None
 
         if style.layer_axis is None:
             h = functools.reduce(lambda h, w: layer(h, w)[0], weights, h)

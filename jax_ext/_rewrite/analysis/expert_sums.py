@@ -13,7 +13,8 @@ def experts_behind(partials: Value) -> Node | None:
         if isinstance(node.op, LocalExperts):
             return node
         order = permutation_of(node)
-        if not keeps_order(node) and (order is None or list(order) != sorted(order)):
+        is_unpermuted = order is not None and list(order) == sorted(order)
+        if not (keeps_order(node) or is_unpermuted or node.name == "Reshard"):
             break
         partials = node.inputs[0]
     return None

@@ -27,17 +27,22 @@ from jax_ext._spec.stages import Experts, Weight
 
 
 def stored_experts(memory: Memory, matrices: Matrices, dtype: Any) -> tuple[Stored, Sharding]:
-    """Where these weights lie, and the sharding of their experts, their K and their N."""
+    """Where these weights lie, viewed as `[experts, K, N]`, and the sharding of that view."""
     require_plain(matrices.node, matrices.node.params["precision"])
     require_16_bits(matrices.node, dtype)
     if not (stored := memory.stored(matrices.weights)):
         raise Declined("its weights are not an array that the program has as an argument")
-    stored = dataclasses.replace(stored, dtypes=stored.dtypes | matrices.dtypes)
+    columns = matrices.columns
+    view = stored.view.transposed(matrices.dims).sliced(2, columns.start, len(columns))
+    if not view or len(view.dims[0]) > 1 or not len(view.dims[1]) == len(view.dims[2]) == 1:
+        raise Declined("its experts, its K and its N are not one axis each of an array")
+    if view.dims[0] and min(view.factors(), key=lambda f: f.order) is not view.dims[0][0]:
+        raise Declined("its experts are not the first axis of its weights")
+    stored = dataclasses.replace(stored, view=view, dtypes=stored.dtypes | matrices.dtypes)
     require_exact(stored, dtype)
-    dims = sharding_of(matrices.weights)
-    if stored.sharding is not None:  # Propagation may not have been asked, or may move them.
-        dims = tuple(stored.sharding[run[0].axis] if run else () for run in stored.view.dims)
-    return stored, tuple(dims[i] for i in matrices.dims)
+    if stored.sharding is None:
+        return stored, tuple(sharding_of(matrices.weights)[i] for i in matrices.dims)
+    return stored, tuple(stored.sharding[run[0].axis] if run else () for run in view.dims)
 
 
 def by_rows(value: Value, axes: tuple[str, ...]) -> Sharding:
@@ -73,20 +78,15 @@ class ExpertsBuilder(StageBuilder):
         """A bias may have a factor for each rank along `axes`."""
         stored, dims = stored_experts(self._memory, matrices, self.dtype)
         columns, scale = matrices.columns, matrices.scale
-        view = stored.view.transposed(matrices.dims).sliced(2, columns.start, len(columns))
-        if not view or len(view.dims[0]) > 1 or not len(view.dims[1]) == len(view.dims[2]) == 1:
-            raise Declined("its experts, its K and its N are not one axis each of an array")
-        if view.dims[0] and min(view.factors(), key=lambda f: f.order) is not view.dims[0][0]:
-            raise Declined("its experts are not the first axis of its weights")
         if own := stored.scale:
             spanned = [matrices.dims.index(dim) for dim in own.dims]
             if scale or spanned not in ([], [0], [2], [0, 2]):
                 raise Declined("its weights' scale is not one for each expert and output channel")
             scale = Spread(own.value, 0 in spanned, 2 in spanned)
-        x, stored = self._first, dataclasses.replace(stored, view=view)
+        x = self._first
         dense = Dense(x.node, x.x, x.x_sharding, x.x_contracted, stored, dims, (1,), False, x.x)
         weight = self.weight(dense)
-        if view.dims[0]:
+        if stored.view.dims[0]:
             weight = dataclasses.replace(weight, contract=np.subtract(weight.contract, 1).item())
         else:
             array = dataclasses.replace(weight.array, shape=(1, *weight.array.shape))

@@ -81,7 +81,7 @@ class MixtureBuilder(ExpertsBuilder):
         )
         self.accept(stage)
         node = self.put(stage, [(0, aval, dims)], wrap=LocalExperts)
-        node.notes = [Became(self.origin, WHAT)]
+        node.notes = [Became(self.origin, WHAT, "an Experts stage")]
         return node
 
     def _per_pair(self) -> tuple[int, int]:

@@ -29,10 +29,9 @@ def put_with_all_reduce(
     builder.accept(stage)
     outputs = [(i, v.aval, op.sharding) for i, v in zip((None, 0), node.outputs, strict=False)]
     chain, role = builder.put(stage, outputs, residual), f"{prefix}{op.describe()}"
-    chain.notes = [
-        dataclasses.replace(note, role=role) if isinstance(note, Became) else note
-        for note in dict.fromkeys(node.notes + source.notes)
-    ]
+    notes = node.notes + source.notes
+    named = (dataclasses.replace(n, role=role) if isinstance(n, Became) else n for n in notes)
+    chain.notes = list(dict.fromkeys(named))
     for old, new in reversed(list(zip(node.outputs, chain.outputs, strict=True))):
         new.sharding = old.sharding
         replace(old, new)

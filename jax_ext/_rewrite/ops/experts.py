@@ -29,7 +29,7 @@ class LocalExperts(PerRank):
     chain: Chain
 
     def describe(self) -> str:
-        return "an Experts stage, in matmul_chain"
+        return self.chain.describe()
 
     def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
         (total,) = self.chain.lower(ws, *shards)

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 
+from jax_ext._matmul.choice import takes_logits
 from jax_ext._rewrite.analysis.dense import Declined
 from jax_ext._rewrite.analysis.routers import find_router
 from jax_ext._rewrite.analysis.soundness import FLOAT32
@@ -54,6 +55,8 @@ def _fuse(target: Target, memory: Memory, graph: Graph, node: Node) -> None:
         stage = _with_global_ids(builder, stage, own.ids.prepare, count)
     ref = builder.operand(logits, dims, (builder.rows, count), logits.dtype)
     stage = dataclasses.replace(stage, logits=ref, top_k=own.ids.shape[-1])
+    if not takes_logits(builder.rows, stage):
+        return
     builder.accept(stage)
     new = builder.put(stage, [(0, node.output.aval, node.placement.outputs[0])], wrap=LocalExperts)
     new.notes = [*node.notes, Joined(top.origin, "a router's top-k", "its mixture of experts")]
