@@ -32,6 +32,7 @@ _NAMES = ("sum_bias", "norm_weight", "norm_bias", "post_weight", "norm_layer")
 _NAMES_FOR_EXPERTS = ("choices", "logits", "gates", "shared", "grouping")
 _ZEROS = (
     "experts",
+    "ranks_per_expert",
     "top_k",
     "normalises",
     "layer_norm",
@@ -134,6 +135,7 @@ class Encoding:
             activation=Chain.ACTIVATIONS[stage.activation],
             matrices=len(stage.weights) - 1,
             experts=stage.num_experts,
+            ranks_per_expert=stage.ranks_per_expert or 0,
             choices=_place(refs.ids),
             logits=_place(refs.logits),
             top_k=stage.top_k or stage.ids.shape[1],
@@ -187,7 +189,8 @@ def result_types(operands: Named, **settings: Any) -> Named:
     for i, kind in enumerate(settings["kind"]):
         axes = list(itertools.islice(n_axes, settings["matrices"][i]))
         widths = [inner * (1 if settings["experts"][i] else outer) for inner, outer in axes]
-        if choices := x.shape[0] * settings["top_k"][i]:
+        if top_k := settings["top_k"][i]:
+            choices = x.shape[0] * top_k
             add("scratch", choices, widths[0] // (2 if kind == Chain.INTERLEAVED else 1))
         elif kind == Chain.ROW:
             if settings["experts"][i]:

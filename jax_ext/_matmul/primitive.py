@@ -132,12 +132,19 @@ def _batch(flat: Sequence[Array], dims: Sequence[Any], *, static: CallParams) ->
         return _each_unfused(static, flat, dims)
     size, rows = len(flat[dims.index(0)]), operands["x"].shape[-2]
 
+    one_turn = [
+        jax.ShapeDtypeStruct(x.shape[dim is not None :], x.dtype)
+        for x, dim in zip(flat, dims, strict=True)
+    ]
+    each = jax.tree.leaves(result_types(static.named(one_turn), **static.settings))
+
     def as_rows(x: Array) -> Array:
         return jnp.broadcast_to(x, (size, rows, x.shape[-1])).reshape(size * rows, x.shape[-1])
 
     for name in ("x", "residual", "ids", "per_row"):
         operands[name] = jax.tree.map(as_rows, operands[name])
-    return [y.reshape(size, -1, y.shape[1]) for y in _flat_results(static, operands, run_chain)]
+    results = zip(_flat_results(static, operands, run_chain), each, strict=True)
+    return [y.reshape(size, *one.shape) for y, one in results]
 
 
 def _each_unfused(static: CallParams, flat: Sequence[Array], dims: Sequence[Any]) -> Any:

@@ -42,6 +42,7 @@ def checked_experts(name: str, stage: Experts, dtype: Any) -> Experts:
         limit=static_float(f"{name}: limit", stage.limit),
         first_expert=first,
         num_experts=count,
+        ranks_per_expert=_ranks_per_expert(name, stage, down),
         shared=None if stage.shared is None else _shared(name, stage, up, hidden, dtype),
         norm=None
         if stage.norm is None
@@ -114,6 +115,18 @@ def _num_experts(name: str, stage: Experts, held: int) -> int:
     if is_int(first) and not 0 <= first <= count - held:
         raise ValueError(f"{name} holds {held} experts from {first} on, but there are only {count}")
     return int(count)
+
+
+def _ranks_per_expert(name: str, stage: Experts, down: Weight) -> int | None:
+    count = stage.ranks_per_expert
+    if count is None and stage.first_expert is not None and down.bias is not None:
+        raise ValueError(
+            f"{name} has a first_expert and a bias on down, which must count once. Pass "
+            "ranks_per_expert, which is 1 if each expert is whole on one rank."
+        )
+    if count is not None and (not is_int(count) or count < 1):
+        raise ValueError(f"{name} has ranks_per_expert={count!r}: pass a positive Python int")
+    return count and int(count)
 
 
 def _shared(name: str, stage: Experts, routed: Weight, hidden: int, dtype: Any) -> Any:

@@ -69,7 +69,7 @@ def mixture(x: Array, stage: Experts, ranks: int) -> Array:
         neurons = gate * lax.logistic(1.702 * gate) * (up + 1)
     else:
         neurons = activate(stage.activation, *sums)
-    share = np.float32(stage.num_experts) / np.float32(ranks * held)
+    share = 1 / np.float32(stage.ranks_per_expert or ranks)
     y = rounded(ragged_affine(neurons.astype(x.dtype), stage.down, sizes, share), x.dtype)
     positions = jnp.where(is_held, jnp.argsort(order), jnp.where(in_range | (ids == -1), -1, -2))
     return combine_experts(y, positions.reshape(stage.ids.shape), stage.gates, stage.shared, ())

@@ -167,8 +167,10 @@ class Experts:
       interleaved: `up` is `[experts, D, 2 * F]` with the gate in its even columns. `gate` is None.
       first_expert: the id of this rank's first expert, traced or static. It needs `num_experts`.
       num_experts: how many experts there are on all ranks together.
-      shared: a shared expert, as the dense weights `(gate, up, down)`, or as this rank's partial
-        sums `[..., D]`.
+      ranks_per_expert: how many ranks hold a slice of each expert, by default all. Each adds that
+        share of down's bias, so a stage with such a bias and a `first_expert` needs it.
+      shared: a shared expert, as this rank's slice of its neurons, `(gate, up, down)`, or as this
+        rank's partial sums `[..., D]`. Either is added up over the ranks.
     """
 
     gate: Any
@@ -184,6 +186,7 @@ class Experts:
     interleaved: bool = field(default=False, metadata=_STATIC)
     first_expert: Any = None
     num_experts: int | None = field(default=None, metadata=_STATIC)
+    ranks_per_expert: int | None = field(default=None, metadata=_STATIC)
     shared: Any = None
     norm: Norm | None = None
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from all_reduce_model import BF16, F16, F32, ranks_of
@@ -52,9 +53,8 @@ def test_a_routing_with_idle_rows_empty_experts_and_repeated_ids(size, sharers, 
     def make(rows, draw):
         down = jx.Weight(sparse_experts(draw, HELD, 80, 136), bias=draw.integers(HELD, 136))
         first = np.int32(draw.rank // sharers * HELD)
-        return experts_call(
-            draw, ids[:rows], HELD, down=down, first_expert=first, num_experts=count
-        )
+        held = {"first_expert": first, "num_experts": count, "ranks_per_expert": sharers}
+        return experts_call(draw, ids[:rows], HELD, down=down, **held)
 
     cases = [on_each_rank(size, functools.partial(make, rows), seed) for rows in ROWS]
     ws, program = program_of(size)
@@ -69,6 +69,22 @@ def test_an_id_out_of_range_is_nan_for_its_row_alone():
     (case,) = expected(on_each_rank(1, lambda draw: experts_call(draw, ids, 4)))
     assert np.isnan(case[0].astype(F32)).all(1).tolist() == [True, False, True, False]
     check(ranks_of(2), {"bad ids": lambda draw: experts_call(draw, ids, 4)})
+
+
+@pytest.mark.parametrize(("count", "sharers"), [(6, 1), (4, 2), (16, 1), (2, 4)])
+def test_the_bias_of_down_counts_once(count, sharers):
+    """Four ranks hold two experts each. With 6 experts the last rank's are padding."""
+
+    def body(first, x):
+        up, down = (jnp.zeros((2, 8, 8), BF16) for _ in range(2))
+        held = {"first_expert": first, "num_experts": count, "ranks_per_expert": sharers}
+        routing = {"ids": np.int32([[1]]), "gates": F32([[1]])}
+        stage = jx.Experts(None, up, jx.Weight(down, bias=3.0), **routing, **held)
+        return jx.matmul_chain(x, [stage], ranks.ws)[0]
+
+    ranks = ranks_of(4)
+    got = ranks.run(body, np.arange(4, dtype=np.int32) // sharers * 2, x=np.ones((1, 8), BF16))
+    assert_equal(got, np.full((1, 8), 3, BF16))
 
 
 def test_nan_reaches_only_the_rows_that_chose_it():

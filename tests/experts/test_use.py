@@ -84,6 +84,17 @@ def test_vmap(mapped):
     jax.tree.map(assert_equal, got, expected(case))
 
 
+@pytest.mark.parametrize("with_experts", [False, True])
+def test_vmap_over_no_rows(with_experts):
+    ranks, (x, (stage,), _) = ranks_of(2), small_call(Draw(0))
+    stage = stage if with_experts else jx.RowParallel(stage.up[0])
+
+    def body(xs):
+        return jax.vmap(lambda x: jx.matmul_chain(x, [stage], ranks.ws)[0])(xs)
+
+    assert ranks.run(body, xs=x[None][:0]).shape == (0, 4, 32 if with_experts else 16)
+
+
 @pytest.mark.xla_collectives
 def test_the_gradients_are_those_of_a_sum_over_all_experts():
     ranks, case = ranks_of(2), on_each_rank(2, small_call)
@@ -151,6 +162,7 @@ def zeros(*shape, dtype=BF16):
     return np.zeros(shape, dtype)
 
 
+WITH_A_BIAS = {"down": jx.Weight(zeros(4, 16, 32), bias=1.0), "first_expert": 0, "num_experts": 8}
 BY_LOGITS = {"ids": None, "gates": None, "logits": zeros(4, 4), "top_k": 2}
 
 
@@ -176,6 +188,8 @@ BY_LOGITS = {"ids": None, "gates": None, "logits": zeros(4, 4), "top_k": 2}
         ({"num_experts": 8}, ValueError, "pass both first_expert and num_experts"),
         ({"first_expert": 0, "num_experts": 3}, ValueError, "at least 4"),
         ({"first_expert": 6, "num_experts": 8}, ValueError, "from 6 on, but there are only 8"),
+        (WITH_A_BIAS, ValueError, "Pass ranks_per_expert"),
+        (WITH_A_BIAS | {"ranks_per_expert": 0}, ValueError, "pass a positive Python int"),
         ({"shared": zeros(4, 8)}, ValueError, r"shared has shape \(4, 8\)"),
         ({"shared": (zeros(32, 8),) * 3}, ValueError, r"must be \[32, F\] twice"),
     ],

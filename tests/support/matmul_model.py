@@ -141,7 +141,7 @@ def _expert(weight, expert):
 
 
 def _expert_mlp(x, stage, expert, ranks):
-    (held, down), *others = (_expert(w, expert) for w in reversed(stage.weights))
+    (_, down), *others = (_expert(w, expert) for w in reversed(stage.weights))
     sums = [affine(x, weight) for _, weight in reversed(others)]
     sums = [sums[0][:, 0::2], sums[0][:, 1::2]] if stage.interleaved else sums
     if stage.activation == "clamped_swiglu":
@@ -150,7 +150,7 @@ def _expert_mlp(x, stage, expert, ranks):
     else:
         neurons = math.prod(sums[1:], start=ACTIVATIONS[stage.activation](sums[0]))
     y = affine(rounded(neurons, x.dtype), down, with_bias=False).astype(F32)
-    share = F32(stage.num_experts or held) / F32(ranks * held)
+    share = 1 / F32(stage.ranks_per_expert or ranks)
     return rounded(y if down.bias is None else y + np.asarray(down.bias, F32) * share, x.dtype)
 
 

@@ -99,6 +99,7 @@ class Decoder {
     Require(experts <= kMaxExperts, "a rank has too many experts");
     const Buffer logits = Named(in::per_row, OfStage(setting::logits));
     const int64_t per_row = ids || logits ? OfStage(setting::top_k) : 1;
+    const int64_t sharers = OfStage(setting::ranks_per_expert);
     const bool is_mixture = ids || logits;
     Require(is_mixture ? (ids ? ids : logits).dims[0] == rows() && per_row > 0 &&
                              rows() * per_row <= kMaxPositions && groups.dims.empty() &&
@@ -118,7 +119,7 @@ class Decoder {
             .experts = experts,
             .all_experts = all,
             .limit = Float(setting::limit),
-            .bias_share = float(all) / (peers_.size * experts)};
+            .bias_share = 1.0f / (sharers ? sharers : peers_.size)};
   }
 
   Buffer NextResult(const Result& list, int columns, bool fp32 = false) {

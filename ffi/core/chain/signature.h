@@ -55,6 +55,7 @@ inline const Column activation{"activation", kChain};
 inline const Column matrices{"matrices", kChain};  // How many.
 inline const Column experts{"experts", kChain};    // Over all ranks, or 0 for a dense stage.
 inline const Column choices{"choices", kChain};    // It names `ids`.
+inline const Column ranks_per_expert{"ranks_per_expert", kChain};  // 0 stands for all.
 inline const Column top_k{"top_k", kChain};    // The choices of a row, in a mixture's first stage.
 inline const Column logits{"logits", kChain};  // These three name `per_row`.
 inline const Column gates{"gates", kChain};
