@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 from jax.experimental.layout import Format
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 _CALLS = ("jit", "closed_call", "core_call")
@@ -271,21 +271,14 @@ def _invariant_primitive() -> Any:
         kind = x.manual_axis_type
         return x.update(manual_axis_type=kind.update(varying=kind.varying - axes))
 
-    def transposed(cotangent: Any, x: Any, *, axes: frozenset[Any]) -> list[Any]:
-        named = tuple(sorted(axes, key=str))
-        share = ad.instantiate_zeros(cotangent) / jax.lax.axis_size(named)
-        return [jax.lax.pcast(share, named, to="varying")]
-
     primitive = _private("core").Primitive("typed_invariant")
     primitive.def_abstract_eval(retyped)
-    ad.deflinear2(primitive, transposed)
-    batching.defvectorized(primitive)
     mlir.register_lowering(primitive, lambda ctx, x, *, axes: [x])
     return primitive
 
 
 def typed_invariant(x: Any, axes: Sequence[Any]) -> Any:
-    """`x`, typed as the same along these manual axes. No rank exchanges anything for it."""
+    """`x`, typed as the same along these manual axes. It runs nothing, and has no derivative."""
     if gone := jax.typeof(x).manual_axis_type.varying & frozenset(axes):
         return _invariant_primitive().bind(x, axes=frozenset(gone))
     return x

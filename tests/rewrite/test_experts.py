@@ -68,7 +68,7 @@ def report(style, route=None):
         GPT_OSS,
         replace(BY_EXPERT, bias=True, experts="sorted"),
         replace(MANUAL, gate_and_up="halves", bias=True, stored="scaled results"),
-        replace(MANUAL, collective="early psum"),
+        replace(MANUAL, collective="early psum", bias="divided"),
         replace(MANUAL, collective="psum_scatter", stored="float32"),
         replace(MANUAL, collective="early psum_scatter", sums="choice-major"),
         replace(BY_EXPERT, manual=True, bias=True),
@@ -359,6 +359,20 @@ def test_a_router_whose_choices_are_returned_stays_xlas():
     assert left == {"dot_general"}
 
 
+def test_under_vmap_and_jacfwd_the_experts_stay_xlas():
+    """JAX can map `w[ids]`, and cannot map the `ragged_dot` of our derivative."""
+    with jax.set_mesh(mesh := mesh_with()):
+        forward, (h, *rest) = model(mesh, Style(sorts=False))
+        for transform in jax.vmap, jax.jacfwd:
+            results = [
+                transform(lambda factor, step=step: step(h * factor.sum(), *rest))(
+                    jnp.ones(2, BF16)
+                )
+                for step in (jx.jit(forward), jax.jit(forward))
+            ]
+            assert_close(*results)
+
+
 def test_explain_names_the_line_and_the_reason():
     text = report(Style())
     assert re.search(r"mixture_styles.py:\d+: a mixture of experts became an Experts stage", text)
@@ -386,7 +400,7 @@ def test_the_cost_model_decides(monkeypatch):
         activation=st.sampled_from([*styles.ACTIVATIONS]),
         gate_and_up=st.sampled_from(["apart", "interleaved", "no gate"]),
         stored=st.sampled_from(["as used", "float32", "scaled results", "scaled weights"]),
-        bias=st.booleans(),
+        bias=st.sampled_from([False, True, "divided"]),
         manual=st.booleans(),
         seed=st.integers(0, 99),
     ),

@@ -96,7 +96,7 @@ class Style:
     sorts: bool = True  # Otherwise it gathers each pair's weights.
     gate_and_up: str = "apart"  # Or "halves", "interleaved", or "no gate".
     stored: str = "as used"  # Or "float32", "scaled results" or "scaled weights", both of int8.
-    bias: bool = False
+    bias: bool | str = False  # Down's is on a shard_map's first rank, or "divided" among all.
     shared: bool = False
     manual: bool = False
     collective: str = "psum"  # Or "psum_scatter", and either with "early " before it.
@@ -123,7 +123,9 @@ def _mlp(style, x, w, multiply, of_experts):
             return y
         is_once = name != "down" or not style.manual or not style.by_neuron
         bias = of_experts(w[f"{name} bias"])
-        return y + (bias if is_once else (lax.axis_index(style.by_neuron) == 0) * bias)
+        if is_once or style.bias == "divided":
+            return y + (bias if is_once else bias / lax.axis_size(style.by_neuron))
+        return y + (lax.axis_index(style.by_neuron) == 0) * bias
 
     up, activation = affine(x, "up"), style.step("activation", ACTIVATIONS)
     if style.gate_and_up == "no gate":
@@ -180,7 +182,7 @@ def _specs(style):
     if style.gate_and_up == "apart":
         found["gate"] = found["up"]
     for name, (shape, spec) in list(found.items()):
-        for role in ["bias"] * style.bias + ["scale"] * style.stored.startswith("scaled"):
+        for role in ["bias"] * bool(style.bias) + ["scale"] * style.stored.startswith("scaled"):
             found[f"{name} {role}"] = shape[::2], spec[::2]
     if style.shared:
         found |= {"shared up": ((D, F), (None, both)), "shared down": ((F, D), (both, None))}

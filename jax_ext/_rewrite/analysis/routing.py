@@ -7,6 +7,7 @@ known by what each case adds to it. They meet in one fact: if a count is of just
 sort before all others, then a pair's slot is below the count if and only if the pair is counted.
 """
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -171,13 +172,15 @@ class Pair:
 
     def _operation(self, node: Node, operands: list[tuple[Value, Index]]) -> Any:
         name, dtype, routing = node.name, node.output.dtype, self.routing
-        if name in ("lt", "ge", "convert_element_type") and self.integer(*operands[0]) is SLOT:
-            limit = operands[-1][0]
-            if name == "convert_element_type" and intervals.limits(dtype).high >= routing.pairs:
+        first, last = self.integer(*operands[0]), operands[-1][0]
+        if first is SLOT and name == "convert_element_type":
+            if intervals.limits(dtype).high >= routing.pairs:
                 return SLOT
-            if name != "convert_element_type" and limit.size == 1 and limit.number is None:
-                below = routing.is_below(counts_of(routing, limit)).ravel()
-                return Interval.of(self.by_case(below == (name == "lt")))
+        elif name in ("lt", "ge") and last.size == 1 and last.number is None:
+            with contextlib.suppress(Unknown):
+                if self.is_slot(first if first is SLOT else first.exact()):
+                    below = routing.is_below(counts_of(routing, last)).ravel()
+                    return Interval.of(self.by_case(below == (name == "lt")))
         return intervals.apply(name, [self.interval(*each) for each in operands], dtype)
 
     def source(self, value: Value, index: Index) -> tuple[Value, Index] | None:

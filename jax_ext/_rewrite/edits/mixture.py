@@ -58,17 +58,16 @@ class MixtureBuilder(ExpertsBuilder):
         if held < total:
             firsts = constant(np.arange(0, total, held, dtype=np.int32))
             first = self.operand(firsts, (self._expert_axes,), (), _INT32)
-        elif down.bias and self._target.is_manual(self.origin):
-            # The kernel adds the share `total / (ranks * held)` of the bias on each rank.
-            shares = {times * self._target.size for times in down.bias.times or (1,)}
-            share = shares.pop() if len(shares) == 1 else None
-            if share and share in range(1, self._target.size + 1):
+        ranks_per_expert = self._target.size * held // total
+        if self._target.is_manual(
+            self.origin
+        ):  # Each rank adds the bias that the program gives it.
+            times = set(down.bias.times) if down.bias else set()
+            ranks_per_expert = next(
+                (n for n in range(1, ranks_per_expert + 1) if times == {1 / n}), 1
+            )
+            if down.bias and ranks_per_expert > 1:
                 down = dataclasses.replace(down, bias=down.bias._replace(times=()))
-                total *= int(share)
-            else:
-                total *= self._target.size
-            if total > held:
-                first = self.operand(constant(np.int32(0)), (), (), _INT32)
         stage = Experts(
             *(each and self.matrices(each, given.axes) for each in (given.gate, given.up, down)),
             ids=self._ids(),
@@ -78,6 +77,7 @@ class MixtureBuilder(ExpertsBuilder):
             interleaved=given.is_interleaved,
             first_expert=first,
             num_experts=total,
+            ranks_per_expert=ranks_per_expert,
         )
         self.accept(stage)
         node = self.put(stage, [(0, aval, dims)], wrap=LocalExperts)

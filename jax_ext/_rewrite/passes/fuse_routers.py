@@ -14,7 +14,7 @@ from jax_ext._rewrite.edits.experts import ExpertsBuilder, by_rows, constant
 from jax_ext._rewrite.ir.graph import Graph, Node, replace
 from jax_ext._rewrite.ir.notes import Joined
 from jax_ext._rewrite.ir.sharding import axes_in
-from jax_ext._rewrite.ops.experts import LocalExperts, LookUpIds, Times, scaled, stage_of
+from jax_ext._rewrite.ops.experts import LocalExperts, LookUpIds, stage_of
 from jax_ext._rewrite.target import Target
 from jax_ext._spec.stages import Experts
 from jax_ext._spec.weight_arguments import view_shape
@@ -77,12 +77,8 @@ def _with_global_ids(
         raise Declined("its ranks do not each hold a run of the experts")
     first = builder.operand(constant(np.int32(0)), (), (), np.int32)
     own_first = dataclasses.replace(look_up, table=tuple(map(tuple, firsts.tolist())))
-    # The kernel's share of down's bias grows with `num_experts`.
-    assert stage.num_experts
-    bias = stage.down.bias and scaled(stage.down.bias, Times((stage.num_experts / count,)))
     return dataclasses.replace(
         stage,
-        down=dataclasses.replace(stage.down, bias=bias),
         first_expert=dataclasses.replace(first, prepare=(own_first,)) if count > held else None,
         num_experts=count,
     )
