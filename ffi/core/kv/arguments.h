@@ -17,6 +17,8 @@ struct Entries {
   bool may_idle;  // A call of one request, with no axis for it, takes -1 as a mistake.
 
   JX_DEVICE bool IsIdle(int32_t entry) const { return may_idle && requests[entry] == kIdle; }
+  // The entry of an element, in an array with `each` for every entry. Dividing is slow on a GPU.
+  JX_DEVICE uint32_t Of(uint32_t at, uint32_t each) const { return count == 1 ? 0 : at / each; }
 };
 
 template <KvBlockLike Block>

@@ -10,12 +10,12 @@ concept KvBlockLike = BlockLike<B> && requires(int32_t* at, int32_t expected, in
   { +B::kWindow } -> std::same_as<int>;  // The most entries that one scan of a directory serves.
   // The block's one object of a plain type, in its quickest memory. It starts as anything.
   { B::template Shared<int32_t>() } -> std::same_as<int32_t&>;
-  // Both are atomic within the block, and return the old value.
+  // These are atomic within the block. The first two return the old value.
   { B::AtomicIncrement(at) } -> std::same_as<int32_t>;
   { B::AtomicCas(at, expected, desired) } -> std::same_as<int32_t>;
-  B::AtomicAdd(at, desired);
-  // A call's last phase runs it once. It does nothing unless the copies are in the same launch.
-  B::AwaitCopies();
+  B::AtomicAdd(at, desired);  // It wraps round.
+  B::AtomicMax(at, desired);
+  B::AtomicOr(at, desired);
 };
 
 }  // namespace jx::kv

@@ -134,23 +134,25 @@ struct Directory {
   template <KvBlockLike Block, class Next>
   JX_DEVICE void Sweep(Next next) const {
     struct Swept {
-      int32_t device, host, top;
-    } swept{};
+      int32_t freed[2], top;
+    };
+    Swept& swept = Block::template Shared<Swept>();
+    if (Block::Thread() == 0) swept = {};
+    Block::Sync();
+    int32_t top = 0;
     ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
       const State state = next(index, slot);
       if (state != slot.state()) slots()[index].stamp = Slot::Stamp(slot.age(), state);
-      if (state == State::kFree) arrivals.Erase<Block>(index);
-      swept.device += state == State::kFree && TierOf(index) == kDevice;
-      swept.host += state == State::kFree && TierOf(index) == kHost;
-      if (state != State::kFree) swept.top = index + 1;
+      if (state != State::kFree) return void(top = index + 1);
+      arrivals.Erase<Block>(index);
+      Block::AtomicIncrement(&swept.freed[TierOf(index)]);
     });
-    swept = Block::Reduce(swept, [](const Swept& a, const Swept& b) {
-      return Swept{a.device + b.device, a.host + b.host, Max(a.top, b.top)};
-    });
+    if (top) Block::AtomicMax(&swept.top, top);
+    Block::Sync();
     if (Block::Thread() == 0) {
       Ledger& ledger = LedgerOf<Block>();
-      ledger.used[kDevice] -= swept.device;
-      ledger.used[kHost] -= swept.host;
+      ledger.used[kDevice] -= swept.freed[kDevice];
+      ledger.used[kHost] -= swept.freed[kHost];
       ledger.top = swept.top;
     }
     Block::Sync();

@@ -2,9 +2,9 @@
 //
 //   Context, and kLongRun for `Schedule`
 //   Run<Phase>(context, transfer)     Phase::Run on one block
+//   RunFirst<Phase>, RunLast<Phase>   the same, just before a call's copies and just after them
 //   Pair(context, pairing)            PairPages on one block
-//   Copy(context, copy, max_pieces, claims), where `claims` is the work's, or null
-//   RunFused(context, transfer, copy)   a whole send or receive at once, or false
+//   Copy(context, copy, max_pieces, claims), where `claims` is the work's after `RunFirst`, or null
 //   Break(context, entries)           BreakAll on one block
 #pragma once
 
@@ -28,13 +28,11 @@ class Ops {
     const auto copies = Schedule(call, context, transfer.work, kInBuffer, Kernels::kLongRun);
     const bool may_ask = transfer.side == kSource && call[setting::over_network];
     if (may_ask) Kernels::template Run<BeforeNetworkSend>(context, transfer);
-    if (copies.size() != 1 || !Kernels::RunFused(context, transfer, copies[0])) {
-      Kernels::template Run<Open>(context, transfer);
-      for (const CopyDescriptor& copy : copies) {
-        Kernels::Copy(context, copy, transfer.max_pieces, &transfer.work->claims);
-      }
-      Kernels::template Run<Close>(context, transfer);
+    Kernels::template RunFirst<Open>(context, transfer);
+    for (const CopyDescriptor& copy : copies) {
+      Kernels::Copy(context, copy, transfer.max_pieces, &transfer.work->claims);
     }
+    Kernels::template RunLast<Close>(context, transfer);
     if (may_ask && transfer.evicts) Kernels::template Run<AfterNetworkSend>(context, transfer);
   }
 

@@ -43,7 +43,7 @@ JX_DEVICE void PublishEntries(const Transfer& t, const Directory& directory, uin
   });
   const uint32_t fields = directory.arrivals.fields();
   ForEach<Block>(0, count * fields, [&](uint32_t at) {
-    const int32_t entry = at / fields, field = at - entry * fields;
+    const int32_t entry = t.entries.Of(at, fields), field = at - entry * fields;
     const Totals own = totals[entry];
     if (!own.size) return;
     const int32_t word = entry * t.metadata_size + field - Arrivals::kMetadata;

@@ -14,32 +14,37 @@ template <KvBlockLike Block, class Body>
 JX_DEVICE void ForEachSubpage(const Transfer& t, int32_t begin, int32_t end, Body body) {
   const uint64_t from = t.subpages[kSource], into = t.subpages[kTarget];
   ForEach<Block>(begin * from, end * from, [&](uint64_t i) {
-    const Note note = t.notes[i / from];
-    const uint64_t at = note.position * from + i % from, position = at / into;
+    const uint64_t noted = from == 1 ? i : i / from, subpage = i - noted * from;
+    const Note note = t.notes[noted];
+    const uint64_t at = note.position * from + subpage, position = into == 1 ? at : at / into;
     if (position >= uint64_t(t.pages.length)) return;
     const int32_t page = t.pages.entries[note.value * t.pages.length + position];
     if (page == kSkipped) return;
     body(note, int32_t(position),
-         Piece{{note.subject, page}, {int32_t(i % from), int32_t(at % into)}});
+         Piece{{note.subject, page}, {int32_t(subpage), int32_t(at - position * into)}});
   });
 }
 
-// Refuses the entries that are bad or list a page twice. It leaves the set empty, for `Claim`. True
+// Refuses the entries that are bad or list a page twice. It clears the marks for `Claim`. True
 // if any entry is left. A barrier.
 template <KvBlockLike Block>
 JX_DEVICE bool CheckLists(const Transfer& t, const Window<Block>& window) {
-  const uint32_t each = PageSet::SizeFor(t.pages.length);
-  PageSet{t.set.table, window.count() * each}.template Clear<Block>();
-  window.ForEachPage(0, window.count(), [&](int32_t i, int32_t, int32_t page) {
-    if (!PageSet{t.set.table + i * each, each}.Insert<Block>(page)) window[i].is_bad = true;
-  });
-  Block::Sync();
+  if (window.count() > 1 || window[0].listed > 1) {
+    const uint32_t each = PageSet::SizeFor(t.pages.length);
+    PageSet{t.set.table, window.count() * each}.template Clear<Block>();
+    window.ForEachPage(0, window.count(), [&](int32_t i, int32_t, int32_t page) {
+      if (!PageSet{t.set.table + i * each, each}.Insert<Block>(page)) window[i].is_bad = true;
+    });
+    Block::Sync();
+  }
   bool none = true;
   window.ForEachEntry([&](int32_t, Entry& entry) {
     if (entry.is_bad) entry.status = kBadIndex;
     none &= entry.status != kPending;
   });
-  PageSet{t.set.table, uint32_t(window.count() * t.pages.length)}.template Clear<Block>();
+  if (t.subpages[kTarget] > 1) {
+    PageSet{t.set.table, uint32_t(window.count() * t.pages.length)}.template Clear<Block>();
+  }
   return !Block::All(none);
 }
 
@@ -71,11 +76,12 @@ JX_DEVICE bool Claim(const Transfer& t, const Directory& directory, const Window
   });
   absent = Block::All(absent);
 
-  // The set's table has a mark for each listed page.
+  // Where several subpages make up a listed page, the set's table has a mark for that page.
   ForEachSubpage<Block>(t, noted, notes, [&](const Note& note, int32_t position, const Piece&) {
     const int32_t i = note.value - window.first();
     int32_t* mark = t.set.table + i * t.pages.length + position;
-    if (Block::AtomicCas(mark, kSkipped, 0) == kSkipped) Block::AtomicIncrement(&window[i].filled);
+    const bool is_new = t.subpages[kTarget] == 1 || Block::AtomicCas(mark, kSkipped, 0) == kSkipped;
+    if (is_new) Block::AtomicIncrement(&window[i].filled);
   });
   Block::Sync();
   bool settled = true;
@@ -198,7 +204,7 @@ struct OpenReceive {
 struct CloseReceive {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    if (t.work->status != kOk) return Block::AwaitCopies();
+    if (t.work->status != kOk) return;
     SideRanks<Block>(t).Close([&](const Directory& directory, uint64_t ticket) {
       int32_t& received = NewTally<Block>();
       ForEach<Block>(0, t.entries.count, [&](int32_t i) {

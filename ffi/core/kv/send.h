@@ -212,7 +212,7 @@ struct OpenSend {
 struct CloseSend {
   template <KvBlockLike Block>
   static JX_DEVICE void Run(const Transfer& t) {
-    if (t.work->status != kOk) return Block::AwaitCopies();
+    if (t.work->status != kOk) return;
     SideRanks<Block>(t).Close([&](const Directory& directory, uint64_t ticket) {
       PublishEntries<Block>(t, directory, ticket);
     });

@@ -1,7 +1,7 @@
 // How the ranks of one replica act as one. Rank 0 decides, so that all return the same statuses.
 //
 // A call is three launches: `Open` finds the pieces, the copy kernels move them, and `Close`
-// records it. The first and the last are one block each. A back end may fuse the three.
+// records it. The first and the last are one block each.
 #pragma once
 
 #include "core/exchange.h"
@@ -10,39 +10,45 @@
 namespace jx::kv {
 
 struct Summary {
-  uint32_t queues;       // A bit for each that an entry is for.
-  uint32_t checksum[2];  // Of all that the entries say, in their order.
-  uint32_t is_spoilt;    // A workspace has failed on this rank: see gates.h.
+  int32_t queues;       // A bit for each that an entry is for.
+  int32_t checksum[2];  // Of all that the entries say, in their order.
+  int32_t is_spoilt;    // A workspace has failed on this rank: see gates.h.
 };
 
+// Few threads have anything to add, so atomics are quicker than a reduction. A barrier.
 template <KvBlockLike Block>
 JX_DEVICE Summary Summarise(const Transfer& t) {
-  auto combine = [](const Summary& a, const Summary& b) {
-    return Summary{a.queues | b.queues,
-                   {a.checksum[0] + b.checksum[0], a.checksum[1] + b.checksum[1]},
-                   a.is_spoilt | b.is_spoilt};
-  };
-  const bool is_spoilt = SeesFailure<Block>(t.gates);
-  Summary own{};
-  auto add = [&](uint32_t queues, uint32_t place, uint32_t value) {
+  Summary& all = Block::template Shared<Summary>();
+  if (Block::Thread() == 0) all = {};
+  Block::Sync();
+  if (SeesFailure<Block>(t.gates)) Block::AtomicOr(&all.is_spoilt, 1);
+  uint32_t checksum[2] = {};
+  auto add = [&](uint32_t place, uint32_t value) {
     const uint64_t hash = Scramble(uint64_t(place) << 32 | value);
-    own = combine(own, {queues, {uint32_t(hash), uint32_t(hash >> 32)}});
+    checksum[0] += hash;
+    checksum[1] += hash >> 32;
   };
   const uint32_t count = t.entries.count, length = t.pages.length;
-  ForEach<Block>(0, count, [&](uint32_t entry) {
-    if (t.entries.IsIdle(entry)) return;
-    add(1u << t.QueueOf(entry), 1 + entry, t.entries.requests[entry]);
-    if (t.to) add(0, 1 + count + entry, t.to[entry]);
-  });
   ForEach<Block>(0, count * length, [&](uint32_t at) {
     const int32_t page = t.pages.entries[at];
-    if (page != kSkipped && !t.entries.IsIdle(at / length)) add(0, 1 + 2 * count + at, page);
+    const bool is_idle = t.entries.IsIdle(t.entries.Of(at, length));
+    if (page != kSkipped && !is_idle) add(1 + 2 * count + at, page);
+  });
+  ForEach<Block>(0, count, [&](uint32_t entry) {
+    if (t.entries.IsIdle(entry)) return;
+    Block::AtomicOr(&all.queues, 1u << t.QueueOf(entry));
+    add(1 + entry, t.entries.requests[entry]);
+    if (t.to) add(1 + count + entry, t.to[entry]);
   });
   ForEach<Block>(0, t.metadata ? count * t.metadata_size : 0, [&](uint32_t at) {
-    if (!t.entries.IsIdle(at / t.metadata_size)) add(0, ~at, t.metadata[at]);
+    if (!t.entries.IsIdle(t.entries.Of(at, t.metadata_size))) add(~at, t.metadata[at]);
   });
-  own.is_spoilt = is_spoilt;
-  return Block::Reduce(own, combine);
+  if (checksum[0] | checksum[1]) {
+    Block::AtomicAdd(&all.checksum[0], checksum[0]);
+    Block::AtomicAdd(&all.checksum[1], checksum[1]);
+  }
+  Block::Sync();
+  return all;
 }
 
 // For a call that cannot give back the slots that it holds. Only a side that is marked lost has
@@ -62,8 +68,7 @@ class SideRanks {
   // 1. Every rank tells rank 0 a checksum of its entries. They must be equal. If a workspace has
   //    failed on any rank, every entry gives kBroken, and the link stays as it was.
   // 2. Rank 0 runs `decide(queues, sides, lock)`, which gives each entry that is not idle a status,
-  // and
-  //    makes the pieces. It returns kOk if there is something to close, kNotReady if not, or
+  //    and makes the pieces. It returns kOk if there is something to close, kNotReady if not, or
   //    kBroken for all entries. `queues` has a bit for each that an entry is for. `sides` is from
   //    before any lock is taken, and true in thread 0 alone.
   // 3. Rank 0 hands the statuses and the work to the others, and meanwhile releases the lock.
@@ -103,14 +108,13 @@ class SideRanks {
   // 6. It tells the others, so that no rank reports a call before the other side can see it.
   template <class Record>
   JX_DEVICE void Close(Record record) {
-    Block::AwaitCopies();
     bool ok = true;
     if (leads()) {
       bool has_heard = false;
       JX_NO_UNROLL
       for (int32_t queue = 0; queue < t_.replicas[kTarget] && ok; queue++) {
         const uint64_t ticket = t_.tickets[queue];
-        if (!ticket) continue;
+        if (t_.replicas[kTarget] > 1 && !ticket) continue;  // One queue need not wait for the load.
         const LockClient client = t_.ClientOf(queue);
         if (!has_heard && !(has_heard = ok = AwaitOthers(client))) break;
         ok = lock_.Run(client, [&] { return record(client.directory, ticket), true; });
@@ -147,7 +151,8 @@ class SideRanks {
 
   // In rank 0, the thread that hears from a spoilt rank then has `summary.is_spoilt`.
   JX_DEVICE bool RanksMatch(Summary& summary) {
-    const Vector own = Sanitize({summary.checksum[0], summary.checksum[1], summary.is_spoilt});
+    const Vector own = Sanitize({uint32_t(summary.checksum[0]), uint32_t(summary.checksum[1]),
+                                 uint32_t(summary.is_spoilt)});
     if (!leads() && Block::Thread() == 0) exchange_.Send(0, exchange_.rank(), own);
     int32_t differs = 0;
     if (leads()) {
@@ -173,19 +178,26 @@ class SideRanks {
   }
 
   // The others' flags follow rank 0's copies by about the time that the lock takes. So rank 0 takes
-  // the lock first, and keeps it if the flags come within a few looks.
+  // the lock meanwhile, and keeps it if the flags come within a few polls.
   JX_DEVICE bool AwaitOthers(const LockClient& client) {
-    constexpr int kLooks = 16;
-    if (Block::All(exchange_.ok()) && lock_.Take(client)) {
-      bool all = true;
-      ForEachOther([&](int peer) {
-        int looks = 0;
-        while (looks < kLooks && Block::Load(exchange_.AddressOf(peer)->words)) looks++;
-        all &= looks < kLooks;
+    constexpr int kPolls = 16;
+    uint32_t late = 0;  // A bit for each of this thread's peers whose flag has not come.
+    if (Block::All(exchange_.ok())) {
+      ForEachOnLastThreads<Block>(1, exchange_.size(), [&](int peer) {
+        uint32_t* flag = exchange_.AddressOf(peer)->words;
+        int polls = 0;
+        JX_NO_UNROLL
+        while (polls < kPolls && Block::LoadAcquire(flag)) polls++;
+        polls < kPolls ? Block::Store(flag, +kSentinel) : void(late |= 1u << peer);
       });
-      if (!Block::All(all)) lock_.Release();
+      lock_.Take(client);
+      if (!Block::All(!late)) {
+        lock_.Release();
+        ForEachOnLastThreads<Block>(1, exchange_.size(), [&](int peer) {
+          if (late >> peer & 1) exchange_.Await(peer, peer);
+        });
+      }
     }
-    ForEachOther([&](int peer) { exchange_.Await(peer, peer); });
     return exchange_.AwaitHandshake();
   }
 

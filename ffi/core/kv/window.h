@@ -26,9 +26,7 @@ class Window {
   // Those that are for `queue` start as kPending. A barrier.
   JX_DEVICE Window(const Transfer& t, int32_t queue, int32_t first)
       : t_(t), first_(first), count_(Min(+Block::kWindow, t.entries.count - first)) {
-    while (buckets_ < kSparseness * count_) buckets_ *= 2;
     Block::Sync();
-    ForEach<Block>(0, buckets_, [&](int32_t at) { stored().buckets[at] = -1; });
     ForEachEntry([&](int32_t i, Entry& entry) {
       const int32_t request = t.entries.requests[first + i];
       entry = {kIdle, kElsewhere};
@@ -36,10 +34,7 @@ class Window {
       entry = {request, kPending, 0, 0, request < 0 || t.HasBadQueue(first + i)};
     });
     Block::Sync();
-    ForEachEntry([&](int32_t i, const Entry& entry) {
-      if (entry.request >= 0) Insert(i, entry.request);
-    });
-    if (count_ > 1) EndAtRepeat();
+    if (count_ > 1) Index();
     ForEachPage(0, count_, [&](int32_t i, int32_t, int32_t page) {
       Block::AtomicIncrement(&(*this)[i].listed);
       if (!t.pages.InPool(page)) (*this)[i].is_bad = true;
@@ -53,6 +48,7 @@ class Window {
 
   // The entry with this id, or -1.
   JX_DEVICE int32_t Find(int32_t request) const {
+    if (count_ == 1) return (*this)[0].request == request ? 0 : -1;
     JX_NO_UNROLL
     for (uint32_t at = Home(request);; at = Next(at)) {
       const int32_t i = stored().buckets[at];
@@ -74,7 +70,7 @@ class Window {
     ForEach<Block>(begin * length, end * length, [&](uint32_t at) {
       const int32_t page = pages[at];
       if (page == kSkipped) return;
-      const int32_t i = at / length;
+      const int32_t i = t_.entries.Of(at, length);
       if ((*this)[i].status != kElsewhere) body(i, int32_t(at - i * length), page);
     });
   }
@@ -115,7 +111,14 @@ class Window {
     }
   }
 
-  JX_DEVICE void EndAtRepeat() {
+  // Fills the hash table, and ends the window at the first id that comes again.
+  JX_DEVICE void Index() {
+    while (buckets_ < kSparseness * count_) buckets_ *= 2;
+    ForEach<Block>(0, buckets_, [&](int32_t at) { stored().buckets[at] = -1; });
+    Block::Sync();
+    ForEachEntry([&](int32_t i, const Entry& entry) {
+      if (entry.request >= 0) Insert(i, entry.request);
+    });
     Block::Sync();
     int32_t cut = 0;
     ForEachEntry([&](int32_t i, const Entry& entry) {

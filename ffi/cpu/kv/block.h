@@ -15,9 +15,10 @@ struct KvBlock : Block {
     static thread_local T object;
     return object;
   }
-  static void AwaitCopies() {}
   static int32_t AtomicIncrement(int32_t* counter) { return (*counter)++; }
-  static void AtomicAdd(int32_t* counter, int32_t value) { *counter += value; }
+  static void AtomicAdd(int32_t* counter, int32_t value) { *counter = uint32_t(*counter) + value; }
+  static void AtomicMax(int32_t* at, int32_t value) { *at = Max(*at, value); }
+  static void AtomicOr(int32_t* at, int32_t value) { *at |= value; }
   static int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
     const int32_t held = *at;
     if (held == expected) *at = desired;

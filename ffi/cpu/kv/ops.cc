@@ -35,6 +35,11 @@ struct Kernels {
     Phase::template Run<KvBlock>(transfer);
   }
 
+  template <class Phase>
+  static constexpr auto RunFirst = Run<Phase>;
+  template <class Phase>
+  static constexpr auto RunLast = Run<Phase>;
+
   static void Pair(const Context&, const kv::Pairing& pairing) { kv::PairPages<KvBlock>(pairing); }
 
   static void Copy(const Context&, const kv::CopyDescriptor& copy, int64_t, uint32_t*) {
@@ -46,10 +51,6 @@ struct Kernels {
     kv::WithTypes(copy, [&]<class Word, class Element>(Word, Element) {
       ForEachStep(copy, [&](const kv::Step& step) { copy.Run<Word, Element, Memory>(step); });
     });
-  }
-
-  static bool RunFused(const Context&, const kv::Transfer&, const kv::CopyDescriptor&) {
-    return false;
   }
 
   static void Break(const Context&, const kv::Entries& entries) { kv::BreakAll<KvBlock>(entries); }

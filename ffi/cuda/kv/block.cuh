@@ -16,9 +16,16 @@ struct KvBlock : Block {
     __shared__ T object;
     return object;
   }
-  static JX_DEVICE void AwaitCopies() {}
+  // After a loop that has split a warp, its shuffles take several times as long until a barrier.
+  template <class T, class Combine>
+  static JX_DEVICE T Reduce(T value, Combine combine) {
+    Sync();
+    return Block::Reduce(value, combine);
+  }
   static JX_DEVICE int32_t AtomicIncrement(int32_t* counter) { return atomicAdd(counter, 1); }
   static JX_DEVICE void AtomicAdd(int32_t* counter, int32_t value) { atomicAdd(counter, value); }
+  static JX_DEVICE void AtomicMax(int32_t* at, int32_t value) { atomicMax(at, value); }
+  static JX_DEVICE void AtomicOr(int32_t* at, int32_t value) { atomicOr(at, value); }
   static JX_DEVICE int32_t AtomicCas(int32_t* at, int32_t expected, int32_t desired) {
     return atomicCAS(at, expected, desired);
   }

@@ -1,4 +1,5 @@
-// The kernel that moves KV bytes. It never waits, and its time follows the pieces that are listed.
+// The kernel that moves KV bytes. It waits for no rank, and its time follows the pieces that are
+// listed.
 #include "cuda/kv/block.cuh"
 #include "cuda/kv/copy.h"
 
@@ -23,6 +24,8 @@ constexpr unsigned kResidentBlocks = sizeof(Word) == sizeof(Element) ? 4 : 3;
 template <class Word, class Element>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Word, Element>)
     KvCopy(const __grid_constant__ kv::CopyDescriptor copy, kv::Divisor steps, uint32_t* claims) {
+  ptx::AwaitLastKernel();
+  ptx::LetNextKernelStart();
   const uint32_t pieces = copy.work->count, warps = gridDim.x * (kThreads / Block::kLanes);
   const uint64_t rounds = CeilDiv(uint64_t(pieces) * copy.steps, Block::kLanes);
   const bool is_long = rounds > 2 * kLongBatch * warps;
@@ -49,7 +52,10 @@ void LaunchCopy(const Context& context, const kv::CopyDescriptor& copy, int64_t 
     const int64_t resident = kResidentBlocks<Word, Element> * context.device.sm_count();
     const unsigned blocks = Min(CeilDiv(max_pieces * copy.steps, kThreads), resident);
     const auto steps = kv::Divisor::Of(copy.steps);
-    Launch<KvCopy<Word, Element>>(context, {blocks, kThreads}, copy, steps, claims);
+    // A grid that starts early stays resident while a receive waits, so it must leave room.
+    const bool is_early = claims && blocks <= resident * 2 / 3 && HasHopperFeatures(context);
+    const Grid grid{.blocks = blocks, .threads = kThreads, .starts_early = is_early};
+    Launch<KvCopy<Word, Element>>(context, grid, copy, steps, claims);
   });
 }
 
