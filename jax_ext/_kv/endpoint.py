@@ -21,6 +21,7 @@ from jax_ext._kv.directory import SOURCE, Directory
 from jax_ext._kv.indices import Entries, entries_of
 from jax_ext._kv.layout import KVLayout, checked_leaves, replica_axes, require_placed, specs_of
 from jax_ext._kv.plan import Plan
+from jax_ext._kv.receipts import Receipts
 from jax_ext._kv.status import Status
 from jax_ext._kv.transfers import RECEIVE, RELEASE, SEND_ONLY, sizes_of
 from jax_ext._primitive.axes import require_bound, varying_axes
@@ -31,6 +32,7 @@ from jax_ext._setup.group import Group
 _OTHER_CALL = fingerprint("the same with other pages or another request")
 _LEAST_PADDED = 256
 
+_Program = Callable[..., tuple[Any, Any, Any]]
 _Form = tuple[tuple[int, ...] | None, ...]
 """One replica's shape of each array of `Entries` after the pages, or None where it is absent."""
 
@@ -60,7 +62,10 @@ class Endpoint:
         }
         across = replica_axes(layout._mesh, layout._axes)
         self._by_replica = NamedSharding(layout._mesh, PartitionSpec(*[across] * bool(across)))
-        self._programs: dict[tuple[object, ...], Callable[..., Any]] = {}
+        self._programs: dict[tuple[object, ...], _Program] = {}
+        # The same programs, by the `_traits` of indices that have passed and need no change.
+        self._as_given: dict[tuple[object, ...], _Program] = {}
+        self.receipts = Receipts()
         # The shardings of the last cache that passed, and the name of its specs.
         self._placement: tuple[list[Any] | None, str] = None, ""
 
@@ -119,42 +124,61 @@ class Endpoint:
             for x, leaf in zip(arrays, self.layout._description["leaves"], strict=True)
         ]
 
-    def send(self, cache: Any, entries: Entries) -> Any:
-        return self._run("KVLink.send", SEND_ONLY, cache, entries)[1]
+    def send(self, cache: Any, given: Entries) -> Any:
+        return self._run("KVLink.send", SEND_ONLY, cache, given)[1]
 
-    def receive(self, cache: Any, entries: Entries, wait: bool) -> Any:
-        """The cache, the status, and a receipt: a result that the caller need not give away."""
-        return self._run("KVLink.recv", RECEIVE, cache, entries, wait=wait)
+    def receive(self, cache: Any, given: Entries, wait: bool) -> tuple[Any, Any]:
+        return self._run("KVLink.recv", RECEIVE, cache, given, wait=wait)
 
     def release(self, request: int, queue: int, cancel: bool) -> bool | None:
         """Waits for the call. Whether a replica here dropped a request, or None if it is broken."""
         lead = (self.replicas,) * (self.replicas > 1)
         arrays = np.zeros((*lead, 0), np.int32), np.full(lead, request), queue
-        entries = entries_of("KVLink.release", *arrays, self.replicas)
-        status = self._run("KVLink.release", RELEASE, None, entries, cancel=cancel)[1]
+        status = self._run("KVLink.release", RELEASE, None, Entries(*arrays), cancel=cancel)[1]
         statuses = np.array(jax.device_get([shard.data for shard in status.addressable_shards]))
         return None if Status.BROKEN in statuses else Status.OK in statuses
 
-    def _run(self, name: str, op: Op, cache: Any, entries: Entries, **settings: bool) -> Any:
-        given = [x for x in entries if x is not None]
-        form = tuple(None if x is None else x.shape[self.replicas > 1 :] for x in entries[1:])
-        key = op, form, *settings.values(), "" if op is RELEASE else self._placed(name, cache)
+    def _run(
+        self, name: str, op: Op, cache: Any, given: Entries, **settings: bool
+    ) -> tuple[Any, Any]:
+        """Dispatches the program for the caller's arguments. Returns the cache and the status."""
+        kind = op, *settings.values(), "" if op is RELEASE else self._placed(name, cache)
+        traits, ambient = _traits(given), not jax.sharding.get_abstract_mesh().empty
+        # Checking and placing the indices can take a third as long as a dispatch.
+        program = None if ambient else self._as_given.get((kind, traits))
+        if program:
+            indices = tuple([x for x in given if x is not None])
+            return self._dispatch(name, program, cache, given, indices)
+        entries = entries_of(
+            name, given.pages, given.request, given.to, self.replicas, given.metadata
+        )
         if not entries.request.size:  # XLA can crash on a shard_map with an empty result.
-            return cache, *[jax.device_put(entries.request)] * 2
-        if key not in self._programs:
+            return cache, jax.device_put(entries.request)
+        form = tuple(None if x is None else x.shape[self.replicas > 1 :] for x in entries[1:])
+        if (program := self._programs.get((kind, form))) is None:
             specs = None if op is RELEASE else specs_of(cache, self.layout)
-            self._programs[key] = self._program(op, form, settings, specs)
-        ambient = not jax.sharding.get_abstract_mesh().empty
+            program = self._programs[kind, form] = self._program(op, form, settings, specs)
+        with (
+            jax.set_mesh(self.layout._mesh) if ambient else contextlib.nullcontext(),
+            jax.transfer_guard_host_to_device("allow"),  # For lists on the host.
+        ):
+            indices = self._indices(*(x for x in entries if x is not None))
+            if traits and tuple(filter(None, traits)) == _traits(indices):
+                self._as_given[kind, traits] = program
+            return self._dispatch(name, program, cache, entries, indices)
+
+    def _dispatch(
+        self, name: str, program: _Program, cache: Any, entries: Entries, indices: tuple[Any, ...]
+    ) -> tuple[Any, Any]:
         try:
-            with (
-                jax.set_mesh(self.layout._mesh) if ambient else contextlib.nullcontext(),
-                jax.transfer_guard_host_to_device("allow"),  # For lists on the host.
-            ):
-                return self._programs[key](cache, self._indices(*given), self._replica_numbers)
+            cache, status, receipt = program(cache, indices, self._replica_numbers)
         except (TypeError, ValueError):
-            if op is not RELEASE:
+            if cache is not None:
                 require_placed(name, cache, self.layout)
             raise
+        if receipt is not None:
+            self.receipts.add(entries.request, receipt)
+        return cache, status
 
     def _placed(self, name: str, cache: Any) -> str:
         """Checks where the cache lies. Caches whose specs are spelled alike share programs."""
@@ -196,9 +220,7 @@ class Endpoint:
             return x
         return jax.make_array_from_callback(x.shape, self._by_replica, x.__getitem__)
 
-    def _program(
-        self, op: Op, form: _Form, settings: dict[str, bool], specs: Any
-    ) -> Callable[..., Any]:
+    def _program(self, op: Op, form: _Form, settings: dict[str, bool], specs: Any) -> _Program:
         mesh, by_replica = self.layout._mesh, self._by_replica
         shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
 
@@ -227,6 +249,14 @@ class Endpoint:
             out_shardings=(shardings if returns else None, by_replica, by_replica),
             donate_argnums=(0,) if returns else (),
         )
+
+
+def _traits(arrays: tuple[Any, ...]) -> tuple[object, ...] | None:
+    """The type and the place of each array that is given, or None if one is on the host."""
+    try:
+        return tuple([None if x is None else (x.aval, x.sharding) for x in arrays])
+    except AttributeError:
+        return None
 
 
 def _unpacked(packed: jax.Array, form: _Form) -> Entries:

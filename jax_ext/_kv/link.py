@@ -7,7 +7,7 @@ import jax
 from jax_ext._kv.config import LinkConfig, checked_wait_seconds
 from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Pending
 from jax_ext._kv.endpoint import Endpoint
-from jax_ext._kv.indices import checked_wait, entries_of, one_number
+from jax_ext._kv.indices import Entries, checked_wait, one_number
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.state import LinkState
 from jax_ext._setup.group import require_outside_trace
@@ -82,8 +82,7 @@ class KVLink:
         """
         require_outside_trace("KVLink.send()")
         side = self._side("KVLink.send", SOURCE)
-        entries = entries_of("KVLink.send", pages, request, to, side.replicas, metadata)
-        status: jax.Array = side.send(cache, entries)
+        status: jax.Array = side.send(cache, Entries(pages, request, to, metadata))
         return status
 
     def recv(
@@ -92,11 +91,7 @@ class KVLink:
         """`recv_kv` on global arrays, outside jit. It donates the cache: use the one returned."""
         require_outside_trace("KVLink.recv()")
         side = self._side("KVLink.recv", TARGET)
-        wait = checked_wait("KVLink.recv", wait)
-        entries = entries_of("KVLink.recv", pages, request, None, side.replicas)
-        cache, status, receipt = side.receive(cache, entries, wait)
-        self._state.receipts.add(entries.request, receipt)
-        return cache, status
+        return side.receive(cache, Entries(pages, request), checked_wait("KVLink.recv", wait))
 
     def pending(self, *, replica: Any = None) -> list[Pending]:
         """The requests that can be received now, oldest first. Call it in a target's process.

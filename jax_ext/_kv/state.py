@@ -5,13 +5,12 @@ import threading
 from collections.abc import Callable, Sequence
 
 from jax_ext._kv.config import LinkConfig
-from jax_ext._kv.directory import SIDE_NAMES, SOURCE, Directory, Presence
+from jax_ext._kv.directory import SIDE_NAMES, SOURCE, TARGET, Directory, Presence
 from jax_ext._kv.endpoint import Endpoint
 from jax_ext._kv.layout import KVLayout
 from jax_ext._kv.network.proxy import PATIENCE_SECONDS
 from jax_ext._kv.network.transport import NixlTransport
 from jax_ext._kv.plan import plan_link
-from jax_ext._kv.receipts import Receipts
 from jax_ext._kv.wiring import Buffer, Devices, Memory, wire
 from jax_ext._setup.gates import check_gates
 from jax_ext._setup.members import close_together, others_than
@@ -55,7 +54,6 @@ class LinkState:
         }
         for group in groups.values():
             group.belongs_to(self)
-        self.receipts = Receipts()
         self.nixl: NixlTransport | None = None
         self.rate: float | None = None
         self.rejoin: Callable[[LinkState, float], None] | None = None
@@ -86,7 +84,8 @@ class LinkState:
             source = self.sides[SOURCE].group.members
             # Other threads' queues on such a device may hold a waiting receive too.
             source.drain(keeps_waiting(others_than([source], on=source.lone)))
-        self.receipts.await_those_of(request)
+        if TARGET in self.sides:
+            self.sides[TARGET].receipts.await_those_of(request)
         members = side.group.members
         # One replica or one thread acts for all, so other processes' calls need ordering too.
         meets = side.group.spans_processes and (side.replicas > 1 or self.uses_nixl)
