@@ -8,6 +8,7 @@ The two take short turns on the devices, so that a drift in the machine's speed 
 
 import argparse
 import contextlib
+import fcntl
 import json
 import os
 import socket
@@ -23,10 +24,19 @@ PARTNER = "KV_BENCHMARK_PARTNER"  # A socket to the other process, and whether t
 
 
 @contextlib.contextmanager
-def turn():
-    """Keeps the other version's process idle, if there is one."""
-    if PARTNER not in os.environ:
+def alone():
+    """KV benchmarks that are started together compile at the same time, and measure one by one."""
+    with Path(tempfile.gettempdir(), f"jax_ext_kv_benchmark.{os.getuid()}").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+@contextlib.contextmanager
+def turn():
+    """Runs alone, and alternates with the other version's process if there is one."""
+    if PARTNER not in os.environ:
+        with alone():
+            yield
         return
     line, is_second = map(int, os.environ[PARTNER].split())
 
@@ -37,7 +47,8 @@ def turn():
                 raise SystemExit("the other version's process has ended")
 
     meet(1 + is_second)
-    yield
+    with alone():
+        yield
     meet(2 - is_second)
 
 
@@ -53,7 +64,7 @@ def start(folder, package, line, is_second, arguments):
             cwd=folder,
             env=os.environ | settings,
             pass_fds=[line.fileno()],
-            stdout=subprocess.DEVNULL,
+            stdout=sys.stderr,  # It shows the progress.
         )
 
 

@@ -1,9 +1,10 @@
 """One request from cache to cache, beside gather, `device_put` and scatter.
 
-python -m benchmarks.kv.latency [--ranks N] [--pages N ...] [--json FILE]
+python -m benchmarks.kv.latency [--ranks N] [--pages N ...] [--host-lists] [--json FILE]
 
 The cache is that of transfer.py, and each side has devices of its own. A method is timed from
-the first call on the host until the target's cache is ready. Page lists are on the devices.
+the first call on the host until the target's cache is ready. Page lists and ids are on the devices,
+unless `--host-lists` has every call bring them from the host.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ext as jx
 from benchmarks.harness import report
 from benchmarks.kv.caches import Cache
+from benchmarks.kv.compare import turn
 
 TRIPS = 256
 CACHES = "list", "stacked"
@@ -34,10 +36,13 @@ def median_times(methods, target, rounds):
         return (time.perf_counter() - start) * 1e6
 
     random, samples = np.random.default_rng(0), {name: [] for name in methods}
-    for _ in range(2 + rounds):
-        for name in random.permutation(list(methods)):
-            samples[name].append(once(methods[name]))
-    return {name: float(np.median(times[2:])) for name, times in samples.items()}
+    for method in [*methods.values()] * 2:
+        once(method)
+    with turn():
+        for _ in range(rounds):
+            for name in random.permutation(list(methods)):
+                samples[name].append(once(methods[name]))
+    return {name: float(np.median(times)) for name, times in samples.items()}
 
 
 def in_steps(source, target, link, sent, wanted):
@@ -88,7 +93,8 @@ def on_their_own(source, target, link, sent, wanted):
 
         return run
 
-    requests = [side.replicated(np.int32(0)) for side in (source, target)]
+    on_host = isinstance(sent, np.ndarray)
+    requests = [0 if on_host else side.replicated(np.int32(0)) for side in (source, target)]
 
     def ours():
         link.send(source.arrays, sent, request=requests[0])
@@ -146,6 +152,7 @@ def rows_of(stacked, options):
         for count in options.pages:
             pages = [side.shuffled_pages(16 * count) for side in (source, target)]
             lists = source.replicated(pages[0]), target.replicated(pages[1])
+            lists = pages if options.host_lists else lists
             methods = in_steps(source, target, link, *lists)
             methods |= on_their_own(source, target, link, *lists)
             methods["send_kv, recv_kv us"]()
@@ -164,6 +171,7 @@ def main():
     parser.add_argument("--pages", type=int, nargs="+", default=[1, 16, 256])
     parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES)
     parser.add_argument("--layers", type=int, default=80)
+    parser.add_argument("--host-lists", action="store_true")
     parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--json", metavar="FILE")
     options = parser.parse_args()
