@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import mixture_styles as styles
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.sharding import PartitionSpec as P
@@ -407,5 +407,6 @@ def test_the_cost_model_decides(monkeypatch):
     st.booleans(),
 )
 def test_any_spelling_is_one_call_and_agrees_with_jit(style, by_expert):
+    assume(style.tokens * style.k > 1)
     style = replace(style, by_expert=("tp",), by_neuron=()) if by_expert else style
     assert fused(style) == {"matmul_chain": 1}

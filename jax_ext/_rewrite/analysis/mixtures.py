@@ -23,7 +23,6 @@ from jax_ext._rewrite.analysis.expert_mlps import Mlp, mlp_of
 from jax_ext._rewrite.analysis.expert_operands import Operands, operands_of
 from jax_ext._rewrite.analysis.expert_terms import SUMS, Term, Terms, is_zero
 from jax_ext._rewrite.analysis.indices import COLUMN, PAIR, SLOT, ZERO, Unknown, along, unflat
-from jax_ext._rewrite.analysis.intervals import bounds_of
 from jax_ext._rewrite.analysis.patterns import is_float, is_reshape, unwidened
 from jax_ext._rewrite.analysis.routing import Pair, Routing
 from jax_ext._rewrite.analysis.views import keeps_order
@@ -103,7 +102,7 @@ def _routings(
         if jnp.issubdtype(ids.dtype, jnp.integer) and ids.constant is None:
             with contextlib.suppress(Unknown):
                 most = experts * math.prod(axes.values())
-                routing = Routing(ids, bounds_of(memory, ids), most, axes, sort)
+                routing = Routing(memory, ids, most, axes, sort)
                 held = routing.experts(down.inputs[2]) if sort else routing.rank
                 yield routing, held >= 0
 

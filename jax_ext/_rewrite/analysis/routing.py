@@ -12,6 +12,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -35,6 +36,7 @@ from jax_ext._rewrite.analysis.indices import (
     unflat,
 )
 from jax_ext._rewrite.analysis.intervals import Interval
+from jax_ext._rewrite.analysis.weights import Memory
 from jax_ext._rewrite.ir.graph import Node, Value
 
 
@@ -47,17 +49,18 @@ class Order(NamedTuple):
 
 
 class Routing:
-    """`ids` has an element for each pair, within `bounds`. `sort` orders the pairs by expert.
+    """`ids` has an element for each pair. `sort` orders the pairs by expert.
 
     `axes` has the size of each manual axis whose index the program may use. Each id up to `most`
     from zero has a case of its own. One case stands for all lower ids, and one for all higher.
     """
 
     def __init__(
-        self, ids: Value, bounds: Interval, most: int, axes: Mapping[Any, int], sort: Node | None
+        self, memory: Memory, ids: Value, most: int, axes: Mapping[Any, int], sort: Node | None
     ) -> None:
         self.ids, self.pairs, self.axes, self.sort = ids, ids.size, axes, sort
         self.ranks = math.prod(axes.values())
+        self.memory, bounds = memory, intervals.bounds_of(memory, ids)
         ends = np.clip([bounds.low, bounds.high], -most - 1, most + 1).astype(np.int64)
         self.values = np.arange(ends[0], ends[1] + 1)
         low, high = (np.array(self.values, np.float64) for _ in range(2))
@@ -153,10 +156,12 @@ class Pair:
             return Interval(low, low if np.array_equal(low, high) else high)
         if value.number is not None and value.number.is_integer():
             return Interval.of(ZERO + value.number)
-        if value.constant is not None and jnp.issubdtype(value.dtype, jnp.integer):
-            return Interval.of(np.asarray(value.constant).ravel()[flat(index, value.shape)])
         if not node:
-            raise Unknown
+            constant = routing.memory.constant_of(value)
+            if constant is None or not jnp.issubdtype(value.dtype, jnp.integer):
+                raise Unknown
+            with jax.transfer_guard("allow"):
+                return Interval.of(np.asarray(constant).ravel()[flat(index, value.shape)])
         if node.name == "iota" and max(value.shape) <= intervals.limits(value.dtype).high:
             entry = index[node.params["dimension"]]
             return entry if entry is SLOT else Interval.of(entry)

@@ -114,6 +114,16 @@ class Memory:
             value = owner.inputs[owner.bodies[0].inputs.index(value)]
         return value
 
+    def constant_of(self, value: Value) -> Any:
+        """Its array, if it is a constant here, or one that a scan or a shard_map is given whole."""
+        while (owner := self._owners.get(value)) and isinstance(owner.op, Scan | ShardMap):
+            place = owner.bodies[0].inputs.index(value)
+            varies = isinstance(owner.op, Scan) and place >= owner.op.consts
+            if varies or owner.inputs[place].shape != value.shape:
+                return None
+            value = owner.inputs[place]
+        return value.constant
+
     def is_counter(self, value: Value) -> bool:
         """Whether it is the index that a pass has given a scan, which is always in range."""
         scan = self._owners.get(value := self.outside(value))
