@@ -70,7 +70,8 @@ def program(mesh, ws, case, contender, *, with_ids=False):
                 chosen.append(route(case.model, logits)[0])
             return state, jnp.stack(chosen) if with_ids else results[0]
 
-        state, each_lap = lax.scan(lap, (x, x), length=LAPS)
+        # The first run of a loop can stall on the split GPU.
+        state, each_lap = lax.scan(lap, (x, x), length=LAPS, unroll=mesh.size > 1)
         return state, each_lap if with_ids else each_lap[0] - x
 
     mapped = jax.shard_map(on_rank, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.stale_input = false, shared.progress = {}, shared.routing = routing;
     input.Init(lane(), gemm::kInputArrivals<kRows>, gemm::kGatherArrivals);
     SyncAllRoles();
-    GatherInputs(exchange, shared, maps, input, peers.timeout_ns, lane());
+    GatherInputs(exchange, shared, input, peers.timeout_ns, lane());
   } else {
     PrefetchLogits(routing);
     Sorter sorter(routing);

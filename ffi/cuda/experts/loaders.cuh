@@ -36,27 +36,10 @@ JX_DEVICE void LoadWeights(Shared<kRows>& shared, const WeightMaps& maps,
   }
 }
 
-// The weights' ring stands full from the end of the first stage until the second has its input. So
-// that the memory is not idle meanwhile, each lane sends a box of a later wide tile to L2.
-template <int kRows>
-JX_DEVICE void PrefetchPastRing(Shared<kRows>& shared, const WeightMaps& maps, int lane) {
-  const Tiling& tiling = shared.tilings[1];
-  const int boxes = CeilDiv(tiling.k, gemm::kBox), part = lane / tiling.width;
-  const int index = blockIdx.x + (2 + part / boxes) * gridDim.x;
-  if (tiling.width == 1 || index >= shared.parameters.layout.stage[1].schedule.whole_tiles) return;
-  const Tile tile = shared.sorted.TileAt(tiling, index);
-  const int m = shared.parameters.plan.stage[1].first_matrix;
-  gemm::WeightCursor(maps.weights[m], shared.parameters.plan.matrix[m].weight, shared.layers[m],
-                     tile.expert, tile.column + lane % tiling.width * kTileColumns,
-                     part % boxes * gemm::kBox)
-      .PrefetchBox();
-}
-
 // The first stage gathers rows of x, and the second reads the first's results in their order.
 template <int kRows>
 JX_DEVICE void GatherInputs(Exchange<InputLoader>& exchange, Shared<kRows>& shared,
-                            const WeightMaps& maps, gemm::Pipeline pipeline, uint64_t timeout_ns,
-                            int lane) {
+                            gemm::Pipeline pipeline, uint64_t timeout_ns, int lane) {
   const Plan& plan = shared.parameters.plan;
   JX_NO_UNROLL
   for (int s = 0; s < plan.stages; s++) {

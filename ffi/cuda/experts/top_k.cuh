@@ -13,12 +13,12 @@ JX_DEVICE void PrefetchLogits(const Routing& routing) {
   cuda::ptx::PrefetchToL1(routing.logits + at);
 }
 
-// By one warp, of which each lane holds `kPerLane` neighbouring logits. In each round the first
-// lane that has the highest one writes it down and drops it.
+// By one warp, of which each lane holds `kPerLane` neighbouring logits. In round j the first lane
+// that has the highest one drops it, and lane j notes it.
 template <class Logit, int kPerLane>
 JX_DEVICE void ChooseForRow(const Routing& routing, int row, int32_t* ids, float* logits) {
   const int lane = Consumers::Lane(), first = kPerLane * lane;
-  uint32_t keys[kPerLane];
+  uint32_t keys[kPerLane], noted_key = 0, noted_id = 0;
   JX_UNROLL
   for (int i = 0; i < kPerLane; i++) {
     keys[i] = routing.ReadKey<Logit>(row, Min(first + i, routing.all_experts - 1));
@@ -26,19 +26,23 @@ JX_DEVICE void ChooseForRow(const Routing& routing, int row, int32_t* ids, float
   JX_UNROLL
   for (int i = 0; i < kPerLane; i++) keys[i] = first + i < routing.all_experts ? keys[i] : 0;
   JX_NO_UNROLL
-  for (int at = row * routing.per_row; at < (row + 1) * routing.per_row; at++) {
+  for (int j = 0; j < routing.per_row; j++) {
     uint32_t key = 0;
     int place = 0;
     JX_UNROLL
     for (int i = 0; i < kPerLane; i++) key = Max(key, keys[i]);
     JX_UNROLL
     for (int i = kPerLane - 1; i >= 0; i--) place = keys[i] == key ? i : place;
-    const uint32_t highest = __ballot_sync(~0u, key == __reduce_max_sync(~0u, key));
-    const bool wins = (highest & -highest) == 1u << lane;
+    const uint32_t highest = __reduce_max_sync(~0u, key);
+    const uint32_t holders = __ballot_sync(~0u, key == highest);
+    const bool wins = key == highest && !(holders & ((1u << lane) - 1));
     JX_UNROLL
     for (int i = 0; i < kPerLane; i++) keys[i] = wins && i == place ? 0 : keys[i];
-    if (wins) ids[at] = first + place, logits[at] = Routing::LogitOf(key);
+    const uint32_t id = __reduce_max_sync(~0u, wins ? first + place : 0u);
+    noted_key = lane == j ? highest : noted_key, noted_id = lane == j ? id : noted_id;
   }
+  const int at = row * routing.per_row + lane;
+  if (lane < routing.per_row) ids[at] = noted_id, logits[at] = Routing::LogitOf(noted_key);
 }
 
 // By the consumers. It leaves the chosen logits in `gates`.

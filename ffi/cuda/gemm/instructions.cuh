@@ -94,12 +94,6 @@ JX_DEVICE void TmaLoadOnce(uint32_t to, const CUtensorMap* map, const int (&at)[
       : "memory");
 }
 
-JX_DEVICE void TmaPrefetchToL2(const CUtensorMap* map, const int (&at)[5]) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
-               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-               : "memory");
-}
-
 // Copies a vector to shared memory, or writes zeros there if it is not `present`.
 JX_DEVICE void CopyAsync(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -41,11 +41,6 @@ class WeightCursor {
 
   JX_DEVICE uint32_t step_bytes() const { return kBox * kStepK * itemsize_; }
 
-  JX_DEVICE void PrefetchBox() const {
-    ptx::TmaPrefetchToL2(map_,
-                         {k_major_ ? k_ : n_, k_major_ ? n_ : k_, n_outer_, k_outer_, layer_});
-  }
-
   // What lies past the edge of the weight comes as zeros.
   JX_DEVICE void LoadStep(uint32_t to, uint32_t barrier) {
     JX_UNROLL
