@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_ext import CollectiveError
 from jax_ext._commands import plain
 from jax_ext._commands.report import is_split_gpu, report, table
 from jax_ext._commands.timing import chain, compile_all, microseconds
@@ -24,6 +25,7 @@ from jax_ext._commands.timing import chain, compile_all, microseconds
 __all__ = [
     "chain",
     "compile_all",
+    "despite_stalls",
     "is_split_gpu",
     "load_peer",
     "microseconds",
@@ -65,6 +67,24 @@ def read_rate(mesh, nbytes):
     rows = jnp.ones((nbytes // 16384, 4096), device=NamedSharding(mesh, P()))
     total = jax.jit(lambda rows: rows.sum(1)).lower(rows).compile()
     return rows.nbytes / microseconds(lambda: total(rows))
+
+
+def despite_stalls(ws, measure):
+    """`measure()`, taken again if a call failed on the split GPU.
+
+    A loop's first run can stall there, the more often the larger its graph: see docs/hardware.md.
+    """
+    for is_last in False, False, True:
+        try:
+            result = measure()
+            ws.check()
+            return result
+        # JAX raises the last two for a run that starts after the failure.
+        except (CollectiveError, jax.errors.JaxRuntimeError, ValueError) as error:
+            if is_last or not is_split_gpu():
+                raise
+            print(f"Measuring again, after: {error}", file=sys.stderr, flush=True)
+            ws.reset()
 
 
 def wheel_includes():

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
-from benchmarks.harness import chain, compile_all, microseconds, report
+from benchmarks.harness import chain, compile_all, despite_stalls, microseconds, report
 
 VOCAB, TEMPERATURE, TOP_K, TOP_P = 128_256, 0.8, 50, 0.9
 
@@ -90,6 +90,10 @@ def lower(ws, name, contender, logits, key):
     return (jx.jit(program, ws) if contender == "jx.jit" else jax.jit(program)).lower(logits, key)
 
 
+def measure(run, calls):
+    return microseconds(run, calls), np.asarray(run())
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -110,16 +114,17 @@ def main():
 
     cases = [(s, rows, c) for s in options.samplers for rows in options.rows for c in CONTENDERS]
     table = {}
-    with jx.Workspace(mesh, "tp", timeout=5, transport="peer") as ws:
+    with jx.Workspace(mesh, "tp", timeout=0.5, transport="peer") as ws:
         programs = compile_all(lower(ws, s, c, logits(rows, c), key) for s, rows, c in cases)
         for (name, rows, contender), program in zip(cases, programs, strict=True):
             run = functools.partial(program, logits(rows, contender), key)
+            timed = functools.partial(measure, run, math.prod(schedule(name, rows)))
             row = table.setdefault((name, rows), {"sampler": name, "rows": rows})
-            row[contender] = microseconds(run, math.prod(schedule(name, rows)))
+            row[contender], tokens = despite_stalls(ws, timed)
             if contender == "jx.jit":
-                ours = np.asarray(run())
+                ours = tokens
             elif contender == "whole":
-                row["wrong"] = int(np.any(ours != np.asarray(run()), 0).sum())
+                row["wrong"] = int(np.any(ours != tokens, 0).sum())
                 row["lead"] = row["whole"] / row["jx.jit"]
     report(f"Samplers, W={mesh.size}, microseconds", list(table.values()), options.json)
 

@@ -23,7 +23,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
-from benchmarks.harness import chain, compile_all, microseconds, report
+from benchmarks.harness import chain, compile_all, despite_stalls, microseconds, report
 from benchmarks.logits.contenders import CONTENDERS, MODES, supports
 
 VOCAB = 128_256
@@ -90,7 +90,7 @@ def build(mesh, ws, cases, vocab):
     return dict(zip(cases, compile_all(lower(*case) for case in cases), strict=True))
 
 
-def measure(mesh, programs, host_logits, options):
+def measure(mesh, ws, programs, host_logits, options):
     rows = len(host_logits)
     words = np.random.default_rng(1).integers(2**32, size=(KEYS, rows, 2), dtype=np.uint32)
     logits = jax.device_put(host_logits, NamedSharding(mesh, SPECS[0]))
@@ -105,7 +105,8 @@ def measure(mesh, programs, host_logits, options):
         for name in options.contenders:
             if program := programs.get((rows, mode, name)):
                 run = functools.partial(program, logits, keys)
-                row[name] = microseconds(run, np.prod(schedule(name, MODES[mode], rows)))
+                calls = np.prod(schedule(name, MODES[mode], rows))
+                row[name] = despite_stalls(ws, functools.partial(microseconds, run, calls))
             if name != "jax_ext" and (once := programs.get((rows, mode, name, True))):
                 drawn = host_logits[np.arange(rows), np.asarray(once(logits, keys[0]))]
                 ahead = np.sum(host_logits > drawn[:, None], axis=1)
@@ -147,7 +148,7 @@ def main():
             logits = logits_of(kind, max(options.rows))
             vocab = logits.shape[1]
             for rows in options.rows:
-                for figures in measure(mesh, programs(vocab), logits[:rows], options):
+                for figures in measure(mesh, ws, programs(vocab), logits[:rows], options):
                     ws.check()
                     table.append(
                         {"logits": Path(kind).stem, "vocab": vocab, "rows": rows} | figures

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
-from benchmarks.harness import chain, compile_all, microseconds, report
+from benchmarks.harness import chain, compile_all, despite_stalls, microseconds, report
 from benchmarks.logits.contenders import MODES, register_flashinfer, supports
 from benchmarks.logits.sample import SYNTHETIC, VOCAB
 
@@ -110,7 +110,7 @@ def build(mesh, ws, options):
     return dict(zip(lowered, compile_all(lowered.values()), strict=True))
 
 
-def measure(mesh, programs, kind, options):
+def measure(mesh, ws, programs, kind, options):
     random, most = np.random.default_rng(0), max(options.requests)
     logits = SYNTHETIC[kind](random.standard_normal((most, DRAFTS + 1, VOCAB), np.float32))
     draft_logits = logits[:, :-1] + random.standard_normal((most, DRAFTS, VOCAB), np.float32) / 2
@@ -126,7 +126,8 @@ def measure(mesh, programs, kind, options):
             for name in CONTENDERS:
                 if program := programs.get((requests, mode, name)):
                     run = functools.partial(program, *arguments)
-                    row[name] = microseconds(run, KEYS * turns(requests))
+                    timed = functools.partial(microseconds, run, KEYS * turns(requests))
+                    row[name] = despite_stalls(ws, timed)
                     tokens = np.asarray(run()[0])
                     kept = int(np.sum(tokens >= 0)) / requests
                     if name == "jax_ext":
@@ -156,7 +157,7 @@ def main():
     with jx.Workspace(mesh, "tp", timeout=5, transport="peer") as ws:
         programs = build(mesh, ws, options)
         for kind in options.logits:
-            for row in measure(mesh, programs, kind, options):
+            for row in measure(mesh, ws, programs, kind, options):
                 ws.check()
                 table.append(row)
                 print(row, file=sys.stderr, flush=True)
