@@ -65,6 +65,11 @@ def report(style, route=None):
         Style(rows="by a table", sizes="compared", sums="added", stored="scaled weights"),
         Style(sizes="segments", experts="repeated", stored="scaled results", activation="gelu"),
         Style(sorts=False, bias=True, dtype=jnp.float16),
+        Style(sorts=False, k=1),
+        Style(dense="set"),
+        Style(dense="added", tokens=1, stored="scaled results", gate_and_up="no gate"),
+        replace(BY_EXPERT, dense="one-hot", bias=True),
+        replace(GPT_OSS, dense="einsum", manual=True),
         GPT_OSS,
         replace(BY_EXPERT, bias=True, experts="sorted"),
         replace(MANUAL, gate_and_up="halves", bias=True, stored="scaled results"),
@@ -166,6 +171,7 @@ NEAR_MISSES = {
     "added to other rows": Style(
         sums=lambda y, order, g: jax.ops.segment_sum(y * g.ravel()[order, None], order % 4, 4)
     ),
+    "other rows, by expert": replace(BY_EXPERT, rows=lambda x, order, k: x[order % len(x)]),
     "other rows": Style(rows=lambda x, order, k: x[order % len(x)]),
     "sizes of other ids": Style(sizes=lambda ids, order, n: jnp.bincount(n - 1 - ids, length=n)),
     "sizes of some ids": Style(sizes=lambda ids, order, n: jnp.bincount(ids[1:], length=n)),
@@ -184,6 +190,48 @@ def test_near_misses_keep_their_sorts_and_get_ragged_stages(name):
     left, calls = run(*model(mesh, NEAR_MISSES[name]), mesh)
     assert "sort" in left and "dot_general" not in left
     assert calls["matmul_chain"] == 3
+
+
+def _dense(change):
+    return Style(dense=lambda ids, gates, n: change(styles.DENSE_GATES["set"], ids, gates, n))
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        _dense(lambda combine, ids, gates, n: combine(ids, gates, n) + 0.25),
+        _dense(lambda combine, ids, gates, n: combine(ids, gates, n)[::-1]),
+        _dense(lambda combine, ids, gates, n: combine(ids, gates, n).at[:, 0].add(1)),
+        _dense(lambda combine, ids, gates, n: combine(ids, gates, n) ** 2),
+        _dense(lambda combine, ids, gates, n: combine(ids // 4, gates, n)),
+        _dense(lambda combine, ids, gates, n: combine(ids, gates, n).sum(0, keepdims=True)),
+        Style(
+            dense=lambda ids, g, n: (
+                jnp.zeros((1, n), g.dtype).at[0 * ids, ids].add(g) * jnp.ones((4, 1), g.dtype)
+            )
+        ),
+        _dense(lambda combine, ids, gates, n: jax.nn.softmax(combine(ids, gates, n))),
+        Style(dense=lambda ids, g, n: ((ids[..., None] >= jnp.arange(n)) * g[..., None]).sum(1)),
+    ],
+)
+def test_dense_gates_that_are_not_each_pairs_own(style):
+    mesh = mesh_with()
+    assert "dot_general" in run(*model(mesh, style), mesh)[0]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_gates_before_down_do_not_weight_its_bias(has_bias):
+    def function(x, scores, _, weights):
+        (w,), (gates, ids) = weights, lax.top_k(scores, 2)
+        hidden = jax.nn.relu(jnp.einsum("td,tkdf->tkf", x, w["up"][ids])) * gates[..., None].astype(
+            BF16
+        )
+        if not has_bias:
+            return jnp.einsum("tkf,tkfd->td", hidden, w["down"][ids])
+        return (jnp.einsum("tkf,tkfd->tkd", hidden, w["down"][ids]) + w["down bias"][ids]).sum(1)
+
+    _, args = model(mesh := mesh_with(), Style(gate_and_up="no gate", bias=True))
+    assert ("dot_general" in run(function, args, mesh)[0]) == has_bias
 
 
 def test_negative_ids_that_shift_the_groups_are_a_near_miss():

@@ -70,6 +70,23 @@ EXPERTS = {
 }
 
 
+def _at(ids, gates, n):
+    return jnp.zeros((len(ids), n), gates.dtype).at[jnp.arange(len(ids))[:, None], ids]
+
+
+# Each gives a gate for each row and each expert.
+DENSE_GATES = {
+    "set": lambda ids, gates, n: _at(ids, gates, n).set(gates),
+    "added": lambda ids, gates, n: _at(ids, gates, n).add(gates),
+    "one-hot": lambda ids, gates, n: (
+        jax.nn.one_hot(ids, n, dtype=gates.dtype) * gates[..., None]
+    ).sum(1),
+    "einsum": lambda ids, gates, n: jnp.einsum(
+        "tke,tk->te", jax.nn.one_hot(ids, n, dtype=gates.dtype), gates
+    ),
+}
+
+
 def clamped_swiglu(gate, up):
     gate = jnp.clip(gate, max=1.5)
     return (jnp.clip(up, -1.5, 1.5) + 1) * (gate * jax.nn.sigmoid(1.702 * gate))
@@ -93,7 +110,8 @@ class Style:
     sums: object = "argsort"
     experts: object = "gathered"
     activation: object = "silu"
-    sorts: bool = True  # Otherwise it gathers each pair's weights.
+    sorts: bool = True  # Otherwise it gathers each pair's weights,
+    dense: object = None  # or runs every expert, with these gates.
     gate_and_up: str = "apart"  # Or "halves", "interleaved", or "no gate".
     stored: str = "as used"  # Or "float32", "scaled results" or "scaled weights", both of int8.
     bias: bool | str = False  # Down's is on a shard_map's first rank, or "divided" among all.
@@ -153,7 +171,14 @@ def experts(style, x, ids, gates, w):
         is_held = (ids >= 0) & (ids < held)
         ids = jnp.where(is_held, ids, held)
     is_early = style.collective.startswith("early")
-    if style.sorts:
+    if style.dense:
+
+        def multiply(x, w):
+            return jnp.einsum("td,edf->tef" if x.ndim == 2 else "ted,edf->tef", x, w)
+
+        gates = style.step("dense", DENSE_GATES)(ids, gates, held)
+        y = jnp.einsum("ted,te->td", _mlp(style, x, w, multiply, lambda v: v), gates)
+    elif style.sorts:
         ids = ids.ravel()
         order = jnp.argsort(ids)
         sizes = style.step("sizes", SIZES)(ids, order, held)

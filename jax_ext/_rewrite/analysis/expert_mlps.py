@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_ext._rewrite.analysis import activations
-from jax_ext._rewrite.analysis.expert_terms import SUMS, Matmul, Number, Read, Step, Term
+from jax_ext._rewrite.analysis.expert_terms import SUMS, Gate, Matmul, Number, Read, Step, Term
 from jax_ext._rewrite.analysis.indices import CASE, COLUMN, PAIR, Unknown, varies
 
 _MAX_TERMS = 64
@@ -41,6 +41,8 @@ def mlp_of(term: Term, dtype: Any) -> Mlp:
     factors = _factors(down.matmul.x)
     early = tuple(factor for factor in factors if isinstance(factor, Read))
     if any(varies(entry, COLUMN) for factor in early for entry in factor.index):
+        raise Unknown
+    if early and down.bias:  # The kernel's gates would multiply the bias too.
         raise Unknown
     hidden = Step("product", tuple(factor for factor in factors if factor not in early))
     found, steps = _projections(hidden)
@@ -96,7 +98,8 @@ def _projection(term: Term) -> Projection | None:
         numbers = [leaf for leaf in _leaves(other) if isinstance(leaf, Number)]
         if len(reads) != 1 or len(_leaves(other)) != 1 + len(numbers[:1]):
             continue
-        if any(varies(entry, PAIR) for entry in reads[0].index) or not (inner := _scaled(core)):
+        is_own = isinstance(reads[0], Gate) or any(varies(entry, PAIR) for entry in reads[0].index)
+        if is_own or not (inner := _scaled(core)):
             continue
         if term.name == "add" and not inner.bias:
             return dataclasses.replace(inner, bias=reads[0], times=next(iter(numbers), None))

@@ -23,6 +23,7 @@ from jax_ext._rewrite.analysis.indices import (
     broadcast,
     has_slot,
     key_of,
+    unflat,
     varies,
 )
 from jax_ext._rewrite.analysis.routing import Pair
@@ -47,6 +48,10 @@ class Read:
     value: Value
     index: Index
     dtypes: frozenset[Any] = frozenset()
+
+
+class Gate(Read):
+    """What one pair adds to an array of gates that has an element for each row and each expert."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +101,9 @@ class Terms:
                 return Read(value, index)
         if not node:
             raise Unknown
+        return self._computed(node, value, index)
+
+    def _computed(self, node: Node, value: Value, index: Index) -> Term:
         if source := self.pair.source(value, index):
             return self.of(*source)
         if node.name == "ragged_dot_general":
@@ -117,6 +125,21 @@ class Terms:
             raise Unknown
         operands = tuple(self.of(each, broadcast(index, each)) for each in node.inputs)
         return step(node.name, operands, node.params)
+
+    def place(self, choice: np.ndarray, count: int, rows: int) -> np.ndarray:
+        """Which of a row's `count` terms is the pair's, if the pair is that choice of its row."""
+        if count * rows != self.pair.routing.pairs:
+            raise Unknown
+        return choice
+
+    def term_of_sum(self, node: Node, index: Index, place: np.ndarray, k: int | None) -> Term:
+        """Of a `reduce_sum` or a `dot_general`, at this flat place in `summed_shape`."""
+        summed = unflat(place, summed_shape(node, k))
+        if node.name == "dot_general":
+            return self.product(node, index, summed, k)
+        kept, inner, axes = iter(index), iter(summed), node.params["axes"]
+        dims = range(len(node.inputs[0].shape))
+        return self.of(node.inputs[0], tuple(next(inner if i in axes else kept) for i in dims))
 
     def _sum(self, node: Node, index: Index) -> Term:
         if len(node.inputs) != 1 or node.params.get("axis_index_groups") is not None:
@@ -170,6 +193,13 @@ class Terms:
         if not isinstance(weight, Read):
             raise Unknown
         return Matmul(node, x, weight)
+
+
+def summed_shape(node: Node, k: int | None) -> list[int]:
+    """The dimensions that a `reduce_sum` or a `dot_general` adds up, with 1 for the `k`-th."""
+    is_dot = node.name == "dot_general"
+    axes = node.params["dimension_numbers"][0][0] if is_dot else sorted(node.params["axes"])
+    return [1 if i == k else node.inputs[0].shape[axis] for i, axis in enumerate(axes)]
 
 
 def is_zero(term: Term) -> bool:

@@ -7,30 +7,28 @@ right, however they are spelled.
 
 import contextlib
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._rewrite.analysis.counts import leading_rows
 from jax_ext._rewrite.analysis.dataflow import named_axes
-from jax_ext._rewrite.analysis.dense import ragged_dims
+from jax_ext._rewrite.analysis.dense_terms import DenseTerms
+from jax_ext._rewrite.analysis.expert_matmuls import Guess, guesses, is_routed_matmul
 from jax_ext._rewrite.analysis.expert_mlps import Mlp, mlp_of
 from jax_ext._rewrite.analysis.expert_operands import Operands, operands_of
-from jax_ext._rewrite.analysis.expert_terms import SUMS, Term, Terms, is_zero
+from jax_ext._rewrite.analysis.expert_terms import SUMS, Gate, Term, Terms, is_zero, summed_shape
 from jax_ext._rewrite.analysis.indices import COLUMN, PAIR, SLOT, ZERO, Unknown, along, unflat
 from jax_ext._rewrite.analysis.patterns import is_float, is_reshape, unwidened
-from jax_ext._rewrite.analysis.routing import Pair, Routing
-from jax_ext._rewrite.analysis.views import keeps_order
+from jax_ext._rewrite.analysis.routing import Pair
 from jax_ext._rewrite.analysis.weights import Memory
 from jax_ext._rewrite.ir.graph import Graph, Node, Value
 
-_MAX_STEPS = 48  # Of each search through the graph.
-_MAX_PAIRS = 1 << 14  # Far more than the kernel takes. It bounds the time of this analysis.
+_MAX_STEPS = 48
+_ADDS = ("reduce_sum", "dot_general", "scatter-add")
 
 
 @dataclass(frozen=True)
@@ -48,91 +46,38 @@ class Mixture:
         return self.steps[-1].output
 
 
-def gathered_weights(node: Node) -> Node | None:
-    """The `w[ids]` of which a `dot_general` multiplies each row by a matrix of its own."""
-    for value in node.inputs if node.name == "dot_general" else ():
-        while (made := value.node) and (keeps_order(made) or made.name == "transpose"):
-            value = made.inputs[0]
-        shape = made.inputs[0].shape if made and made.name == "gather" else ()
-        if made and len(shape) == 3 and tuple(made.params["slice_sizes"]) == (1, *shape[1:]):
-            return made
-    return None
-
-
-def is_expert_matmul(node: Node) -> bool:
-    return bool(ragged_dims(node) or gathered_weights(node))
-
-
 def find_mixture(memory: Memory, graph: Graph, down: Node, mesh: Any) -> Mixture | None:
     """The mixture whose last matmul is `down`, if that is an expert's matmul."""
     steps = [down]
     while len(steps) < _MAX_STEPS and (user := steps[-1].output.only_user):
-        if user.bodies or user.kept or len(user.outputs) != 1 or is_expert_matmul(user):
+        if user.bodies or user.kept or len(user.outputs) != 1 or is_routed_matmul(user):
             break
         steps.append(user)
     indexed = (node for node in graph.nodes() if node.name == "axis_index")
     axes = {a: mesh.shape[a] for node in indexed for a in named_axes(node) if a in mesh.shape}
     # With one expert a row nothing is added up, so any step may be the last.
-    sums = [n for n in steps if n.name in ("reduce_sum", "dot_general", "scatter-add")]
-    ends = [*((node, True) for node in sums), *((node, False) for node in reversed(steps))]
-    for routing, is_held in _routings(memory, down, axes):
-        routed = _downstream(routing.ids, steps[-1].origin.order)
+    ends = [
+        (n, is_sum)
+        for n in steps[::-1]
+        for is_sum in (True, False)
+        if n.name in _ADDS or not is_sum
+    ]
+    for guess in guesses(memory, steps, axes):
         for end, is_sum in ends:
             with contextlib.suppress(Unknown):
-                found = _match(routing, is_held, routed, steps[: steps.index(end) + 1], is_sum)
+                found = _match(guess, steps[: steps.index(end) + 1], is_sum)
                 early = next((node for node in found.steps if summed_axes(node, mesh)), None)
                 rest = _retyping(found.result, found.dtype, mesh)
                 return dataclasses.replace(found, steps=[*found.steps, *rest], collective=early)
     return None
 
 
-def _routings(
-    memory: Memory, down: Node, axes: Mapping[Any, int]
-) -> Iterator[tuple[Routing, np.ndarray]]:
-    """For each array that may be the ids, with the cases in which the rank holds the expert."""
-    if gather := gathered_weights(down):
-        sort, keys, experts = None, gather.inputs[1], gather.inputs[0].shape[0]
-    else:
-        sorts = [v.node for v in _upstream(down.inputs[0]) if v.node and v.node.name == "sort"]
-        if not sorts:
-            return
-        sort, keys, experts = sorts[0], sorts[0].inputs[0], down.inputs[2].size
-    arrays = [v for v in _upstream(keys, integers=True) if v.size == keys.size and v.number is None]
-    for ids in reversed(arrays) if keys.size <= _MAX_PAIRS else ():
-        if jnp.issubdtype(ids.dtype, jnp.integer) and ids.constant is None:
-            with contextlib.suppress(Unknown):
-                most = experts * math.prod(axes.values())
-                routing = Routing(memory, ids, most, axes, sort)
-                held = routing.experts(down.inputs[2]) if sort else routing.rank
-                yield routing, held >= 0
-
-
-def _upstream(value: Value, *, integers: bool = False) -> Iterator[Value]:
-    """The nearest values first. It takes a matmul's rows, and a gather's indices."""
-    found = [value]
-    for each in itertools.islice(found, 4 * _MAX_STEPS):
-        yield each
-        if (node := each.node) and not node.bodies and node.name not in ("sort", "dot_general"):
-            inputs = node.inputs[:1] if ragged_dims(node) else node.inputs
-            inputs = inputs[1:] if node.name == "gather" and not integers else inputs
-            found += [v for v in inputs if v not in found and not (integers and is_float(v))]
-
-
-def _downstream(ids: Value, last: int) -> set[Value]:
-    found, pending = {ids}, [ids]
-    for value in pending:
-        for user in value.users:
-            if user.origin.order <= last:
-                pending += [output for output in user.outputs if output not in found]
-                found.update(user.outputs)
-    return found
-
-
-def _match(
-    routing: Routing, is_held: np.ndarray, routed: set[Value], steps: list[Node], is_sum: bool
-) -> Mixture:
-    down, end = steps[0], steps[-1]
+def _match(guess: Guess, steps: list[Node], is_sum: bool) -> Mixture:
+    (routing, is_held, routed, is_dense), down, end = guess, steps[0], steps[-1]
     hidden = down.inputs[0] if routing.sort else min(down.inputs, key=lambda value: value.size)
+    hidden = (
+        next((value for value in down.inputs if value in routed), hidden) if is_dense else hidden
+    )
     dtype = unwidened(hidden, ()).dtype
     if not is_held.any() or not is_float(end.output) or not end.output.shape:
         raise Unknown
@@ -141,10 +86,11 @@ def _match(
         range(len(down.params["dimension_numbers"][0][0])) if is_sum and end is down else [None]
     ):
         with contextlib.suppress(Unknown):
-            terms = Terms(Pair(routing, is_held), routed, dtype)
+            terms = (DenseTerms if is_dense else Terms)(Pair(routing, is_held), routed, dtype)
             term, rows = _term(terms, end, is_sum, k)
             mlp = mlp_of(term, dtype)
-            if mlp.down.matmul.node is not down:
+            gates = sum(isinstance(factor, Gate) for factor in (*mlp.early, *mlp.down.factors))
+            if mlp.down.matmul.node is not down or gates != is_dense:
                 raise Unknown
             others = Terms(Pair(routing, ~is_held), routed, dtype)
             if not is_held.all() and not is_zero(_term(others, end, is_sum, k)[0]):
@@ -188,21 +134,10 @@ def _term(terms: Terms, end: Node, is_sum: bool, k: int | None) -> tuple[Term, n
         to = pair.destinations(end.inputs[1], [(ZERO + i,) for i in range(dims)], shape[:-1])
         return terms.of(end.inputs[2], (SLOT, columns)), to
     row, choice = np.divmod(along(PAIR, pairs), pairs // rows)
-    index, first = (*unflat(row, shape[:-1]), columns), end.inputs[0].shape
-    if not is_sum:
-        axes = []
-    elif end.name == "reduce_sum":
-        axes = sorted(end.params["axes"])
-    else:
-        axes = list(end.params["dimension_numbers"][0][0])
-    sizes = [1 if i == k else first[axis] for i, axis in enumerate(axes)]
-    if math.prod(sizes) * rows != pairs:
-        raise Unknown
-    summed = unflat(choice, sizes)
-    if not is_sum:
-        return terms.of(end.output, index), row.ravel()
-    if end.name == "dot_general":
-        return terms.product(end, index, summed, k), row.ravel()
-    kept, inner = iter(index), iter(summed)
-    index = tuple(next(inner if i in axes else kept) for i in range(len(first)))
-    return terms.of(end.inputs[0], index), row.ravel()
+    index, count = (
+        (*unflat(row, shape[:-1]), columns),
+        math.prod(summed_shape(end, k)) if is_sum else 1,
+    )
+    choice = terms.place(choice, count, rows)
+    term = terms.term_of_sum(end, index, choice, k) if is_sum else terms.of(end.output, index)
+    return term, row.ravel()

@@ -9,8 +9,9 @@ from jax import Array, lax
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._rewrite.analysis.dataflow import named_axes
 from jax_ext._rewrite.analysis.dense import Declined
+from jax_ext._rewrite.analysis.expert_matmuls import has_stacked_weights, is_routed_matmul
 from jax_ext._rewrite.analysis.expert_terms import SUMS
-from jax_ext._rewrite.analysis.mixtures import Mixture, find_mixture, is_expert_matmul, summed_axes
+from jax_ext._rewrite.analysis.mixtures import Mixture, find_mixture, summed_axes
 from jax_ext._rewrite.analysis.patterns import is_float
 from jax_ext._rewrite.analysis.soundness import FLOAT32, is_uniform
 from jax_ext._rewrite.analysis.views import keeps_order
@@ -39,7 +40,11 @@ def _find_all(target: Target, program: Graph, *, manual: bool) -> None:
     if target.transformed:
         return
     memory = Memory(program)
-    for graph, node in [each for each in program.walk() if is_expert_matmul(each[1])][::-1]:
+    nodes = list(program.walk())
+    has_top_k = any(node.name == "top_k" for _, node in nodes)
+    for graph, node in reversed(nodes):
+        if not is_routed_matmul(node) and not (has_top_k and has_stacked_weights(memory, node)):
+            continue
         if node.is_dead or target.is_manual(node.origin) != manual:
             continue
         if mixture := find_mixture(memory, graph, node, target.mesh_at(node.origin)):
@@ -126,4 +131,6 @@ def _on_global_arrays(target: Target, memory: Memory, graph: Graph, mixture: Mix
     if reason := sum_objection(target, origin, mixture.dtype, [(total, dims)]):
         raise Declined(reason)
     node = builder.put_mixture(*target.stacked_type(origin, total, dims, mixture.dtype))
-    put_all_reduce(target, graph, origin, AllReduce(WHAT, dims), Operands(node.output), [total])
+    put_all_reduce(
+        target, graph, origin, AllReduce(f"the sum of {WHAT}", dims), Operands(node.output), [total]
+    )

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._primitive.region import dimensions, spec_of
-from jax_ext._rewrite.analysis.mixtures import gathered_weights
+from jax_ext._rewrite.analysis.expert_matmuls import gathered_weights
 from jax_ext._rewrite.analysis.soundness import FLOAT32
 from jax_ext._rewrite.analysis.views import Factor, View, keeps_order
 from jax_ext._rewrite.analysis.weights import Memory, shards_of
@@ -39,8 +39,16 @@ def sink_weights(target: Target, program: Graph) -> None:
 
 def sink_experts(target: Target, program: Graph) -> None:
     """The same for the weights of experts, which are matched before any collective is."""
-    gathers = {gathered_weights(node) for _, node in program.walk()}
-    _sink_all(target, program, lambda user: user.name == "ragged_dot_general" or user in gathers)
+    nodes = [node for _, node in program.walk()]
+    gathers, has_top_k = set(map(gathered_weights, nodes)), any(n.name == "top_k" for n in nodes)
+
+    def multiplies(user: Node) -> bool:
+        is_dense = (
+            has_top_k and user.name == "dot_general" and 3 in (len(v.shape) for v in user.inputs)
+        )
+        return is_dense or user.name == "ragged_dot_general" or user in gathers
+
+    _sink_all(target, program, multiplies)
 
 
 def _sink_all(target: Target, program: Graph, multiplies: Callable[[Node], bool]) -> None:

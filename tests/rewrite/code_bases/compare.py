@@ -1,6 +1,7 @@
 """Runs each code base with and without `python -m jax_ext run`, and prints what each gets.
 
-It fails if the float32 tokens differ, if `jx.jit` warns, or if a step has no call of jax_ext.
+It fails if the float32 tokens differ, if `jx.jit` warns, if a step has no call of jax_ext, or if a
+mixture of experts is not fused.
 """
 
 import os
@@ -59,6 +60,7 @@ def main() -> None:
             counts = [count(pattern, "".join(report)) for pattern in COLUMNS.values()]
             rows.append([case, "yes" if is_same else "NO", *counts])
             passed &= is_same and counts[0] > 0
+            passed &= "Mixtral" not in case or "became an Experts stage" in "".join(report)
     head = ["Code base", "Same tokens in float32", *COLUMNS]
     for row in head, ["---"] * len(head), *rows:
         print("| " + " | ".join(map(str, row)) + " |")

@@ -65,5 +65,6 @@ drive(
         "MaxText, top-p": functools.partial(decode, strategy="nucleus"),
         "MaxText, `aot_compile`": functools.partial(decode, ahead_of_time=True),
         "MaxText, Mixtral": functools.partial(decode, more=MIXTRAL),
+        "MaxText, Mixtral, dense": functools.partial(decode, more=f"{MIXTRAL} sparse_matmul=false"),
     }
 )
