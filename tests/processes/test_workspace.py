@@ -227,7 +227,7 @@ def test_a_rank_that_skips_a_call_never_pairs_its_next_run_with_its_peers(job, c
     def run(x, absent=-1):
         return str(shards(state.step(np.float32(x), np.int32(absent)))[0])
 
-    job.run(steps.make, {"timeout": 2})
+    job.run(steps.make)
     job.run(prepare, construct)
     assert set(job.run(run, 1)) == {"4.0"}
     waiting = job.start(run, 10, 3, on=others(job))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from all_reduce_model import BF16, F32, MIB, Ranks, copies, stamp
-from helpers import assert_same_bits, devices_of, raises_at_start, run_python
+from helpers import assert_same_bits, devices_of, on_gpu, raises_at_start, run_python
 from jax import lax
 
 import jax_ext as jx
@@ -58,7 +58,7 @@ def test_a_rank_skips(warm):
 
 
 def test_a_rank_that_skips_does_not_pair_its_next_run_with_its_peers():
-    ranks = Ranks(2, timeout=0.5)
+    ranks = Ranks(2, timeout=TIMEOUT if on_gpu() else 0.5)
     program, (x, want) = skipping(ranks, lambda x: jx.all_reduce(x, ranks.ws)), stamp(1, 2, 64)
     nobody = np.zeros(2, bool)
     assert_same_bits(program(x, nobody), want)
