@@ -9,7 +9,7 @@ import pytest
 from helpers import devices_of
 from jax.experimental import serialize_executable
 from kv.rig import Side, checked, ints
-from kv.two_jobs import both_transports
+from kv.two_jobs import both_transports, until
 
 import jax_ext as jx
 from jax_ext import Status
@@ -161,7 +161,7 @@ def test_closing_a_failed_workspace_lets_later_sends_through(keeps_programs):
             fail_a_step(rig.source, ws)
             assert statuses(rig.link.send(rig.source.cache, [0], request=1)) == {Status.BROKEN}
             gc.collect()
-            assert jx._runtime.has_sites(ws._group.key) == keeps_programs
+            until(lambda: jx._runtime.has_sites(ws._group.key) == keeps_programs)
         rig.source.refill()
         assert rig.send([0], 1) == Status.OK
         rig.link.check()

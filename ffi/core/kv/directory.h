@@ -178,10 +178,11 @@ struct Directory {
     Block::Sync();
   }
 
-  // For one thread: wakes a receive that waits.
+  // Wakes a receive that waits. The last thread does it, beside what the first does.
   template <KvBlockLike Block>
   JX_DEVICE void Announce() const {
-    Block::Store(&header->changes, header->changes + 1);
+    if (Block::Thread() == Block::Threads() - 1)
+      Block::Store(&header->changes, header->changes + 1);
   }
 
   // Ends the writing of the requests that have one of `count` ages from `first` on, and calls
@@ -197,8 +198,7 @@ struct Directory {
       on_ready(index, slot);
       return State::kReady;
     });
-    if (Block::Thread() != 0) return;
-    LedgerOf<Block>().pages_sent += pages;
+    if (Block::Thread() == 0) LedgerOf<Block>().pages_sent += pages;
     Announce<Block>();
   }
 

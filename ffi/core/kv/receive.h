@@ -173,10 +173,10 @@ struct OpenReceive {
       const uint64_t deadline = Block::Now() + t.timeout_ns;
       uint64_t ticket = 0;
       bool any = false;
+      Window<Block> window(t, client.queue);
       JX_NO_UNROLL
-      for (int32_t first = 0; first < t.entries.count;) {
+      do {
         lock.Release();
-        const Window<Block> window(t, client.queue, first);
         if (CheckLists<Block>(t, window)) {
           const Status rest =
               AwaitRequests<Block>(t, client, lock, window, deadline, ticket, sides);
@@ -191,8 +191,7 @@ struct OpenReceive {
           });
         }
         any |= window.Report();
-        first += window.count();
-      }
+      } while (window.Advance());
       if (!any) return kNotReady;
       if (Block::Thread() == 0) t.tickets[client.queue] = ticket;
       CutPieces<Block>(t, client.queue, lock);
@@ -213,10 +212,10 @@ struct CloseReceive {
       directory.Sweep<Block>([&](int32_t, const Slot& slot) {
         return slot.stamp == Slot::Stamp(ticket, State::kReading) ? State::kFree : slot.state();
       });
+      directory.Announce<Block>();
       if (Block::Thread() != 0) return;
       LedgerOf<Block>().requests -= received;
       LedgerOf<Block>().subpages_received += t.work->count;
-      directory.Announce<Block>();
     });
   }
 };

@@ -39,9 +39,9 @@ JX_DEVICE bool IsContended(const Transfer& t, const LockClient& client) {
   const Directory& directory = client.directory;
   int32_t& wanted = NewTally<Block>();
   bool is_clear = true;
+  Window<Block> window(t, client.queue);
   JX_NO_UNROLL
-  for (int32_t first = 0; first < t.entries.count;) {
-    const Window<Block> window(t, client.queue, first);
+  do {
     LookUp<Block>(directory, window);
     directory.evicted().Visit<Block>(LedgerOf<Block>().evictions, [&](int32_t request) {
       is_clear &= window.Find(request) < 0;
@@ -52,8 +52,7 @@ JX_DEVICE bool IsContended(const Transfer& t, const LockClient& client) {
       is_clear &= !entry.is_present;
       Block::AtomicAdd(&wanted, Max(entry.listed, 1));
     });
-    first += window.count();
-  }
+  } while (window.Advance());
   return !Block::All(is_clear) || wanted > FreeRoom<Block>(directory).device;
 }
 

@@ -156,7 +156,8 @@ JX_DEVICE void Reserve(const Transfer& t, const Directory& directory, const Wind
 // Under the lock. Entry i gets the age `ticket + i`. True if any entry is kOk. One thread may know
 // that the queue's replica has closed, and so will never receive.
 template <KvBlockLike Block>
-JX_DEVICE bool ReserveInQueue(const Transfer& t, const LockClient& client, bool has_closed) {
+JX_DEVICE bool ReserveInQueue(const Transfer& t, const LockClient& client, Window<Block>& window,
+                              bool has_closed) {
   const Directory& directory = client.directory;
   Ledger& ledger = LedgerOf<Block>();
   const uint64_t ticket = ledger.ages + 1;
@@ -164,13 +165,11 @@ JX_DEVICE bool ReserveInQueue(const Transfer& t, const LockClient& client, bool 
   if (Block::Thread() == 0) ledger.ages += t.entries.count;
   bool any = false;
   JX_NO_UNROLL
-  for (int32_t first = 0; first < t.entries.count;) {
-    const Window<Block> window(t, client.queue, first);
+  do {
     if (has_closed) window.ForEachEntry([](int32_t, Entry& entry) { entry.is_bad = true; });
     Reserve<Block>(t, directory, window, ticket);
     any |= window.Report();
-    first += window.count();
-  }
+  } while (window.Advance());
   if (!any) return false;
   if (Block::Thread() == 0) t.tickets[client.queue] = ticket;
   directory.ForEachUsed<Block>([&](int32_t index, const Slot& slot) {
@@ -197,8 +196,9 @@ struct OpenSend {
         const bool has_closed = t.replicas[kTarget] > 1 &&
                                 Block::Thread() == Block::Threads() - 1 &&
                                 t.status_page->HasClosed<Block>(kTarget, queue);
+        Window<Block> window(t, queue);  // Before the lock, whose acquire empties the L1 cache.
         auto reserve = [&] {
-          if (!ReserveInQueue<Block>(t, client, has_closed)) return true;
+          if (!ReserveInQueue<Block>(t, client, window, has_closed)) return true;
           status = kOk;
           return false;  // The last kernel shows the counts.
         };

@@ -70,15 +70,15 @@ class SideRanks {
   // 2. Rank 0 runs `decide(queues, sides, lock)`, which gives each entry that is not idle a status,
   //    and makes the pieces. It returns kOk if there is something to close, kNotReady if not, or
   //    kBroken for all entries. `queues` has a bit for each that an entry is for. `sides` is from
-  //    before any lock is taken, and true in thread 0 alone.
+  //    before any lock is taken, in one thread. The others have both sides here.
   // 3. Rank 0 hands the statuses and the work to the others, and meanwhile releases the lock.
   template <class Decide>
   JX_DEVICE void Open(Decide decide) {
     Presences sides{};
-    if (Block::Thread() == 0) {
-      TalliesOf<Block>() = {};
-      // Early, so that step 1 hides its latency.
-      if (leads() && exchange_.ok()) sides = t_.status_page->Look<Block>();
+    if (Block::Thread() == 0) TalliesOf<Block>() = {};
+    // Step 1 hides its latency, since a middle warp has nothing else to load.
+    if (Block::Thread() == Block::Threads() / 2 && leads() && exchange_.ok()) {
+      sides = t_.status_page->Look<Block>();
     }
     ForEach<Block>(0, t_.replicas[kTarget], [&](int32_t queue) { t_.tickets[queue] = 0; });
     ForEach<Block>(0, t_.entries.count, [&](int32_t i) { t_.entries.statuses[i] = kNotReady; });

@@ -23,23 +23,15 @@ struct Entry {
 template <KvBlockLike Block>
 class Window {
  public:
-  // Those that are for `queue` start as kPending. A barrier.
-  JX_DEVICE Window(const Transfer& t, int32_t queue, int32_t first)
-      : t_(t), first_(first), count_(Min(+Block::kWindow, t.entries.count - first)) {
-    Block::Sync();
-    ForEachEntry([&](int32_t i, Entry& entry) {
-      const int32_t request = t.entries.requests[first + i];
-      entry = {kIdle, kElsewhere};
-      if (t.entries.IsIdle(first + i) || t.QueueOf(first + i) != queue) return;
-      entry = {request, kPending, 0, 0, request < 0 || t.HasBadQueue(first + i)};
-    });
-    Block::Sync();
-    if (count_ > 1) Index();
-    ForEachPage(0, count_, [&](int32_t i, int32_t, int32_t page) {
-      Block::AtomicIncrement(&(*this)[i].listed);
-      if (!t.pages.InPool(page)) (*this)[i].is_bad = true;
-    });
-    Block::Sync();
+  // The call's first entries. Those that are for `queue` start as kPending. A barrier.
+  JX_DEVICE Window(const Transfer& t, int32_t queue) : t_(t), queue_(queue) { Load(); }
+
+  // Moves on to the next entries, or gives false if there are none. A barrier if it moves.
+  JX_DEVICE bool Advance() {
+    first_ += count_;
+    if (first_ == t_.entries.count) return false;
+    Load();
+    return true;
   }
 
   JX_DEVICE int32_t first() const { return first_; }
@@ -111,8 +103,27 @@ class Window {
     }
   }
 
+  JX_DEVICE void Load() {
+    count_ = Min(+Block::kWindow, t_.entries.count - first_);
+    Block::Sync();
+    ForEachEntry([&](int32_t i, Entry& entry) {
+      const int32_t request = t_.entries.requests[first_ + i];
+      entry = {kIdle, kElsewhere};
+      if (t_.entries.IsIdle(first_ + i) || t_.QueueOf(first_ + i) != queue_) return;
+      entry = {request, kPending, 0, 0, request < 0 || t_.HasBadQueue(first_ + i)};
+    });
+    Block::Sync();
+    if (count_ > 1) Index();
+    ForEachPage(0, count_, [&](int32_t i, int32_t, int32_t page) {
+      Block::AtomicIncrement(&(*this)[i].listed);
+      if (!t_.pages.InPool(page)) (*this)[i].is_bad = true;
+    });
+    Block::Sync();
+  }
+
   // Fills the hash table, and ends the window at the first id that comes again.
   JX_DEVICE void Index() {
+    buckets_ = 64;
     while (buckets_ < kSparseness * count_) buckets_ *= 2;
     ForEach<Block>(0, buckets_, [&](int32_t at) { stored().buckets[at] = -1; });
     Block::Sync();
@@ -128,9 +139,9 @@ class Window {
   }
 
   const Transfer& t_;
-  const int32_t first_;
-  int32_t count_;
-  int32_t buckets_ = 64;  // In use.
+  const int32_t queue_;
+  int32_t first_ = 0, count_ = 0;
+  int32_t buckets_ = 0;  // In use.
 };
 
 }  // namespace jx::kv
