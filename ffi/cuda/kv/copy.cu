@@ -52,8 +52,10 @@ void LaunchCopy(const Context& context, const kv::CopyDescriptor& copy, int64_t 
     const int64_t resident = kResidentBlocks<Word, Element> * context.device.sm_count();
     const unsigned blocks = Min(CeilDiv(max_pieces * copy.steps, kThreads), resident);
     const auto steps = kv::Divisor::Of(copy.steps);
-    // A grid that starts early stays resident while a receive waits, so it must leave room.
-    const bool is_early = claims && blocks <= resident * 2 / 3 && HasHopperFeatures(context);
+    // A grid that starts early stays resident while a receive waits. It must leave some SM nearly
+    // empty, for the large blocks of other streams.
+    const bool is_small = 2 * blocks < resident - context.device.sm_count();
+    const bool is_early = claims && is_small && HasHopperFeatures(context);
     const Grid grid{.blocks = blocks, .threads = kThreads, .starts_early = is_early};
     Launch<KvCopy<Word, Element>>(context, grid, copy, steps, claims);
   });
