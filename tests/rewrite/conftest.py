@@ -2,7 +2,9 @@ import jax
 import pytest
 
 from jax_ext._rewrite import pipeline
+from jax_ext._rewrite.edits import chain
 from jax_ext._rewrite.ir.verify import verify
+from jax_ext._rewrite.passes import unroll_scans
 
 
 @pytest.fixture(autouse=True)
@@ -15,3 +17,13 @@ def matmuls_in_float32():
 @pytest.fixture(autouse=True)
 def verified_after_each_pass(monkeypatch):
     monkeypatch.setattr(pipeline, "checks", [verify])
+
+
+@pytest.fixture
+def however_small(monkeypatch):
+    monkeypatch.setattr(chain, "why_not_faster", lambda *_, **__: None)
+
+
+@pytest.fixture
+def not_unrolled(monkeypatch):
+    monkeypatch.setattr(unroll_scans, "_MAX_UNROLL", 1)

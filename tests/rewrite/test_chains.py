@@ -23,20 +23,8 @@ from rewrite_model import (
 )
 
 import jax_ext as jx
-from jax_ext._rewrite.edits import chain
-from jax_ext._rewrite.passes import unroll_scans
 
 D, F, COLUMNS = 64, 128, P(None, "tp")
-
-
-@pytest.fixture
-def however_small(monkeypatch):
-    monkeypatch.setattr(chain, "why_not_faster", lambda *_, **__: None)
-
-
-@pytest.fixture
-def not_unrolled(monkeypatch):
-    monkeypatch.setattr(unroll_scans, "_MAX_UNROLL", 1)
 
 
 def explained(make, mesh):

@@ -124,13 +124,16 @@ def assert_close(got, want, tolerance=None):
         )
 
 
+def one_device_of(mesh):
+    return Mesh(mesh.devices[(slice(1),) * mesh.devices.ndim], mesh.axis_names, mesh.axis_types)
+
+
 def check(make, mesh, axes="tp", *, tolerance=None, **options):
     """Holds `jx.jit` to `jax.jit` on one device, and returns the census.
 
     `make(mesh)` gives a function and its arguments.
     """
-    alone = Mesh(mesh.devices[(slice(1),) * mesh.devices.ndim], mesh.axis_names, mesh.axis_types)
-    with jax.set_mesh(alone):
+    with jax.set_mesh(alone := one_device_of(mesh)):
         function, args = make(alone)
         want = jax.jit(function)(*args)
     with jax.set_mesh(mesh):

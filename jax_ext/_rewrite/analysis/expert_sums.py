@@ -2,8 +2,9 @@
 
 from jax_ext._rewrite.analysis import soundness
 from jax_ext._rewrite.analysis.views import keeps_order, permutation_of
+from jax_ext._rewrite.analysis.weights import Memory
 from jax_ext._rewrite.ir.graph import Node, Value
-from jax_ext._rewrite.ops.all_reduce import all_reduce_of
+from jax_ext._rewrite.ops.all_reduce import AllReduce, all_reduce_of
 from jax_ext._rewrite.ops.experts import LocalExperts
 
 
@@ -18,6 +19,13 @@ def experts_behind(partials: Value) -> Node | None:
             break
         partials = node.inputs[0]
     return None
+
+
+def sums_experts(memory: Memory, node: Node) -> bool:
+    """Whether it is the all-reduce of a mixture, perhaps of that of a scan's last iteration."""
+    if not isinstance(node.op, AllReduce):
+        return False
+    return bool(experts_behind(memory.carried(node.inputs[0]) or node.inputs[0]))
 
 
 def can_sum(experts: Node, node: Node) -> bool:

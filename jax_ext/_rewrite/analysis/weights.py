@@ -124,15 +124,19 @@ class Memory:
             value = owner.inputs[place]
         return value.constant
 
-    def is_counter(self, value: Value) -> bool:
-        """Whether it is the index that a pass has given a scan, which is always in range."""
-        scan = self._owners.get(value := self.outside(value))
+    def carried(self, value: Value) -> Value | None:
+        """If it is a scan's carry, in the body or after the loop, what the body hands on as it."""
+        scan = value.node or self._owners.get(value)
         if not scan or not isinstance(scan.op, Scan):
-            return False
-        carries = zip(
-            scan.op.carries_in(scan.bodies[0].inputs), scan.bodies[0].result.inputs, strict=False
-        )
-        return any(v is value and new.node and new.node.name == "Count" for v, new in carries)
+            return None
+        (body,), count = scan.bodies, scan.op.carries
+        carries = scan.outputs[:count] if value.node else scan.op.carries_in(body.inputs)
+        return body.result.inputs[carries.index(value)] if value in carries else None
+
+    def is_counter(self, value: Value) -> bool:
+        """Whether it is the index that a pass has given a scan's body, which is always in range."""
+        following = None if (value := self.outside(value)).node else self.carried(value)
+        return bool(following and following.node and following.node.name == "Count")
 
     def owner_of(self, body: Graph) -> Node | None:
         return self._owners.get(body.inputs[0]) if body.inputs else None

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jax_ext._matmul.choice import why_not_faster, why_not_fused
 from jax_ext._rewrite.analysis.dense import Declined, Dense, Rows
+from jax_ext._rewrite.analysis.expert_sums import sums_experts
 from jax_ext._rewrite.analysis.patterns import is_reshape, squeezed
 from jax_ext._rewrite.analysis.soundness import is_in_step
 from jax_ext._rewrite.analysis.views import same_elements
@@ -210,6 +211,9 @@ class StageBuilder:
         """Why XLA is as fast. Column-parallel matmuls are judged together, once all are known."""
         producer = same_elements(self._first.x).node
         follows = bool(producer and isinstance(producer.op, AllReduce | Chain))
+        # The stage after a mixture is a launch of its own, which several matmuls must share.
+        if producer and len(stage.weights) == 1 and sums_experts(self._memory, producer):
+            follows = False
         is_chained = follows or not isinstance(stage, ColumnParallel)
         return why_not_faster(self._target.size, self.rows, stage, is_chained=is_chained)
 

@@ -1,9 +1,13 @@
 """Fuses the bias, post-norm, residual add and norm that follow an all-reduce into it."""
 
 import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 from jax_ext._rewrite.analysis.norms import Norm
 from jax_ext._rewrite.analysis.patterns import (
+    is_reshape,
+    is_same,
     last_copy,
 )
 from jax_ext._rewrite.edits.all_reduce import put_all_reduce
@@ -13,7 +17,9 @@ from jax_ext._rewrite.ir.graph import (
     Node,
     Origin,
     Value,
+    replace,
 )
+from jax_ext._rewrite.ir.sharding import conformed, varying
 from jax_ext._rewrite.ops.all_reduce import AllReduce, Operands, all_reduce_of, is_plain
 from jax_ext._rewrite.target import Target
 
@@ -62,4 +68,18 @@ def _with_norm(
 ) -> None:
     operands = operands._replace(weight=norm.weight, norm_bias=norm.bias)
     op = dataclasses.replace(op, norm=norm.config)
-    put_all_reduce(target, graph, origin, op, operands, [total, norm.result])
+    copies = list(_earlier_copies(norm.result, target.axes))
+    node = put_all_reduce(target, graph, origin, op, operands, [total, norm.result])
+    for (
+        value
+    ) in copies:  # XLA would compute the norm again for their other users, such as a router.
+        if value.users:
+            replace(value, conformed(origin, node.outputs[1], value.aval))
+
+
+def _earlier_copies(value: Value, axes: Any) -> Iterator[Value]:
+    while (node := value.node) and (is_reshape(node) or is_same(node, axes)):
+        earlier = node.inputs[0]
+        if earlier.dtype != value.dtype or varying(earlier.aval) != varying(value.aval):
+            return
+        yield (value := earlier)
