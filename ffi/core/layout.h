@@ -30,10 +30,17 @@ struct Failure {
   uint64_t peer_call;
 };
 
-// A fingerprint with the low 16 bits of the epoch that it belongs to. The high bits change the
-// site's number, so ranks that differ only in those disagree: see cuda/count_run.h.
+// A fingerprint whose site's number depends on a count of runs too. Equal calls have neighbouring
+// numbers, so the step is 2^16 over the golden ratio, whose small multiples are all far from 0.
+JX_HOST_DEVICE uint64_t InRun(uint64_t call, uint32_t run) {
+  static_assert(kSiteBits == 16);
+  return call >> kSiteBits << kSiteBits | uint16_t(uint32_t(call) + run * 0x9e37);
+}
+
+// A fingerprint with the low 16 bits of the epoch that it belongs to. Ranks whose epochs differ
+// only in the high bits disagree: see cuda/count_run.h.
 JX_HOST_DEVICE uint64_t Handshake(uint32_t epoch, uint64_t call) {
-  return uint64_t(epoch) << 48 | (call ^ epoch >> 16);
+  return uint64_t(epoch) << 48 | InRun(call, epoch >> 16);
 }
 JX_HOST_DEVICE uint64_t CallOf(uint64_t handshake) { return handshake << 16 >> 16; }
 JX_HOST_DEVICE bool IsFrom(uint32_t epoch, uint64_t handshake) {

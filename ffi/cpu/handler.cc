@@ -47,7 +47,7 @@ ffi::Future Execute(int32_t ordinal, ffi::RunId run_id, Site* site, ffi::Remaini
     if (auto member = Member::Find(site->key, ordinal)) {
       auto* worker = static_cast<Worker*>(member.get());
       const uint64_t call =
-          site->call ^ (site->program ? worker->CountRun(site->program, run_id.run_id) : 0);
+          InRun(site->call, site->program ? worker->CountRun(site->program, run_id.run_id) : 0);
       auto run = [=, own = std::make_shared<QueuedCall>(site->Decode(args, rets))] {
         const GroupView& view = *worker->view();
         Context context{worker->device(), &view, view.For(call)};

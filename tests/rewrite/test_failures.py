@@ -72,7 +72,7 @@ def test_the_failing_run_has_no_token_and_the_next_raises(rig, ahead_of_time):
     assert list(map(of_rank, step(rig.x, rig.good, kept, 3))) == healthy
 
 
-@pytest.mark.xla_collectives
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("call", [jax.debug.callback, lambda f, x: io_callback(f, None, x)])
 def test_tokens_that_a_loop_streams_to_the_host_are_marked(rig, call):
     streamed = []

@@ -57,11 +57,19 @@ def test_a_rank_skips(warm):
     assert_works(ranks)
 
 
-def test_a_rank_that_skips_does_not_pair_its_next_run_with_its_peers():
-    ranks = Ranks(2, timeout=TIMEOUT if on_gpu() else 0.5)
-    program, (x, want) = skipping(ranks, lambda x: jx.all_reduce(x, ranks.ws)), stamp(1, 2, 64)
-    nobody = np.zeros(2, bool)
-    assert_same_bits(program(x, nobody), want)
+@pytest.mark.parametrize(("calls_before", "runs_before"), [(0, 1), (1, 1), (1, 2)])
+def test_a_rank_that_skips_does_not_pair_its_next_run_with_its_peers(calls_before, runs_before):
+    """With a call before, its next call is from the neighbouring site, and otherwise the same."""
+    ranks = Ranks(2, timeout=TIMEOUT if on_gpu() else 0.3)
+
+    def body(x, skips):
+        for _ in range(calls_before):
+            x = jx.all_reduce(x, ranks.ws) / 2
+        return lax.cond(skips, lambda x: x, lambda x: jx.all_reduce(x, ranks.ws), x)
+
+    program, (x, want), nobody = unchecked(ranks, body), stamp(1, 2, 64), np.zeros(2, bool)
+    for _ in range(runs_before):
+        assert_same_bits(program(x, nobody), want)
     skipped = program(x, np.arange(2) == 1)
     with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # It may be refused.
         assert is_nan(program(x, nobody))
