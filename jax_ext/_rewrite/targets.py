@@ -97,11 +97,14 @@ def _axes_of_collectives(
     probe = _target(context, meshes[0], _large_axes(meshes[0])[:1], _no_workspace)
     found = propagate(probe, program, ())
     by_shape = {mesh.shape_tuple: mesh for mesh in meshes}
+    has_experts = any(ragged_dims(node) for _, node in program.walk())
     counts: Counter[tuple[Mesh, Axes]] = Counter()
     for _, node in program.walk():
         if mesh := by_shape.get(probe.mesh_at(node.origin).shape_tuple):
             summed, gathered = _axes_at(node, lambda v: found.get(v, sharding_of(v)))
-            for named, weight in (summed, 1), (gathered, 0):
+            # A mixture's sorts and gathers reach across the batch axes, but only until it is fused.
+            is_routing = has_experts and node.name in ("gather", "dynamic_slice", *REDUCING)
+            for named, weight in (summed, not is_routing), (gathered, 0):
                 if axes := tuple(a for a in dict.fromkeys(named) if a in _large_axes(mesh)):
                     counts[mesh, axes] += weight
     return [key for key, _ in counts.most_common()]

@@ -41,6 +41,8 @@ def report(style, route=None):
         Style(sizes="segments", experts="repeated", stored="scaled results", activation="gelu"),
         Style(sorts=False, bias=True, dtype=jnp.float16),
         Style(sorts=False, k=1),
+        Style(sums="averaged"),
+        replace(MANUAL, sums="averaged"),
         Style(dense="set"),
         Style(dense="added", tokens=1, stored="scaled results", gate_and_up="no gate"),
         replace(BY_EXPERT, dense="one-hot", bias=True),
@@ -75,6 +77,54 @@ def test_rows_stay_sharded_over_a_batch_axis(style):
         return scores[:, :k], jnp.stack([scores.argmax(1), scores.argmin(1)], 1)
 
     assert fused(style, mesh_with(shape=(2, 2)), route=route) == {"matmul_chain": 1}
+
+
+def test_a_batch_axis_with_no_workspace_given():
+    """The sorts and gathers reach across that axis, which must not be rewritten first."""
+    with jax.set_mesh(mesh := mesh_with(shape=(2, 2))):
+        function, args = model(mesh, Style())
+        text = jx.jit(function).explain(*args)
+    assert "became an Experts stage" in text and "a lookup" not in text
+
+
+def test_results_that_are_scattered_onto_the_residual():
+    def make(mesh):
+        def function(h, scores, _, weights):
+            def onto_residual(y, order, gates):
+                return h.at[order // 2].add(y * gates.ravel()[order, None])
+
+            gates, ids = lax.top_k(scores, 2)
+            style = Style(sums=onto_residual)
+            return rms(styles.experts(style, 9 * h, ids, gates.astype(BF16), weights[0]), 1)
+
+        return function, model(mesh, Style())[1]
+
+    assert run(make, mesh_with()) == (set(), {"matmul_chain": 1})
+
+
+def _mapped(x, ids, gates, w):
+    def expert(x, i):
+        return (jax.nn.silu(x @ w["gate"][i]) * (x @ w["up"][i])) @ w["down"][i]
+
+    return jax.vmap(lambda x, ids, gates: gates @ jax.vmap(expert, (None, 0))(x, ids))(
+        x, ids, gates
+    )
+
+
+def _chosen_afterwards(x, ids, gates, w):
+    gate, up = (jnp.einsum("td,edf->tef", x, w[name]) for name in ("gate", "up"))
+    y = jnp.einsum("tef,efd->ted", jax.nn.silu(gate) * up, w["down"])
+    return (jnp.take_along_axis(y, ids[..., None], 1) * gates[..., None]).sum(1)
+
+
+@pytest.mark.parametrize("mixture", [_mapped, _chosen_afterwards])
+def test_spellings_with_no_sort(mixture):
+    def function(x, scores, _, weights):
+        gates, ids = lax.top_k(scores, 2)
+        return mixture(9 * x, ids, gates.astype(BF16), weights[0])
+
+    found = run(lambda mesh: (function, model(mesh, Style())[1]), mesh_with())
+    assert found == (set(), {"matmul_chain": 1})
 
 
 def test_explicit_axes():
@@ -201,6 +251,8 @@ def test_under_a_transformation_the_experts_stay_xlas(transform):
 def test_explain_names_the_line_and_the_reason():
     text = report(Style())
     assert re.search(r"mixture_styles.py:\d+: a mixture of experts became an Experts stage", text)
+    text = report(Style(sizes=lambda ids, order, n: jnp.bincount(ids[1:], length=n)))
+    assert re.search(r"styles.py:\d+: the routing of a mixture .* its group sizes are not", text)
     text = report(Style(tokens=1032))
     assert re.search(r"styles.py:\d+: the routing of a mixture .* left to XLA.* 1032 rows", text)
     assert re.search(r"styles.py:\d+: a ragged matmul is left to XLA.* 2064 rows", text)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from mixture_checks import (
     BY_EXPERT,
     GPT_OSS,
+    MANUAL,
     run,
 )
 from mixture_styles import D, E, F, Style, model
@@ -90,6 +91,7 @@ def test_the_router_joins_the_call_before_and_its_top_k_the_experts(style, route
     [
         lambda scores, k: lax.top_k(jax.nn.softmax(scores.astype(F32)), k),
         lambda scores, k: _qwen(scores, k, BF16),
+        lambda scores, k: _softmax_after(scores, k, lambda x: jax.nn.softmax(x.astype(BF16))),
         lambda scores, k: _softmax_after(scores, k, lambda x: jax.nn.softmax(x, 0)),
         lambda scores, k: _softmax_after(scores, k, lambda x: jax.nn.softmax(4 * x)),
         lambda scores, k: (_softmax_after(scores, k)[0], lax.top_k(-scores, k)[1]),
@@ -116,5 +118,5 @@ def test_a_router_whose_choices_are_returned_stays_xlas():
 
 def test_a_router_shares_its_norm_with_experts_that_reshape_the_rows():
     with jax.set_mesh(mesh := mesh_with()):
-        function, args = _routed(Style(), _softmax_after, mesh)
+        function, args = _routed(MANUAL, _softmax_after, mesh)
         assert "rsqrt" not in jx.jit(function, workspace(mesh)).lower(*args).as_text()

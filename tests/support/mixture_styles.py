@@ -56,6 +56,9 @@ SUMS = {
     "scattered": lambda y, order, gates: (
         jnp.zeros_like(y).at[order].set(_weighted(y, order, gates)).reshape(*gates.shape, -1).sum(1)
     ),
+    "averaged": lambda y, order, gates: (
+        _weighted(y, order, gates)[jnp.argsort(order)].reshape(*gates.shape, -1).mean(1)
+    ),
     "added": lambda y, order, gates: jax.ops.segment_sum(
         _weighted(y, order, gates), order // gates.shape[1], len(gates)
     ),

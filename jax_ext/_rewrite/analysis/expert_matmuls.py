@@ -18,6 +18,7 @@ from jax_ext._rewrite.analysis.weights import Memory
 from jax_ext._rewrite.ir.graph import Node, Value
 
 _MAX_VALUES = 192  # Of a search through the graph.
+_NEAR = 32  # Steps from an expert's down projection, among which its up projection is.
 _MAX_PAIRS = 1 << 14  # Far more than the kernel takes. It bounds the time of the analysis.
 
 
@@ -49,6 +50,12 @@ def is_routed_matmul(node: Node) -> bool:
     return bool(ragged_dims(node) or gathered_weights(node))
 
 
+def follows_routed_matmul(node: Node) -> bool:
+    """Whether it looks like an expert's down projection."""
+    before = (value.node for value in _upstream(node.inputs[:2]) if value.node)
+    return is_routed_matmul(node) and any(map(is_routed_matmul, itertools.islice(before, _NEAR)))
+
+
 def guesses(memory: Memory, steps: list[Node], axes: Mapping[Any, int]) -> Iterator[Guess]:
     """For each array that may be the ids of the matmul `steps[0]`, the earliest first."""
     down, last = steps[0], steps[-1].origin.order
@@ -61,7 +68,8 @@ def guesses(memory: Memory, steps: list[Node], axes: Mapping[Any, int]) -> Itera
         sort, keys, experts = sorts[0], sorts[0].inputs[0], down.inputs[2].size
     else:
         return
-    arrays = [v for v in _upstream([keys], integers=True) if v.size == keys.size <= _MAX_PAIRS]
+    pairs = keys.size if sort else math.prod(keys.shape[:-1])
+    arrays = [v for v in _upstream([keys], integers=True) if v.size == pairs <= _MAX_PAIRS]
     for ids in reversed(arrays):
         if jnp.issubdtype(ids.dtype, jnp.integer) and ids.constant is None and ids.number is None:
             with contextlib.suppress(Unknown):
@@ -83,6 +91,7 @@ def _dense_guesses(memory: Memory, steps: list[Node], axes: Mapping[Any, int]) -
             routing = Routing(memory, ids, max(top.inputs[0].shape), axes, None)
             routed = _downstream([ids, *matmuls], steps[-1].origin.order)
             yield Guess(routing, routing.rank >= 0, routed, is_dense=True)
+            yield Guess(routing, routing.rank >= 0, routed)  # It may gather the chosen results.
 
 
 def _made_by(name: str, values: list[Value]) -> list[Node]:

@@ -45,9 +45,15 @@ class Mixture:
     def result(self) -> Value:
         return self.steps[-1].output
 
+    @property
+    def scatter_onto_rows(self) -> Node | None:
+        """A weighted sum that does not start from zeros, and so gives more than the mixture."""
+        scatters = (node for node in self.steps if node.name == "scatter-add")
+        return next((node for node in scatters if node.inputs[0].number != 0), None)
 
-def find_mixture(memory: Memory, graph: Graph, down: Node, mesh: Any) -> Mixture | None:
-    """The mixture whose last matmul is `down`, if that is an expert's matmul."""
+
+def find_mixture(memory: Memory, graph: Graph, down: Node, mesh: Any) -> Mixture | str:
+    """The mixture whose last matmul is `down`, or what could not be proved."""
     steps = [down]
     while len(steps) < _MAX_STEPS and (user := steps[-1].output.only_user):
         if user.bodies or user.kept or len(user.outputs) != 1 or is_routed_matmul(user):
@@ -62,22 +68,25 @@ def find_mixture(memory: Memory, graph: Graph, down: Node, mesh: Any) -> Mixture
         for is_sum in (True, False)
         if n.name in _ADDS or not is_sum
     ]
+    reason = "its group sizes are not proved to count the ids that it sorts by"
     for guess in guesses(memory, steps, axes):
+        reason = (
+            "its result is not proved to be each row's weighted sum of MLPs that the kernel has"
+        )
         for end, is_sum in ends:
             with contextlib.suppress(Unknown):
                 found = _match(guess, steps[: steps.index(end) + 1], is_sum)
                 early = next((node for node in found.steps if summed_axes(node, mesh)), None)
                 rest = _retyping(found.result, found.dtype, mesh)
                 return dataclasses.replace(found, steps=[*found.steps, *rest], collective=early)
-    return None
+    return reason
 
 
 def _match(guess: Guess, steps: list[Node], is_sum: bool) -> Mixture:
     (routing, is_held, routed, is_dense), down, end = guess, steps[0], steps[-1]
-    hidden = down.inputs[0] if routing.sort else min(down.inputs, key=lambda value: value.size)
-    hidden = (
-        next((value for value in down.inputs if value in routed), hidden) if is_dense else hidden
-    )
+    # Gathered weights depend on the ids too, but are larger than the rows that they multiply.
+    operands = [value for value in down.inputs[: 1 if routing.sort else 2] if value in routed]
+    hidden = min(operands or down.inputs, key=lambda value: value.size)
     dtype = unwidened(hidden, ()).dtype
     if not is_held.any() or not is_float(end.output) or not end.output.shape:
         raise Unknown
@@ -97,8 +106,7 @@ def _match(guess: Guess, steps: list[Node], is_sum: bool) -> Mixture:
                 raise Unknown
             columns = [n.inputs[0] for n in steps if n.name == "reduce_scatter"] or [end.output]
             shape = end.output.size // end.output.shape[-1], columns[0].shape[-1]
-            operands = operands_of(terms.pair, mlp, rows, shape, dtype)
-            return Mixture(steps, dtype, mlp, operands)
+            return Mixture(steps, dtype, mlp, operands_of(terms.pair, mlp, rows, shape, dtype))
     raise Unknown
 
 
@@ -128,11 +136,14 @@ def _term(terms: Terms, end: Node, is_sum: bool, k: int | None) -> tuple[Term, n
         raise Unknown
     if is_sum and end.name == "scatter-add":
         dims, everyone = leading_rows(end), end.inputs[2].shape == (pairs, shape[-1])
-        if end.inputs[0].number != 0 or not everyone or not pair.routing.sort:
+        if not everyone or not pair.routing.sort:
             raise Unknown
         pair.claim(along(PAIR, pairs))
-        to = pair.destinations(end.inputs[1], [(ZERO + i,) for i in range(dims)], shape[:-1])
-        return terms.of(end.inputs[2], (SLOT, columns)), to
+        if is_zero(term := terms.of(end.inputs[2], (SLOT, columns))):  # It may go anywhere.
+            return term, ZERO
+        return term, pair.destinations(
+            end.inputs[1], [(ZERO + i,) for i in range(dims)], shape[:-1]
+        )
     row, choice = np.divmod(along(PAIR, pairs), pairs // rows)
     index, count = (
         (*unflat(row, shape[:-1]), columns),

@@ -1,5 +1,7 @@
 """A router that the experts' kernel can run itself, and one whose results only experts use."""
 
+import math
+
 from jax_ext._rewrite.analysis.patterns import is_float, reduced_dims, unwidened
 from jax_ext._rewrite.analysis.soundness import FLOAT32
 from jax_ext._rewrite.analysis.views import keeps_order
@@ -67,14 +69,22 @@ def _softmax_of(value: Value, *, exactly: bool = False) -> Value | None:
     terms = _normalised(value, exactly=exactly)
     if not terms or not (exp := _made_by("exp", terms, exactly)):
         return None
-    (x,) = exp.inputs
-    if (shift := _made_by("sub", x, exactly)) and _is_one_per_row(*shift.inputs[::-1]):
-        x = shift.inputs[0]
-        if x.shape[-1:] != terms.shape[-1:]:
-            return None
-    x = _bare(x, exactly=exactly)
-    has_rows = x.shape[-1:] == terms.shape[-1:] and (not exactly or x.shape[-1] == value.shape[-1])
-    return x if has_rows else None
+    if not (shift := _made_by("sub", exp.inputs[0], exactly)):
+        return None
+    x, largest = shift.inputs
+    source = _bare(x, exactly=True)
+    if not _is_one_per_row(largest, x) or _largest_of(largest) is not source:
+        return None
+    has_rows = source.shape[-1:] == x.shape[-1:] == terms.shape[-1:]
+    return source if has_rows and (not exactly or x.shape[-1] == value.shape[-1]) else None
+
+
+def _largest_of(value: Value) -> Value | None:
+    """`x`, if the value is `x.max(-1)`."""
+    if (start := _made_by("max", value, False)) and start.inputs[0].number == -math.inf:
+        value = start.inputs[1]
+    node = _made_by("reduce_max", value, False)
+    return _bare(node.inputs[0], exactly=True) if node and _is_along_rows(node) else None
 
 
 def only_routes(logits: Value) -> bool:

@@ -19,7 +19,7 @@ from jax_ext._rewrite.target import Target
 def complete_experts(target: Target, program: Graph) -> None:
     memory = Memory(program)
     for graph, node in program.walk():
-        if node.name in ("add", "AddPartials", "mul", "Scale"):
+        if node.name in ("add", "AddPartials", "mul", "div", "Scale"):
             for own, other in node.inputs, node.inputs[::-1]:
                 if not node.is_dead and (experts := experts_behind(own)):
                     with contextlib.suppress(Declined):
@@ -34,10 +34,12 @@ def _take_in(
     rows = slice(not target.is_manual(node.origin), None)  # After the axis of ranks.
     if stage.shared or not builder.has_rows_of(result.shape[rows], dims[rows]):
         return
-    if node.name in ("mul", "Scale"):
+    if node.name in ("mul", "div", "Scale"):
         if not other.number or not stage.gates:
             return
-        factor = 1 / other.number if getattr(node.op, "divide", False) else other.number
+        factor = (
+            1 / other.number if getattr(node.op, "divide", node.name == "div") else other.number
+        )
         stage = dataclasses.replace(stage, gates=scaled(stage.gates, Times((factor,))))
     else:
         shared = unwidened(other, ())

@@ -9,7 +9,11 @@ from jax import Array, lax
 from jax_ext import _compat_jaxpr as compat
 from jax_ext._rewrite.analysis.dataflow import named_axes
 from jax_ext._rewrite.analysis.dense import Declined
-from jax_ext._rewrite.analysis.expert_matmuls import has_stacked_weights, is_routed_matmul
+from jax_ext._rewrite.analysis.expert_matmuls import (
+    follows_routed_matmul,
+    has_stacked_weights,
+    is_routed_matmul,
+)
 from jax_ext._rewrite.analysis.expert_terms import SUMS
 from jax_ext._rewrite.analysis.mixtures import Mixture, find_mixture, summed_axes
 from jax_ext._rewrite.analysis.patterns import is_float
@@ -25,6 +29,8 @@ from jax_ext._rewrite.ir.read import Reader
 from jax_ext._rewrite.ir.sharding import conformed, sharding_of, varying
 from jax_ext._rewrite.ops.all_reduce import AllReduce, Operands
 from jax_ext._rewrite.target import Target
+
+_ROUTING = f"the routing of {WHAT}"
 
 
 def find_mixtures_early(target: Target, program: Graph) -> None:
@@ -47,18 +53,39 @@ def _find_all(target: Target, program: Graph, *, manual: bool) -> None:
             continue
         if node.is_dead or target.is_manual(node.origin) != manual:
             continue
-        if mixture := find_mixture(memory, graph, node, target.mesh_at(node.origin)):
-            try:
-                _require_rounding(memory, graph, mixture)
-                (_in_shard_map if manual else _on_global_arrays)(target, memory, graph, mixture)
-            except Declined as reason:
-                leave(mixture.steps[-1], f"the routing of {WHAT}", str(reason))
+        mixture = find_mixture(memory, graph, node, mesh := target.mesh_at(node.origin))
+        if isinstance(mixture, Mixture) and (scatter := mixture.scatter_onto_rows):
+            _add_afterwards(target, graph, scatter)
+            mixture = find_mixture(memory, graph, node, mesh)
+        if isinstance(mixture, str):
+            if follows_routed_matmul(node):
+                leave(node, _ROUTING, mixture)
+            continue
+        try:
+            _require_rounding(memory, graph, mixture)
+            (_in_shard_map if manual else _on_global_arrays)(target, memory, graph, mixture)
+        except Declined as reason:
+            leave(mixture.steps[-1], _ROUTING, str(reason))
+
+
+def _add_afterwards(target: Target, graph: Graph, scatter: Node) -> None:
+    """Turns `h.at[rows].add(y)` into `h + zeros.at[rows].add(y)`."""
+
+    def added(h: Array, *operands: Array) -> Array:
+        (total,) = compat.bind(scatter.origin.eqn, [jnp.zeros_like(h), *operands])
+        return h + total  # type: ignore[no-any-return]
+
+    with compat.inside_shard_map(target.mesh_at(scatter.origin), graph.check_vma):
+        replace(
+            scatter.output, Reader(transformed=False).traced(scatter.origin, added, *scatter.inputs)
+        )
 
 
 def _linear_users(value: Value, dtype: Any) -> Iterator[Node]:
     """The steps that a value goes through as a term of a sum, each the only user of the last."""
     while (user := value.only_user) and len(user.outputs) == 1 and is_float(user.output):
         is_scale = user.name == "mul" and any(each.number is not None for each in user.inputs)
+        is_scale |= user.name == "div" and bool(user.inputs[1].number)
         is_local = is_scale or user.name == "add" or keeps_order(user)
         if user.name not in SUMS and (not is_local or user.output.size != value.size):
             return

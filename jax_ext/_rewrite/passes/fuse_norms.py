@@ -70,9 +70,8 @@ def _with_norm(
     op = dataclasses.replace(op, norm=norm.config)
     copies = list(_earlier_copies(norm.result, target.axes))
     node = put_all_reduce(target, graph, origin, op, operands, [total, norm.result])
-    for (
-        value
-    ) in copies:  # XLA would compute the norm again for their other users, such as a router.
+    # XLA would compute the norm again for their other users, such as a router.
+    for value in copies:
         if value.users:
             replace(value, conformed(origin, node.outputs[1], value.aval))
 

@@ -63,7 +63,10 @@ def _fuse(target: Target, memory: Memory, graph: Graph, node: Node) -> None:
     own: tuple[Any, Sharding] = retyped(result.aval, whole), whole
     own = target.stacked_type(origin, result, whole, result.dtype) if summed else own
     new = builder.put(stage, [(0, *own)], wrap=lambda op: OwnGroups(op, experts) if experts else op)
-    new.notes = [Became(origin, _WHAT, "a stage")]
+    new.notes = [
+        *(note for note in node.notes if note.what != _WHAT),
+        Became(origin, _WHAT, "a stage"),
+    ]
     if summed:
         all_reduce = AllReduce(f"the sum of {_WHAT}", whole)
         put_all_reduce(target, graph, origin, all_reduce, Operands(new.output), [result])
