@@ -127,6 +127,30 @@ def test_spellings_with_no_sort(mixture):
     assert found == (set(), {"matmul_chain": 1})
 
 
+@pytest.mark.parametrize("manual", [False, True])
+def test_one_expert_on_each_rank(manual):
+    style = replace(BY_EXPERT, manual=manual, bias=True, layer_axis=1, layers=2)
+    assert fused(style, mesh_with(shape=(1, E))) == {"all_reduce_norm": 1, "matmul_chain": 1}
+
+
+def test_scales_by_expert_or_by_column_and_several_factors_of_the_gates():
+    def function(x, scores, by_column, weights):
+        (w,), (gates, ids) = weights, lax.top_k(scores, 2)
+        order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=E)
+        by_expert = scores[0].astype(BF16)[ids.ravel()[order], None]
+        hidden = jax.nn.relu(lax.ragged_dot((9 * x)[order // 2], w["up"], sizes) * by_expert)
+        y = (
+            lax.ragged_dot(hidden, w["down"], sizes)
+            * by_column
+            * scores[:, :1].astype(BF16)[order // 2]
+        )
+        return styles.SUMS["argsort"](y, order, gates.astype(BF16)) * 2
+
+    style = Style(gate_and_up="no gate")
+    found = run(lambda mesh: (function, model(mesh, style)[1]), mesh_with())
+    assert found == (set(), {"matmul_chain": 1})
+
+
 def test_explicit_axes():
     assert fused(replace(GPT_OSS, manual=True), mesh_with("explicit")) == {"matmul_chain": 1}
 
@@ -279,6 +303,7 @@ def test_the_cost_model_decides(monkeypatch):
         stored=st.sampled_from(["as used", "float32", "scaled results", "scaled weights"]),
         bias=st.sampled_from([False, True, "divided"]),
         manual=st.booleans(),
+        sorts=st.sampled_from([True, True, False]),
         seed=st.integers(0, 99),
     ),
     st.booleans(),

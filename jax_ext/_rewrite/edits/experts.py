@@ -112,4 +112,4 @@ class ExpertsBuilder(StageBuilder):
         if long and shape != whole:
             to = (*ref.shape[:-2], *whole)
             ref = dataclasses.replace(ref, shape=to, prepare=(Broadcast(ref.shape, to),))
-        return scaled(ref, Times(spread.times or (1,), axes))  # type: ignore[no-any-return]
+        return scaled(ref, Times(spread.times or (1,), axes))

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jax_ext._rewrite.ir.graph import Node
 from jax_ext._rewrite.ir.op import PerRank
-from jax_ext._rewrite.ops.chain import Chain
+from jax_ext._rewrite.ops.chain import Chain, Input
 from jax_ext._setup.workspace import Workspace
 from jax_ext._spec.stages import Experts
 
@@ -72,9 +72,8 @@ class LookUpIds:
 
     def __call__(self, ids: Array) -> Array:
         own = _own(np.array(self.table, np.int32), self.axes)
-        return jnp.asarray(own)[
-            jnp.clip(ids, self.lowest, self.lowest + len(own) - 1).astype("int32") - self.lowest
-        ]
+        nearest = jnp.clip(ids, self.lowest, self.lowest + len(own) - 1).astype("int32")
+        return jnp.asarray(own)[nearest - self.lowest]
 
 
 @dataclass(frozen=True)
@@ -98,8 +97,8 @@ class Broadcast:
         return jnp.broadcast_to(x.reshape(self.shape), self.to)
 
 
-def scaled(ref: Any, times: Times) -> Any:
-    """An `Input` that is multiplied, in float32."""
+def scaled(ref: Input, times: Times) -> Input:
+    """The operand multiplied, in float32."""
     if set(times.factors) == {1}:
         return ref
     return dataclasses.replace(ref, dtype=jnp.dtype("float32"), prepare=(*ref.prepare, times))

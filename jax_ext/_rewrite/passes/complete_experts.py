@@ -9,9 +9,7 @@ from jax_ext._rewrite.analysis.patterns import unwidened
 from jax_ext._rewrite.analysis.weights import Memory
 from jax_ext._rewrite.edits.experts import ExpertsBuilder
 from jax_ext._rewrite.ir.graph import Graph, Node, Value, replace
-from jax_ext._rewrite.ir.sharding import (
-    sharding_of,
-)
+from jax_ext._rewrite.ir.sharding import sharding_of
 from jax_ext._rewrite.ops.experts import LocalExperts, Times, scaled
 from jax_ext._rewrite.target import Target
 
@@ -37,9 +35,8 @@ def _take_in(
     if node.name in ("mul", "div", "Scale"):
         if not other.number or not stage.gates:
             return
-        factor = (
-            1 / other.number if getattr(node.op, "divide", node.name == "div") else other.number
-        )
+        divides = getattr(node.op, "divide", node.name == "div")
+        factor = 1 / other.number if divides else other.number
         stage = dataclasses.replace(stage, gates=scaled(stage.gates, Times((factor,))))
     else:
         shared = unwidened(other, ())

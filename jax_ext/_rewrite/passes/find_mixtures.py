@@ -71,14 +71,13 @@ def _find_all(target: Target, program: Graph, *, manual: bool) -> None:
 def _add_afterwards(target: Target, graph: Graph, scatter: Node) -> None:
     """Turns `h.at[rows].add(y)` into `h + zeros.at[rows].add(y)`."""
 
-    def added(h: Array, *operands: Array) -> Array:
+    def added(h: Array, *operands: Array) -> Any:
         (total,) = compat.bind(scatter.origin.eqn, [jnp.zeros_like(h), *operands])
-        return h + total  # type: ignore[no-any-return]
+        return h + total
 
     with compat.inside_shard_map(target.mesh_at(scatter.origin), graph.check_vma):
-        replace(
-            scatter.output, Reader(transformed=False).traced(scatter.origin, added, *scatter.inputs)
-        )
+        new = Reader(transformed=False).traced(scatter.origin, added, *scatter.inputs)
+    replace(scatter.output, new)
 
 
 def _linear_users(value: Value, dtype: Any) -> Iterator[Node]:
@@ -136,17 +135,16 @@ def _in_shard_map(target: Target, memory: Memory, graph: Graph, mixture: Mixture
 
 def _summed(target: Target, graph: Graph, collective: Node, partials: Value, like: Value) -> Value:
     """The collective, which summed each pair's results, now on each row's."""
-    origin, axes = like.node.origin if like.node else collective.origin, named_axes(collective)
+    assert like.node
+    origin, axes = collective.origin.moved_to(like.node.origin), named_axes(collective)
 
-    def total(x: Array) -> Array:
+    def total(x: Array) -> Any:
         if collective.name == "reduce_scatter":
-            return lax.psum_scatter(x, axes, scatter_dimension=x.ndim - 1, tiled=True)  # type: ignore[no-any-return]
-        return lax.psum(x, axes)  # type: ignore[no-any-return]
+            return lax.psum_scatter(x, axes, scatter_dimension=x.ndim - 1, tiled=True)
+        return lax.psum(x, axes)
 
     with compat.inside_shard_map(target.mesh_at(origin), graph.check_vma):
-        value = Reader(transformed=False).traced(
-            collective.origin.moved_to(origin), total, partials
-        )
+        value = Reader(transformed=False).traced(origin, total, partials)
     return conformed(origin, value, like.aval)
 
 
@@ -158,6 +156,5 @@ def _on_global_arrays(target: Target, memory: Memory, graph: Graph, mixture: Mix
     if reason := sum_objection(target, origin, mixture.dtype, [(total, dims)]):
         raise Declined(reason)
     node = builder.put_mixture(*target.stacked_type(origin, total, dims, mixture.dtype))
-    put_all_reduce(
-        target, graph, origin, AllReduce(f"the sum of {WHAT}", dims), Operands(node.output), [total]
-    )
+    all_reduce = AllReduce(f"the sum of {WHAT}", dims)
+    put_all_reduce(target, graph, origin, all_reduce, Operands(node.output), [total])

@@ -95,10 +95,8 @@ def _outside(node: Node, value: Value, axes: Any, like: Value) -> tuple[Value, S
     order = [*axes_in(dimensions(op.out_specs[node.outputs.index(like)], 0)[::-1])]
     named = tuple(a for a in dict.fromkeys([*order, *op.mesh.axis_names]) if a in axes)
     spec, count = spec_of([named]), math.prod(op.mesh.shape[axis] for axis in named)
-    dims, shape = (
-        from_spec(spec, op.mesh, len(value.shape)),
-        (count * value.shape[0], *value.shape[1:]),
-    )
+    shape = count * value.shape[0], *value.shape[1:]
+    dims = from_spec(spec, op.mesh, len(shape))
     aval = retyped(like.aval, dims, shape, dtype=value.dtype, weak_type=value.aval.weak_type)
     body.result.insert_input(len(node.outputs), value)
     node.op = dataclasses.replace(op, out_specs=(*op.out_specs, spec))
