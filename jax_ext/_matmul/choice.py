@@ -59,7 +59,7 @@ def why_not_fused(group: Group | None, rows: int, dtype: Any, stage: Stage) -> s
         return reason
     if limit and (experts := n_shape(stage.weights[0])[0]) > Chain.MAX_EXPERTS:
         return f"a rank has {experts} experts, and the kernel takes {Chain.MAX_EXPERTS}"
-    choices = rows * (stage.top_k or stage.ids.shape[-1]) if isinstance(stage, Experts) else 0
+    choices = rows * _per_row(stage) if isinstance(stage, Experts) else 0
     if choices > Chain.MAX_POSITIONS:
         return f"its rows choose {choices} experts, and the kernel takes {Chain.MAX_POSITIONS}"
     assert group is not None
@@ -97,7 +97,7 @@ def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> 
       is_chained: whether it is an MLP's or a row-parallel stage, or follows one.
     """
     if isinstance(stage, Experts | Ragged):
-        return None
+        return _why_not_faster_with_experts(rows, stage)
     elements = sum(math.prod(view_shape(weight)) for weight in stage.weights)
     is_quantised = all(weight.array.dtype.itemsize == 1 for weight in stage.weights)
     if not is_chained and not (is_quantised and elements >= _MIN_QUANTISED_ALONE):
@@ -106,3 +106,21 @@ def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> 
     if ranks == 1 and elements < least and not isinstance(stage, ColumnParallel):
         return f"with one rank, XLA is as fast for {rows} rows and {elements} weights"
     return None
+
+
+def _why_not_faster_with_experts(rows: int, stage: Experts | Ragged) -> str | None:
+    """The kernel loads an expert again for each 64 of its rows.
+
+    XLA multiplies every row by every expert, at about three times that rate. So it can win only
+    where each row chooses a large share of the experts.
+    """
+    experts, per_row = n_shape(stage.weights[0])[0], 1
+    if isinstance(stage, Experts):
+        experts, per_row = stage.num_experts or experts, _per_row(stage)
+    if 3 * per_row > experts and (load := rows * per_row // experts) > Chain.MAX_ROWS:
+        return f"an expert has {load} rows on average, and XLA is as fast for so many"
+    return None
+
+
+def _per_row(stage: Experts) -> int:
+    return int(stage.top_k or stage.ids.shape[-1])
