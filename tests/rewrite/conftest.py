@@ -1,6 +1,7 @@
 import jax
 import pytest
 
+import jax_ext as jx
 from jax_ext._rewrite import pipeline
 from jax_ext._rewrite.edits import chain
 from jax_ext._rewrite.ir.verify import verify
@@ -17,6 +18,14 @@ def matmuls_in_float32():
 @pytest.fixture(autouse=True)
 def verified_after_each_pass(monkeypatch):
     monkeypatch.setattr(pipeline, "checks", [verify])
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    yield
+    jx.uninstall()
+    for ws in jx.workspaces():
+        ws.close()
 
 
 @pytest.fixture

@@ -23,14 +23,6 @@ from jax_ext._setup.topology import Unreachable
 FUSED = {"all_reduce_norm": 1}
 
 
-@pytest.fixture(autouse=True)
-def nothing_left_behind():
-    yield
-    jx.uninstall()
-    for ws in jx.workspaces():
-        ws.close()
-
-
 def on_host(function, args):
     return jax.jit(function)(*jax.device_get(args))
 
