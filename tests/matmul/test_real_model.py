@@ -20,7 +20,7 @@ from jax_ext.examples import _checkpoint, _engine
 FOLDER = os.environ.get("JAX_EXT_TEST_MODEL")
 TEXTS = json.loads((TESTS / "examples" / "smollm2_greedy.json").read_text())
 TOKENS = np.array(
-    [(text["prompt_ids"] + text["generated_ids"])[:16] for text in TEXTS[:4]], np.int32
+    [(text["prompt_ids"] + text["generated_ids"])[:32] for text in TEXTS[:4]], np.int32
 )
 
 
@@ -50,8 +50,8 @@ def plain_logits(checkpoint):
 
 def decoded_logits(checkpoint, ranks, at_once):
     """The logits after every token, and the calls of the kernel in a step."""
-    engine = _engine.Engine(checkpoint, devices_of(ranks), jnp.bfloat16, last_page=len(TOKENS))
     table = _engine.page_table([TOKENS.shape[1]] * len(TOKENS))
+    engine = _engine.Engine(checkpoint, devices_of(ranks), jnp.bfloat16, last_page=table.size)
 
     def step(weights, cache, position):
         tokens = jax.lax.dynamic_slice_in_dim(TOKENS, position, at_once, 1)

@@ -1,6 +1,7 @@
 """Checks of what `jx.jit` makes of mixtures of experts. None runs a collective of XLA's."""
 
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +27,15 @@ BY_EXPERT = Style(by_expert=("tp",), by_neuron=())
 GPT_OSS = Style(gate_and_up="interleaved", activation="clamped", bias=True)
 
 
-def run(make, mesh, axes="tp", *, by_rank=False):
+def run(make, mesh, axes="tp", *, by_rank=False, in_float32=None):
     """Holds `jx.jit` to `jax.jit` on one device, or with `by_rank` on the whole mesh.
 
     `make(mesh)` gives a function and its arguments. Returns XLA's ops, and the calls that exchange.
+    `in_float32(mesh)` gives the oracle's function, where its own rounding would hide ours.
     """
     with jax.set_mesh(oracle := mesh if by_rank else one_device_of(mesh)):
         function, args = make(oracle)
+        function = _widened(in_float32(oracle), function) if in_float32 else function
         plain = jax.jit(function).lower(*args).compile()
         assert not by_rank or not census(plain)
         want = plain(*args)
@@ -49,8 +52,20 @@ def run(make, mesh, axes="tp", *, by_rank=False):
     ), calls
 
 
+def _widened(wide, narrow):
+    def function(*args):
+        y = wide(*jax.tree.map(lambda x: x.astype(F32), args))
+        return y.astype(jax.eval_shape(narrow, *args).dtype)
+
+    return function
+
+
 def run_style(style, mesh=None, axes="tp", route=None):
-    return run(lambda mesh: model(mesh, style, route), mesh or mesh_with(), axes)
+    def wide(mesh):
+        return model(mesh, replace(style, dtype=F32), route)[0]
+
+    oracle = wide if style.layers > 2 else None
+    return run(lambda mesh: model(mesh, style, route), mesh or mesh_with(), axes, in_float32=oracle)
 
 
 def fused(*args, **kwargs):
