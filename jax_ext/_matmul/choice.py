@@ -97,7 +97,8 @@ def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> 
       is_chained: whether it is an MLP's or a row-parallel stage, or follows one.
     """
     if isinstance(stage, Experts | Ragged):
-        return _why_not_faster_with_experts(rows, stage)
+        # XLA's ragged_dot multiplies every row by every expert, so it wins only with few of them.
+        return _why_too_busy(rows, stage, 16) if _experts(stage) < 16 else None
     elements = sum(math.prod(view_shape(weight)) for weight in stage.weights)
     is_quantised = all(weight.array.dtype.itemsize == 1 for weight in stage.weights)
     if not is_chained and not (is_quantised and elements >= _MIN_QUANTISED_ALONE):
@@ -108,19 +109,22 @@ def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> 
     return None
 
 
-def _why_not_faster_with_experts(rows: int, stage: Experts | Ragged) -> str | None:
-    """The kernel loads an expert again for each 64 of its rows.
-
-    XLA multiplies every row by every expert, at about three times that rate. So it can win only
-    where each row chooses a large share of the experts.
-    """
-    experts, per_row = n_shape(stage.weights[0])[0], 1
-    if isinstance(stage, Experts):
-        experts, per_row = stage.num_experts or experts, _per_row(stage)
-    if 3 * per_row > experts and (load := rows * per_row // experts) > Chain.MAX_ROWS:
-        return f"an expert has {load} rows on average, and XLA is as fast for so many"
-    return None
+def why_not_faster_than_all_experts(rows: int, stage: Experts) -> str | None:
+    """For a program that runs every row through every expert, which is one large matmul."""
+    return _why_too_busy(rows, stage, 8) if 8 * _per_row(stage) > _experts(stage) else None
 
 
-def _per_row(stage: Experts) -> int:
-    return int(stage.top_k or stage.ids.shape[-1])
+def _why_too_busy(rows: int, stage: Experts | Ragged, most: int) -> str | None:
+    """The kernel's time grows with an expert's rows, which one warp gathers."""
+    load = rows * _per_row(stage) / _experts(stage)
+    if load <= most:
+        return None
+    return f"its few experts have {load:.3g} rows each on average, and XLA is as fast for so many"
+
+
+def _experts(stage: Experts | Ragged) -> int:
+    return getattr(stage, "num_experts", None) or n_shape(stage.weights[0])[0]
+
+
+def _per_row(stage: Experts | Ragged) -> int:
+    return 1 if isinstance(stage, Ragged) else int(stage.top_k or stage.ids.shape[-1])

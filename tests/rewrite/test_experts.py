@@ -288,11 +288,13 @@ def test_the_cost_model_decides(monkeypatch):
     assert "a ragged matmul is left to XLA, because XLA is as fast" in text
 
 
-def test_a_large_batch_that_chooses_most_experts_is_left_to_xla(monkeypatch):
+@pytest.mark.parametrize(("dense", "most"), [(None, 64), ("set", 32)])
+def test_a_large_batch_of_few_experts_is_left_to_xla(monkeypatch, dense, most):
     monkeypatch.setattr(chain, "why_not_faster", choice.why_not_faster)
-    assert "became an Experts stage" in report(Style(tokens=256, k=2))
-    text = report(Style(tokens=256, k=E // 2))
-    assert "an expert has 128 rows on average" in text and "became an Experts" not in text
+    assert "became an Experts stage" in report(Style(tokens=most, dense=dense))
+    text = report(Style(tokens=most + 4, dense=dense))
+    assert f"have {most // 4 + 1} rows each" in text and "became an Experts" not in text
+    assert "ragged matmul became" not in text
 
 
 @settings(max_examples=10)

@@ -39,6 +39,7 @@ class Mixture:
     dtype: Any
     mlp: Mlp
     operands: Operands
+    is_dense: bool  # The program runs every row through every expert.
     collective: Node | None = None  # A sum over ranks that comes before the weighted sum.
 
     @property
@@ -106,7 +107,8 @@ def _match(guess: Guess, steps: list[Node], is_sum: bool) -> Mixture:
                 raise Unknown
             columns = [n.inputs[0] for n in steps if n.name == "reduce_scatter"] or [end.output]
             shape = end.output.size // end.output.shape[-1], columns[0].shape[-1]
-            return Mixture(steps, dtype, mlp, operands_of(terms.pair, mlp, rows, shape, dtype))
+            found = operands_of(terms.pair, mlp, rows, shape, dtype)
+            return Mixture(steps, dtype, mlp, found, is_dense)
     raise Unknown
 
 

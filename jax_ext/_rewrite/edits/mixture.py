@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ext._matmul.choice import why_not_faster_than_all_experts
 from jax_ext._rewrite.analysis.dense import Declined, Rows
 from jax_ext._rewrite.analysis.mixtures import Mixture
 from jax_ext._rewrite.analysis.soundness import FLOAT32
@@ -80,6 +81,8 @@ class MixtureBuilder(ExpertsBuilder):
             ranks_per_expert=ranks_per_expert,
         )
         self.accept(stage)
+        if self._mixture.is_dense and (reason := why_not_faster_than_all_experts(self.rows, stage)):
+            raise Declined(reason)
         node = self.put(stage, [(0, aval, dims)], wrap=LocalExperts)
         node.notes = [Became(self.origin, WHAT, "an Experts stage")]
         return node
