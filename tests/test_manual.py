@@ -26,6 +26,7 @@ def python_in(page, *, without=None):
         "docs/quickstart.md",
         "docs/kv.md",
         "docs/matmul.md",
+        "docs/experts.md",
         "docs/global_arrays.md",
         pytest.param("docs/porting.md", marks=pytest.mark.xla_collectives),
     ],
