@@ -14,6 +14,11 @@ NATIVE_NAMES = {b"__nb_internals_": b"__nb_other_one_"}  # The key of nanobind's
 
 
 def import_other(checkout, scratch):
+    if not any((checkout / "jax_ext").glob("_native*.so")):
+        raise SystemExit(
+            f"{checkout}/jax_ext has no native module. Build that version with "
+            "`pip install --no-deps --target FOLDER CHECKOUT`, and pass the folder."
+        )
     package = shutil.copytree(
         checkout / "jax_ext",
         Path(scratch, "jax_ext_other"),

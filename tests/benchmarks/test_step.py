@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import jax
@@ -11,13 +12,15 @@ from helpers import ROOT, mesh_of, put, run_python
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
+from jax_ext import _native
 
 pytestmark = pytest.mark.cpu_only
 
 
 def test_the_step_is_timed_beside_stock_jax_and_another_checkout(tmp_path, monkeypatch):
-    (other := tmp_path / "other").mkdir()
-    (other / "jax_ext").symlink_to(Path(jx.__file__).parent)
+    other = tmp_path / "other"
+    shutil.copytree(Path(jx.__file__).parent, other / "jax_ext")
+    shutil.copy(_native.__file__, other / "jax_ext")  # An editable install keeps it elsewhere.
     for name in "benchmarks", "tests":  # Without the sources, which would hide an installed wheel.
         (tmp_path / name).symlink_to(ROOT / name)
     cases = ["llama+int8:1", "layers+scan+nk:2", "dispatch"]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from processes import steps
+from processes import pages, steps
 from processes.jobs import Job, state
 
 import jax_ext as jx
@@ -46,8 +46,10 @@ def use_the_fake():
     _runtime.backends["cpu"] = _runtime.backends["cuda"]
     _runtime.Device.load_kernels = lambda device: None
     state.driver = ctypes.CDLL("libcuda.so.1")
-    # The first group on a device allocates a table that is never freed.
+    # The first group on a device allocates a table that is never freed, and so does the first link.
     jx.Workspace(jax.local_devices(), "tp", nbytes=1).close()
+    layout = pages.layout_of([jax.devices().index(each) for each in jax.local_devices()])
+    jx.KVLink(layout, layout, capacity=1).close()
 
 
 def driver(name, value=None):
