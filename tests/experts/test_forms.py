@@ -1,23 +1,18 @@
 """The forms in which models store and combine their experts, against NumPy."""
 
 import functools
-import itertools
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from all_reduce_model import BF16, F16, F32, ranks_of
 from experts_model import choose, experts_call, sparse_experts
-from matmul_model import Call, check
+from matmul_model import Call, cases_of, check
 
 import jax_ext as jx
 from jax_ext._spec.stages import Ragged
 
 E, D, F, L, s = 5, 144, 80, 3, np.s_
-
-
-def cases_of(make, *choices):
-    return {each: functools.partial(make, *each) for each in itertools.product(*choices)}
 
 
 def by_reference(x, stages, residual):

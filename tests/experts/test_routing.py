@@ -12,7 +12,7 @@ from experts_model import choose, experts_call, sparse_experts
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
-from matmul_model import Call, assert_equal, check, expected, on_each_rank
+from matmul_model import Call, assert_equal, check, expected, on_each_rank, stacked
 
 import jax_ext as jx
 
@@ -58,9 +58,9 @@ def test_a_routing_with_idle_rows_empty_experts_and_repeated_ids(size, sharers, 
 
     cases = [on_each_rank(size, functools.partial(make, rows), seed) for rows in ROWS]
     ws, program = program_of(size)
-    got = jax.device_get(program([jax.tree.map(lambda *x: np.stack(x), *case) for case in cases]))
+    got = jax.device_get(program([stacked(case) for case in cases]))
     ws.check()
-    want = [jax.tree.map(lambda *y: np.stack(y), *expected(case)) for case in cases]
+    want = [stacked(expected(case)) for case in cases]
     jax.tree.map(assert_equal, got, want)
 
 

@@ -13,17 +13,13 @@ from helpers import mesh_of, put
 from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
-from matmul_model import Draw, assert_equal, expected, on_each_rank, run
+from matmul_model import Draw, assert_equal, expected, on_each_rank, run, stacked
 
 import jax_ext as jx
 
 
 def small_call(draw, rows=4, **options):
     return experts_call(draw, choose(draw, rows, 4, 2), 4, hidden=32, neurons=16, **options)
-
-
-def stacked(trees):
-    return jax.tree.map(lambda *each: np.stack(each), *trees)
 
 
 def test_a_loop_whose_routing_changes_across_the_wrap_of_the_epoch():

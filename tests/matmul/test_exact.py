@@ -1,13 +1,12 @@
 """Chains of small integers, whose sums are exact in any order, against NumPy."""
 
 import functools
-import itertools
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from all_reduce_model import BF16, F16, F32, MIB, Ranks, ranks_of
-from matmul_model import Call, check, layer_call
+from matmul_model import Call, cases_of, check, layer_call
 
 import jax_ext as jx
 
@@ -25,10 +24,6 @@ def stored(w, transposed, **options):
 def wide(*weights):
     """One stage, whose sums are not rounded."""
     return [jx.ColumnParallel(*weights, dtype=F32)]
-
-
-def cases_of(make, *choices):
-    return {each: functools.partial(make, *each) for each in itertools.product(*choices)}
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])

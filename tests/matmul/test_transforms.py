@@ -10,15 +10,11 @@ from all_reduce_model import BF16, F16, F32, ranks_of
 from helpers import assert_same_bits, devices_of
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from matmul_model import Call, Draw, assert_equal, expected, layer_call, on_each_rank, run
+from matmul_model import Call, Draw, assert_equal, expected, layer_call, on_each_rank, run, stacked
 
 import jax_ext as jx
 
 small_call = functools.partial(layer_call, rows=2, k=16, hidden=32, mlp=16)
-
-
-def stacked(trees):
-    return jax.tree.map(lambda *each: np.stack(each), *trees)
 
 
 def chain(ws, x, stages, residual):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -56,6 +57,14 @@ class Draw:
 def on_each_rank(size, make, seed=0):
     """`make(draw)` for each rank."""
     return [make(Draw(seed, rank)) for rank in range(size)]
+
+
+def cases_of(make, *choices):
+    return {each: functools.partial(make, *each) for each in itertools.product(*choices)}
+
+
+def stacked(trees):
+    return jax.tree.map(lambda *each: np.stack(each), *trees)
 
 
 def layer_call(draw, rows, dtype=BF16, k=136, hidden=264, mlp=208):
@@ -240,17 +249,16 @@ def run(ranks, cases, *, calls=None, op=None):
     """
     op = op or (lambda x, stages, residual: jx.matmul_chain(x, stages, ranks.ws, residual=residual))
 
-    def on_rank(stacked):
-        results = [op(*call) for call in jax.tree.map(lambda x: x[0], stacked)]
+    def on_rank(shards):
+        results = [op(*call) for call in jax.tree.map(lambda x: x[0], shards)]
         return jax.tree.map(lambda y: y[None], results)
 
-    stacked = [jax.tree.map(lambda *each: np.stack(each), *case) for case in cases]
-    stacked = put(stacked, ranks.mesh, P("tp"))
+    arrays = put([stacked(case) for case in cases], ranks.mesh, P("tp"))
     specs = {"in_specs": P("tp"), "out_specs": P("tp"), "check_vma": False}
-    lowered = jax.jit(jax.shard_map(on_rank, mesh=ranks.mesh, **specs)).lower(stacked)
+    lowered = jax.jit(jax.shard_map(on_rank, mesh=ranks.mesh, **specs)).lower(arrays)
     found = lowered.as_text().count("@jax_ext_matmul_chain")
     assert found == (len(cases) if calls is None else calls), f"{found} calls of the kernel"
-    results = jax.device_get(lowered.compile()(stacked))
+    results = jax.device_get(lowered.compile()(arrays))
     ranks.ws.check()
     return [
         [jax.tree.map(lambda y, rank=rank: y[rank], result) for rank in range(ranks.size)]
