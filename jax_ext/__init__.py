@@ -78,7 +78,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 
 __all__ = [
     "BeamStep",

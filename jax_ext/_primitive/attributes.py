@@ -12,6 +12,9 @@ from jax_ext._primitive.call import CallParams, Named, flatten
 from jax_ext._runtime import BUILD
 from jax_ext._setup.failures import fingerprint
 
+BARRIER = "the barrier that ends the run"
+"""The note of an all-reduce whose sum nobody wants, and its name in errors."""
+
 _lowerings = itertools.count(1)
 
 
@@ -19,11 +22,12 @@ def call_attributes(op: str, static: CallParams, operands: Named, results: Named
     settings = static.native_settings()
     arguments = [f"{name}={x.dtype.name}{list(x.shape)}" for name, x in flatten(operands)]
     arguments += [f"{name}={value}" for name, value in settings.items()]
+    description = BARRIER if static.note == BARRIER else f"{op}({', '.join(arguments)})"
     return {
         "build": BUILD,
         "op": op,
         "key": static.group.key if static.group else 0,
-        "call": fingerprint(f"{op}({', '.join(arguments)})"),
+        "call": fingerprint(description),
         "operands": Counter(name for name, _ in flatten(operands)),
         "results": Counter(name for name, _ in flatten(results)),
         "settings": {

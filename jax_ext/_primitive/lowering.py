@@ -1,21 +1,26 @@
 """From a primitive to one custom call."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ext import _runtime
 from jax_ext._compat import forget_argument_trees
-from jax_ext._primitive.attributes import call_attributes, site_attributes
+from jax_ext._primitive.attributes import BARRIER, call_attributes, site_attributes
 from jax_ext._primitive.call import CallParams, Named
-from jax_ext._primitive.placement import names_its_devices, require_placement
+from jax_ext._primitive.placement import mesh_of, names_its_devices, require_placement
+from jax_ext._primitive.program import put_last
 from jax_ext._primitive.prologue import add_prologue
-from jax_ext._primitive.runs import count_runs
+from jax_ext._primitive.runs import guard_runs
 from jax_ext._primitive.signature import Signature
+from jax_ext._setup.group import Group
 
 
 def lower(
@@ -47,7 +52,11 @@ def lower(
         forget_argument_trees()
         waits = group.spans_processes or static.settings.get("wait", False)
         add_prologue(ctx, group, platform, waits_for_others=waits)
-        attributes |= count_runs(ctx, group, platform, attributes["call"])
+        guards = guard_runs(ctx, group, platform, attributes["call"])
+        attributes |= guards.attributes
+        if guards.needs_barrier:
+            barrier = functools.partial(_barrier, platform, ctx, group)
+            put_last(module_context, platform, mesh_of(ctx).size, barrier)
         if group.spans_processes:
             attributes |= site_attributes(module_context, platform)
         if platform == "cpu" and not names_its_devices(ctx):
@@ -63,6 +72,17 @@ def lower(
     if platform != "cuda":
         return call(ctx, *operands, **attributes)
     return _fenced(call(ctx, *_fenced(operands), **attributes))
+
+
+def _barrier(platform: str, ctx: Any, group: Group, byte: Any) -> Any:
+    """An all-reduce of one number, after `byte` has been written. `ctx` is that of any call."""
+    sharding = NamedSharding(ctx.avals_out[0].sharding.mesh, PartitionSpec())
+    number = jax.core.ShapedArray((), np.float32, sharding=sharding)
+    static = CallParams(group, jax.tree.structure({"x": 0}), (("shots", 1),), BARRIER)
+    ctx = ctx.replace(avals_in=[number], avals_out=[number])
+    x = stablehlo.convert(ir.RankedTensorType.get([], ir.F32Type.get()), byte)
+    lower(Signature("all_reduce"), lambda *_: {"sum": number}, platform, ctx, x, static=static)
+    return byte
 
 
 def _empty(aval: Any) -> Any:

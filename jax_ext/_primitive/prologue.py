@@ -9,21 +9,18 @@ since the order of its calls follows from that.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_ext._compat import uses_gspmd
 from jax_ext._primitive.placement import mesh_of, names_its_devices
-from jax_ext._runtime import BUILD, marker_target
+from jax_ext._primitive.program import idle_marker, marker, put_first
 from jax_ext._setup.group import Group
 from jax_ext._setup.placement import places_in
 
-_FIRST = {"scheduler_hint": "force_delay"}
 _BALLAST = 4096  # XLA:CPU's line is at 1,000 operations, and it counts a custom call as -1.
 
 
@@ -36,14 +33,13 @@ def add_prologue(ctx: Any, group: Group, platform: str, *, waits_for_others: boo
     placed = {"places": ir.DenseI64ArrayAttr.get(places)} if places else {}
     raises = {"raises": 1} if group.raises else {}
 
-    def markers() -> list[Any]:
-        partition = [stablehlo.PartitionIdOp()] if places else []
-        operands = [op.result for op in partition]
-        return [*partition, _marker(platform, "start", *operands, **common, **placed, **raises)]
+    def start() -> Any:
+        operands = [stablehlo.partition_id()] if places else []
+        return marker(platform, "start", *operands, **common, **placed, **raises)
 
     meets = platform == "cuda" and max(counts.values()) > 1
     if (raises or meets or places) and _is_new(module_context, (group.key, places)):
-        _put_first(module_context.module, mesh.size, markers)
+        put_first(module_context.module, mesh.size, start)
     is_alone = platform == "cpu" and min(counts.values()) == 1
     if is_alone and waits_for_others and _is_new(module_context, "ballast"):
         _weigh_down()
@@ -51,8 +47,8 @@ def add_prologue(ctx: Any, group: Group, platform: str, *, waits_for_others: boo
 
 def add_count(ctx: Any, group: Group, platform: str, *, program: int) -> None:
     own = {"key": group.key, "program": program, "devices": ir.DenseI64ArrayAttr.get([1])}
-    _put_first(
-        ctx.module_context.module, mesh_of(ctx).size, lambda: [_marker(platform, "count", **own)]
+    put_first(
+        ctx.module_context.module, mesh_of(ctx).size, lambda: marker(platform, "count", **own)
     )
 
 
@@ -77,45 +73,7 @@ def _compact(counts: Counter[int]) -> list[int]:
     return [counts[process] for process in range(max(counts) + 1)]
 
 
-def _put_first(module: Any, devices: int, make_ops: Callable[[], list[Any]]) -> None:
-    """Runs `make_ops` at the top of the program, where each device runs them by itself."""
-    main: Any = ir.SymbolTable(module.operation)["main"]
-    with ir.InsertionPoint.at_block_begin(main.entry_block):
-        if devices == 1:
-            make_ops()
-            return
-        if uses_gspmd():
-            for op in make_ops():
-                op.attributes["mhlo.sharding"] = ir.StringAttr.get("{manual}")
-            return
-        # A side effect has to be in a manual region, which gets its mesh from a result.
-        region = ir.Operation.parse(f"""
-            sdy.manual_computation() in_shardings=[] out_shardings=[<mesh<["all"={devices}]>, []>]
-                manual_axes={{"all"}} () {{
-              %0 = stablehlo.constant dense<0> : tensor<i8>
-              sdy.return %0 : tensor<i8>
-            }} : () -> tensor<i8>""")
-        ir.InsertionPoint.current.insert(region)
-    with ir.InsertionPoint.at_block_begin(region.regions[0].blocks[0]):
-        make_ops()
-
-
 def _weigh_down() -> None:
     """XLA:CPU runs a light program of one device on the caller's thread, deaf to Ctrl-C."""
     numbers = stablehlo.iota(ir.RankedTensorType.get([_BALLAST], ir.F32Type.get()), 0)
-    squares = stablehlo.multiply(numbers, numbers)
-    _marker("cpu", "pass", squares, key=0, devices=ir.DenseI64ArrayAttr.get([1]))
-
-
-def _marker(platform: str, step: str, *operands: Any, **attributes: Any) -> Any:
-    call = stablehlo.CustomCallOp(
-        [ir.RankedTensorType.get([], ir.IntegerType.get_signless(8))],
-        operands,
-        marker_target(platform),
-        has_side_effect=True,
-        backend_config=mlir.ir_attribute(attributes | {"build": BUILD, "step": step}),
-        api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4),
-    )
-    # XLA's latency-hiding scheduler works back from a program's end, so what it delays runs first.
-    call.attributes["mhlo.frontend_attributes"] = mlir.ir_attribute(_FIRST)
-    return call
+    idle_marker(stablehlo.multiply(numbers, numbers))

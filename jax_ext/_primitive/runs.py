@@ -1,51 +1,64 @@
-"""Keeps the calls of different runs apart.
+"""Keeps a rank that has skipped a call from taking a later call's sum for a good one.
 
-A call's fingerprint names its site, so a rank that skips the call could pair its next run's with
-its peers' present one, and stay one run ahead for ever. A program in which data decides how often a
-call runs therefore starts with a marker that counts its runs.
+A call's fingerprint names its site, so the rank's next call from that site could pair with the one
+that its peers are waiting in. If that call is in the next run, a count of runs tells them apart. If
+it can be in the same run, a barrier ends the run, and a rank that is a call ahead fails there.
 """
 
 import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
 
 from jax_ext._compat import jaxpr_of_module
+from jax_ext._primitive.call import CallParams
 from jax_ext._primitive.prologue import add_count
 from jax_ext._setup.group import Group
 
+_LOOPS = {"scan", "while"}
+_BRANCHES = {"cond", "while"}  # A scan's length is static.
 
-class _Counted(NamedTuple):
-    """Kept among the things that a module which is being lowered keeps alive."""
+
+class Guards(NamedTuple):
+    """What a program has for one group. It is kept among the things that its module keeps alive."""
 
     key: int
-    attributes: dict[str, int]
+    attributes: dict[str, int]  # For each call: they name a program that counts its runs.
+    needs_barrier: bool
 
 
-def count_runs(ctx: Any, group: Group, platform: str, call: int) -> dict[str, int]:
-    """For each call of a group. Returns the attributes that name a counted program."""
-    # Within one process, XLA:CPU lets no rank begin a run before its peers have ended the last.
-    if not group.raises or (platform == "cpu" and not group.spans_processes):
-        return {}
+def guard_runs(ctx: Any, group: Group, platform: str, call: int) -> Guards:
+    """For each call of a group. Only the program's first is asked to add the barrier."""
     module_context, attributes = ctx.module_context, {}
     for kept in module_context.keepalives:
-        if isinstance(kept, _Counted) and kept.key == group.key:
-            return kept.attributes
-    if _may_skip_a_call(jaxpr_of_module(module_context.module)):
+        if isinstance(kept, Guards) and kept.key == group.key:
+            return kept._replace(needs_barrier=False)
+    calls = list(_calls(jaxpr_of_module(module_context.module), group)) if group.raises else []
+    optional = {id(eqn) for eqn, around in calls if _BRANCHES.intersection(around)}
+    # Within one process, XLA:CPU lets no rank begin a run before its peers have ended the last.
+    if optional and (platform != "cpu" or group.spans_processes):
         name = str(module_context.module.operation.attributes["sym_name"])
         attributes["program"] = zlib.crc32(name.encode()) + call
         add_count(ctx, group, platform, **attributes)
-    module_context.add_keepalive(_Counted(group.key, attributes))
-    return attributes
+    mixes = any(may_skip_an_iteration(around) for _, around in calls)
+    # JAX lowers a function once, and across processes the lowering is what numbers a site.
+    repeats = group.spans_processes and sum(id(eqn) in optional for eqn, _ in calls) > len(optional)
+    guards = Guards(group.key, attributes, group.size > 1 and (mixes or repeats))
+    module_context.add_keepalive(guards)
+    return guards
 
 
-def _may_skip_a_call(jaxpr: Any, *, is_optional: bool = False) -> bool:
-    """A scan's length is static, so only a cond or a while loop can."""
+def may_skip_an_iteration(around: Sequence[str]) -> bool:
+    """For a call in the bodies of these primitives, of which the outermost is first."""
+    return any(
+        a in _LOOPS and _BRANCHES.intersection(around[i + 1 :]) for i, a in enumerate(around)
+    )
+
+
+def _calls(jaxpr: Any, group: Group, *around: str) -> Iterator[tuple[Any, Sequence[str]]]:
     for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        if is_optional and name.startswith("jax_ext_"):
-            return True
+        if isinstance(static := eqn.params.get("static"), CallParams) and static.group is group:
+            yield eqn, around
         for body in jaxprs_in_params(eqn.params):
-            if _may_skip_a_call(body, is_optional=is_optional or name in ("cond", "while")):
-                return True
-    return False
+            yield from _calls(body, group, *around, eqn.primitive.name)

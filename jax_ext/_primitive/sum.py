@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.interpreters import ad, mlir
 
 from jax_ext._primitive.across_hosts import sum_across_hosts
+from jax_ext._primitive.attributes import BARRIER
 from jax_ext._primitive.axes import varying_axes
 from jax_ext._primitive.batching import register_batching
 from jax_ext._primitive.call import CallParams, Named
@@ -31,6 +32,12 @@ _by_host = Op("all_reduce_by_host", _results, signature="all_reduce", sharded={"
 def add_up(x: Array, group: Group | None) -> Array:
     assert group is not None
     total: Array = _by_host(group, {"x": x}, shots=1)["sum"] if group.hosts else _kernel(group, x)
+    return total
+
+
+def barrier(x: Array, group: Group) -> Array:
+    """A number that is there once every rank has its number `x`, or once the group has failed."""
+    total: Array = _op(group, {"x": x}, shots=1, note=BARRIER)["sum"]
     return total
 
 

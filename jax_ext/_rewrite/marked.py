@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax import Array
 
 from jax_ext._primitive.op import Op
+from jax_ext._primitive.sum import barrier
 from jax_ext._setup.workspace import Workspace
 
 _mark_failed = Op(
@@ -12,6 +14,10 @@ _mark_failed = Op(
 )
 
 
-def marked(ws: Workspace, values: Sequence[Array]) -> list[Array]:
+def marked(ws: Workspace, values: Sequence[Array], *, after_barrier: bool = False) -> list[Array]:
+    """With `after_barrier`, a rank that has skipped a call on the way to `values` fails first."""
     assert ws._group
+    if after_barrier:
+        first = jnp.stack([x.ravel()[0].astype(jnp.float32) for x in values]).sum()
+        return marked(ws, [barrier(first, ws._group), *values])[1:]
     return list(_mark_failed(None, {"values": list(values)}, workspace=ws._group.key)["marked"])

@@ -204,6 +204,21 @@ def test_only_a_program_that_may_skip_a_call_counts_its_runs(cuda_mesh, ws):
     assert counts(lambda x: lax.while_loop(lambda x: x[0, 0] < 9, total, x)) == 1
 
 
+@pytest.mark.parametrize("hides_latency", [False, True])
+def test_the_barrier_that_ends_a_run_follows_its_loops(cuda_mesh, ws, hides_latency):
+    def turn(x, _):
+        return lax.cond(x[0, 0] > 0, lambda x: jx.all_reduce(x, ws), jnp.cos, x), None
+
+    def body(*arrays):
+        return [lax.scan(turn, x, length=TURNS)[0] for x in arrays]
+
+    options = {"xla_gpu_enable_latency_hiding_scheduler": hides_latency}
+    text = compiled(body, cuda_mesh, [X, X], compiler_options=options, donate_argnums=(0, 1))
+    order = re.findall(r" (while)\(|target=.(jax_ext_all_reduce)", text.split("ENTRY")[1])
+    assert ["".join(each) for each in order] == ["while", "while", "jax_ext_all_reduce"]
+    assert "input_output_alias={ {0}: (0, {}" in text
+
+
 def test_gathered_rows_never_reach_xlas_top_k_kernel_by_columns(cuda_mesh):
     """That kernel ignores its operand's layout."""
 

@@ -1,5 +1,6 @@
 """Workspaces over the processes of one host."""
 
+import re
 import time
 
 import jax
@@ -241,6 +242,36 @@ def test_a_rank_that_skips_a_call_never_pairs_its_next_run_with_its_peers(job, c
     assert set(job.run(run, 3, on=others(job))) == {"nan"}
     assert all("called close()" in each for each in job.errors(steps.check, on=others(job)))
     job.run(steps.close, on=others(job))
+
+
+@pytest.mark.parametrize("construct", ["scan", "function"])
+def test_a_rank_that_skips_one_of_a_site_s_calls_fails_in_that_run(job, construct):
+    def prepare(construct):
+        total = jax.jit(lambda x: jx.all_reduce(x, state.ws))
+
+        def step(absent):
+            def turn(x, is_first):
+                skips = is_first & (jax.lax.axis_index("tp") == absent)
+                return jax.lax.cond(skips, lambda x: x, total, x), None
+
+            if construct == "function":
+                return total(turn(jnp.float32(1), True)[0])
+            return jax.lax.scan(turn, jnp.float32(1), jnp.array([True, False]))[0]
+
+        state.step = steps.mapped(step, (P(),), check_vma=False).lower(np.int32(0)).compile()
+
+    def run(absent):
+        return shards(state.step(np.int32(absent)))[0].item()
+
+    job.run(steps.make, {"timeout": 2})
+    job.run(prepare, construct)
+    assert set(job.run(run, -1)) == {16}
+    job.run(run, 3)
+    for message in job.errors(steps.check):
+        assert re.search("the barrier that ends the run|timed out", message)
+    job.run(steps.reset)
+    assert set(job.run(run, -1)) == {16}
+    job.run(steps.close)
 
 
 def test_an_error_names_a_call_that_only_another_process_compiled(job):

@@ -6,6 +6,7 @@ and callbacks, and its `while` loops that depend on them end. Donated buffers ke
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ext._primitive.runs import may_skip_an_iteration
 from jax_ext._rewrite.analysis.dataflow import named_axes, reached
 from jax_ext._rewrite.analysis.patterns import (
     PLACEMENTS,
@@ -58,7 +60,8 @@ def mark_failures(target: Target, program: Graph) -> None:
             _end_loop(target, node, others)
         elif node.name in _CALLBACKS:
             _mark_inputs(target, graph, node, tainted, others)
-    _mark_inputs(target, program, program.result, tainted, others)
+    waits = any(may_skip_an_iteration(around) for around in _around_calls(target, program))
+    _mark_inputs(target, program, program.result, tainted, others, after_barrier=waits)
 
 
 def _group_of(node: Node) -> Any:
@@ -70,6 +73,15 @@ def _is_call(target: Target, node: Node) -> bool:
     if node.op.is_kernel and node.placement:
         return target.owns(node) and target.ws._group is not None
     return bool(_group_of(node)) and target.has_workspace and _group_of(node) is target.ws._group
+
+
+def _around_calls(target: Target, graph: Graph, *around: str) -> Iterator[Sequence[str]]:
+    """For each call, the primitives in whose bodies it is."""
+    for node in graph.nodes():
+        if _is_call(target, node):
+            yield around
+        for body in node.bodies:
+            yield from _around_calls(target, body, *around, node.name.lower())
 
 
 def _batch_axes(target: Target, node: Node) -> set[Any]:
@@ -105,7 +117,13 @@ def _collective_axes(node: Node) -> tuple[Any, ...]:
 
 
 def _mark_inputs(
-    target: Target, graph: Graph, reader: Node, tainted: set[Value], others: set[Any]
+    target: Target,
+    graph: Graph,
+    reader: Node,
+    tainted: set[Value],
+    others: set[Any],
+    *,
+    after_barrier: bool = False,
 ) -> None:
     """For the program's result, or a callback."""
     origin = reader.origin
@@ -120,7 +138,8 @@ def _mark_inputs(
         is_expressible = not target.inexpressible(origin, (value.shape, dims))
         inputs.append((value, dims if is_expressible else unsharded(len(dims))))
     shared = _shared_over(target, origin, others)
-    op = MarkIfFailed(tuple(tuple(a for a in shared if a not in axes_in(d)) for _, d in inputs))
+    unsharded_by = tuple(tuple(a for a in shared if a not in axes_in(d)) for _, d in inputs)
+    op = MarkIfFailed(unsharded_by, after_barrier)
     outputs = [(value.aval, dims) for value, dims in inputs]
     new = dict(
         zip(values, target.per_rank(graph, origin, op, inputs, outputs).outputs, strict=True)
@@ -187,11 +206,13 @@ class MarkIfFailed(PerRank):
     is_kernel = True
 
     shared_over: tuple[tuple[Any, ...], ...]  # For each input, whose other groups it may depend on.
+    after_barrier: bool
 
     def lower(self, ws: Workspace, *shards: Array) -> list[Array]:
         if not any(self.shared_over):
-            return marked(ws, shards)
-        flag, *values = marked(ws, [jnp.zeros((), jnp.int32), *shards])
+            return marked(ws, shards, after_barrier=self.after_barrier)
+        zero = jnp.zeros((), jnp.int32)
+        flag, *values = marked(ws, [zero, *shards], after_barrier=self.after_barrier)
         flags = {axes: _least(flag, axes) for axes in self.shared_over}
         return [
             x | flags[axes].astype(x.dtype)
