@@ -56,13 +56,13 @@ def put_last(module_context: Any, platform: str, devices: int, emit: Callable[[A
 
     whole = _function(module_context, "jax_ext.run", arguments, [*results, _byte()])
     with ir.InsertionPoint(whole.add_entry_block()):
-        values = func.CallOp(body, list(whole.arguments)).results
+        values = _call(body, whole).results
         is_cpu = platform == "cpu"
         byte = _on_each_device(devices, idle_marker) if is_cpu else mlir.ir_constant(np.int8(0))
         func.ReturnOp(stablehlo.OptimizationBarrierOp([*values, byte]).results)
 
     with ir.InsertionPoint(main.add_entry_block()):
-        call = func.CallOp(whole, list(main.arguments))
+        call = _call(whole, main)
         if is_cpu:
             # XLA:CPU ignores that barrier, but a reader of a byte that a call writes waits for all
             # of the call.
@@ -72,8 +72,13 @@ def put_last(module_context: Any, platform: str, devices: int, emit: Callable[[A
         func.ReturnOp(values)
 
 
+def _call(callee: Any, caller: Any) -> Any:
+    return func.CallOp(callee.type.results, callee.name.value, list(caller.arguments))
+
+
 def _function(module_context: Any, name: str, arguments: list[Any], results: list[Any]) -> Any:
-    function = func.FuncOp(name, (arguments, results), visibility="private", ip=module_context.ip)
+    function = func.FuncOp(name, ir.FunctionType.get(arguments, results), ip=module_context.ip)
+    function.attributes["sym_visibility"] = ir.StringAttr.get("private")
     module_context.symbol_table.insert(function)  # Which renames it if the name is taken.
     return function
 
