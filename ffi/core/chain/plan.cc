@@ -71,6 +71,11 @@ class Decoder {
   }
 
  private:
+  struct Results {
+    const Result& list;
+    int64_t taken = 0;
+  };
+
   static int End(const Stage& stage) { return stage.first_matrix + stage.matrices; }
   int64_t OfStage(const setting::Column& column) const { return call_[column].at(stage_); }
   int64_t OfMatrix(const setting::Column& column) const { return call_[column].at(matrix_); }
@@ -98,9 +103,9 @@ class Decoder {
     const int experts = AxisAt(2).outer, all = OfStage(setting::experts);
     Require(experts <= kMaxExperts, "a rank has too many experts");
     const Buffer logits = Named(in::per_row, OfStage(setting::logits));
-    const int64_t per_row = ids || logits ? OfStage(setting::top_k) : 1;
-    const int64_t sharers = OfStage(setting::ranks_per_expert);
     const bool is_mixture = ids || logits;
+    const int64_t per_row = is_mixture ? OfStage(setting::top_k) : 1;
+    const int64_t sharers = OfStage(setting::ranks_per_expert);
     Require(is_mixture ? (ids ? ids : logits).dims[0] == rows() && per_row > 0 &&
                              rows() * per_row <= kMaxPositions && groups.dims.empty() &&
                              (!ids || ids.dims[1] == per_row)
@@ -122,9 +127,9 @@ class Decoder {
             .bias_share = 1.0f / (sharers ? sharers : peers_.size)};
   }
 
-  Buffer NextResult(const Result& list, int columns, bool fp32 = false) {
-    const Buffer result = Named(list, taken_[&list]++);
-    const int height = &list == &out::scratch ? routing_.choices() : rows();
+  Buffer NextResult(Results& from, int columns, bool fp32 = false) {
+    const Buffer result = Named(from.list, from.taken++);
+    const int height = &from == &scratch_ ? routing_.choices() : rows();
     Require(result.dims[0] == height && result.dims[1] == columns && IsAligned(result.data) &&
                 (result.dtype == DType::kFloat32) == fp32,
             "a result has the wrong shape or dtype");
@@ -181,12 +186,12 @@ class Decoder {
     matrix.first_tile = stage.tiles;
     stage.tiles += CeilDiv(columns, kTileColumns);
     if (routing_.is_mixture()) {
-      x_ = NextResult(out::scratch, stage.kind == Kind::kInterleaved ? columns / 2 : columns);
+      x_ = NextResult(scratch_, stage.kind == Kind::kInterleaved ? columns / 2 : columns);
     } else if (stage.kind == Kind::kRow) {
       return matrix;
     } else {
       matrix.fp32_result = call_[setting::fp32_result] && stage_ + 1 == call_[setting::kind].size();
-      x_ = NextResult(out::columns, columns, matrix.fp32_result);
+      x_ = NextResult(columns_, columns, matrix.fp32_result);
     }
     matrix.result = x_.data;
     return matrix;
@@ -248,17 +253,17 @@ class Decoder {
             "the residual does not fit the rows");
     a.residual = residual_.data;
     const bool fp32 = residual_.dtype == DType::kFloat32;
-    a.sum = (x_ = residual_ = NextResult(out::sums, a.hidden)).data;
-    if (fp32) a.wide_sum = (residual_ = NextResult(out::sums, a.hidden, true)).data;
-    if (OfStage(setting::normalises)) a.normed = (x_ = NextResult(out::sums, a.hidden)).data;
+    a.sum = (x_ = residual_ = NextResult(sums_, a.hidden)).data;
+    if (fp32) a.wide_sum = (residual_ = NextResult(sums_, a.hidden, true)).data;
+    if (OfStage(setting::normalises)) a.normed = (x_ = NextResult(sums_, a.hidden)).data;
   }
 
   const Call& call_;
   const Peers& peers_;
   Buffer x_, residual_;
   size_t stage_ = 0, matrix_ = 0;
-  Routing routing_{};                       // Of the plan that is being extended.
-  std::map<const Result*, int64_t> taken_;  // From each list of results.
+  Routing routing_{};  // Of the plan that is being extended.
+  Results columns_{out::columns}, sums_{out::sums}, scratch_{out::scratch};
 };
 
 }  // namespace

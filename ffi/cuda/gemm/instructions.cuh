@@ -94,7 +94,7 @@ JX_DEVICE void TmaLoadOnce(uint32_t to, const CUtensorMap* map, const int (&at)[
       : "memory");
 }
 
-// Copies a vector to shared memory, or writes zeros there if it is not `present`.
+// Copies a vector to shared memory, or writes zeros there and reads nothing if it is not `present`.
 JX_DEVICE void CopyAsync(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(present ? 16 : 0)

@@ -106,28 +106,44 @@ JX_DEVICE void LoadInput(Pipeline& pipeline, const CUtensorMap& map, const Work&
 inline constexpr int kGatherArrivals = 32 + 1;
 
 // By a whole warp. Row i of the input is row `row_of(i)` of the 16-bit `[any, k]` at `x`. A slot's
-// rows past `count` keep what they held, so their sums mean nothing.
+// rows past `count` may hold anything, so their sums mean nothing.
 template <int kRows, class RowOf>
 JX_DEVICE void GatherInput(Pipeline& pipeline, const std::byte* x, int k, int count, RowOf row_of,
                            const Work& work, uint32_t lane) {
   using Step = InputStep<kRows>;
-  const uint32_t vector = lane % 16;
+  constexpr int kTurns = kRows / 4, kRowBytes = 2 * Step::kBoxK;
+  // A turn copies four rows, with a lane for each vector of a box. Each turn has its address in
+  // registers of its own, since one warp could not otherwise keep up with the weights.
+  const int vector = lane % 8, first_row = lane / 8;
+  const std::byte* from[kTurns];
+  JX_UNROLL
+  for (int turn = 0; turn < kTurns; turn++) {
+    const size_t row = row_of(Min(4 * turn + first_row, count - 1));
+    from[turn] = x + 2 * (row * k + work.first_step * kStepK + 8 * vector);
+  }
+  auto offset = [&](int row) {
+    return Step::kSwizzled ? Swizzle128(row, vector) : row * kRowBytes + 16 * vector;
+  };
+  const uint32_t offsets[] = {offset(first_row), offset(first_row + 4)};
   JX_NO_UNROLL
   for (int step = work.first_step; step < work.first_step + work.steps; step++) {
-    const int at = step * kStepK + vector * 8;
     pipeline.AwaitRoom();
-    JX_NO_UNROLL
-    for (int row = lane / 16; row < count; row += 2) {
-      const uint32_t to = Step::kSwizzled
-                              ? vector / 8 * Step::kBoxBytes + Swizzle128(row, vector % 8)
-                              : row * 2 * Step::kBoxK + vector * 16;
-      ptx::CopyAsync(pipeline.data() + to, x + 2 * (size_t(row_of(row)) * k + Min(at, k - 8)),
-                     at < k);
+    JX_UNROLL
+    for (int turn = 0; turn < kTurns; turn++) {
+      if (turn % 2 == 0 && 4 * turn >= count) break;
+      const uint32_t to = pipeline.data() + offsets[turn % 2] + turn / 2 * 8 * kRowBytes;
+      JX_UNROLL
+      for (int box = 0; box < 2; box++) {
+        ptx::CopyAsync(to + box * (Step::kSwizzled ? Step::kBoxBytes : 2 * kBox),
+                       from[turn] + box * 2 * kBox, step * kStepK + box * kBox + 8 * vector < k);
+      }
     }
     __syncwarp();
     ptx::ArriveAfterCopies(pipeline.full());
     if (lane == 0) ptx::Arrive(pipeline.full(), 1);
     pipeline.Advance(1);
+    JX_UNROLL
+    for (const std::byte*& each : from) each += 2 * kStepK;
   }
 }
 

@@ -60,9 +60,8 @@ class MixtureBuilder(ExpertsBuilder):
             firsts = constant(np.arange(0, total, held, dtype=np.int32))
             first = self.operand(firsts, (self._expert_axes,), (), _INT32)
         ranks_per_expert = self._target.size * held // total
-        if self._target.is_manual(
-            self.origin
-        ):  # Each rank adds the bias that the program gives it.
+        if self._target.is_manual(self.origin):
+            # Each rank adds the bias that the program gives it.
             times = set(down.bias.times) if down.bias else set()
             ranks_per_expert = next(
                 (n for n in range(1, ranks_per_expert + 1) if times == {1 / n}), 1
