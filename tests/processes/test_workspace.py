@@ -252,7 +252,7 @@ def test_a_rank_that_skips_one_of_a_site_s_calls_fails_in_that_run(job, construc
         def step(absent):
             def turn(x, is_first):
                 skips = is_first & (jax.lax.axis_index("tp") == absent)
-                return jax.lax.cond(skips, lambda x: x, total, x), None
+                return jax.lax.cond(skips, lambda x: x, lambda x: total(x), x), None
 
             if construct == "function":
                 return total(turn(jnp.float32(1), True)[0])

@@ -135,6 +135,8 @@ def test_ranks_may_make_their_calls_in_different_iterations():
         return by_cond(lambda x: jx.all_reduce(x, ranks.ws), skips, x)
 
     program = ranks.program(lambda *own: in_scan(turn, *own), check_vma=False)
+    # A loop's first run builds its CUDA graph, which on the split GPU stalls behind a waiting rank.
+    assert np.array(copies(program(*inputs()))).tolist() == SUMS
     sums = program(np.array([[True, False, False], [False, False, True]]), inputs()[1])
     assert np.array(copies(sums)).tolist() == [[0, 2, 4], [2, 4, 3]]
     ranks.ws.check()

@@ -127,6 +127,8 @@ JX_DEVICE void GatherInput(Pipeline& pipeline, const std::byte* x, int k, int co
   const uint32_t offsets[] = {offset(first_row), offset(first_row + 4)};
   JX_NO_UNROLL
   for (int step = work.first_step; step < work.first_step + work.steps; step++) {
+    const int at = step * kStepK + 8 * vector, own_rows = count - first_row;
+    const int rows[] = {at < k ? own_rows : 0, at + kBox < k ? own_rows : 0};  // By box.
     pipeline.AwaitRoom();
     JX_UNROLL
     for (int turn = 0; turn < kTurns; turn++) {
@@ -135,7 +137,7 @@ JX_DEVICE void GatherInput(Pipeline& pipeline, const std::byte* x, int k, int co
       JX_UNROLL
       for (int box = 0; box < 2; box++) {
         ptx::CopyAsync(to + box * (Step::kSwizzled ? Step::kBoxBytes : 2 * kBox),
-                       from[turn] + box * 2 * kBox, step * kStepK + box * kBox + 8 * vector < k);
+                       from[turn] + box * 2 * kBox, 4 * turn < rows[box]);
       }
     }
     __syncwarp();
