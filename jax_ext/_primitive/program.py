@@ -1,6 +1,6 @@
 """Adds operations to either end of the program that JAX is lowering."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -50,34 +50,47 @@ def put_last(module_context: Any, platform: str, devices: int, emit: Callable[[A
     function of its own, which a new `main` calls.
     """
     main = module_context.symbol_table["main"]
-    arguments, results = main.type.inputs, main.type.results
-    body = _function(module_context, _BODY, arguments, results)
+    body = _function(module_context, _BODY, main.type)
     main.entry_block.append_to(body.body)
-
-    whole = _function(module_context, "jax_ext.run", arguments, [*results, _byte()])
-    with ir.InsertionPoint(whole.add_entry_block()):
-        values = _call(body, whole).results
-        is_cpu = platform == "cpu"
-        byte = _on_each_device(devices, idle_marker) if is_cpu else mlir.ir_constant(np.int8(0))
-        func.ReturnOp(stablehlo.OptimizationBarrierOp([*values, byte]).results)
-
     with ir.InsertionPoint(main.add_entry_block()):
-        call = _call(whole, main)
-        if is_cpu:
-            # XLA:CPU ignores that barrier, but a reader of a byte that a call writes waits for all
-            # of the call.
-            call.attributes["mhlo.frontend_attributes"] = mlir.ir_attribute({"inlineable": "false"})
-        *values, byte = call.results
+        if platform == "cpu":
+            *results, byte = _call_as_a_whole(module_context, body, main, devices)
+        else:
+            values = [*_call(body, main).results, mlir.ir_constant(np.int8(0))]
+            *results, byte = stablehlo.OptimizationBarrierOp(values).results
         _on_each_device(devices, emit, byte)
-        func.ReturnOp(values)
+        func.ReturnOp(results)
+
+
+def _call_as_a_whole(module_context: Any, body: Any, main: Any, devices: int) -> Any:
+    """The results of `body`, and a byte whose reader waits for all of `body`.
+
+    XLA:CPU ignores an `optimization_barrier`. A call that it does not inline is one step to it.
+    """
+    signature = ir.FunctionType.get(main.type.inputs, [*main.type.results, _byte()])
+    whole = _function(module_context, "jax_ext.run", signature)
+    # Without these, Shardy would sum an unreduced result here, and `main` would call it unreduced.
+    whole.arg_attrs = _shardings(main.arg_attrs)
+    whole.result_attrs = _shardings([*main.result_attrs, {}])
+    with ir.InsertionPoint(whole.add_entry_block()):
+        func.ReturnOp([*_call(body, whole).results, _on_each_device(devices, idle_marker)])
+    call = _call(whole, main)
+    call.attributes["mhlo.frontend_attributes"] = mlir.ir_attribute({"inlineable": "false"})
+    return call.results
+
+
+def _shardings(attributes: Iterable[Any]) -> Any:
+    name = "sdy.sharding"
+    kept = [{name: each[name]} if name in each else {} for each in attributes]
+    return ir.ArrayAttr.get([ir.DictAttr.get(each) for each in kept])
 
 
 def _call(callee: Any, caller: Any) -> Any:
     return func.CallOp(callee.type.results, callee.name.value, list(caller.arguments))
 
 
-def _function(module_context: Any, name: str, arguments: list[Any], results: list[Any]) -> Any:
-    function = func.FuncOp(name, ir.FunctionType.get(arguments, results), ip=module_context.ip)
+def _function(module_context: Any, name: str, signature: Any) -> Any:
+    function = func.FuncOp(name, signature, ip=module_context.ip)
     function.attributes["sym_visibility"] = ir.StringAttr.get("private")
     module_context.symbol_table.insert(function)  # Which renames it if the name is taken.
     return function

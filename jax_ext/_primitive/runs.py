@@ -6,7 +6,7 @@ it can be in the same run, a barrier ends the run, and a rank that is a call ahe
 """
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
@@ -18,6 +18,11 @@ from jax_ext._setup.group import Group
 
 _LOOPS = {"scan", "while"}
 _BRANCHES = {"cond", "while"}  # A scan's length is static.
+
+
+class Call(NamedTuple):
+    eqn: int  # Its `id`. A function's equations are shared by all of its uses.
+    around: Sequence[str]  # The primitives in whose bodies it is, from the outermost.
 
 
 class Guards(NamedTuple):
@@ -34,8 +39,8 @@ def guard_runs(ctx: Any, group: Group, platform: str, call: int) -> Guards:
     for kept in module_context.keepalives:
         if isinstance(kept, Guards) and kept.key == group.key:
             return kept._replace(needs_barrier=False)
-    calls = list(_calls(jaxpr_of_module(module_context.module), group)) if group.raises else []
-    optional = {id(eqn) for eqn, around in calls if _BRANCHES.intersection(around)}
+    calls = list(calls_in([jaxpr_of_module(module_context.module)], group)) if group.raises else []
+    optional = {eqn for eqn, around in calls if _BRANCHES.intersection(around)}
     # Within one process, XLA:CPU lets no rank begin a run before its peers have ended the last.
     if optional and (platform != "cpu" or group.spans_processes):
         name = str(module_context.module.operation.attributes["sym_name"])
@@ -43,22 +48,20 @@ def guard_runs(ctx: Any, group: Group, platform: str, call: int) -> Guards:
         add_count(ctx, group, platform, **attributes)
     mixes = any(may_skip_an_iteration(around) for _, around in calls)
     # JAX lowers a function once, and across processes the lowering is what numbers a site.
-    repeats = group.spans_processes and sum(id(eqn) in optional for eqn, _ in calls) > len(optional)
+    repeats = group.spans_processes and sum(eqn in optional for eqn, _ in calls) > len(optional)
     guards = Guards(group.key, attributes, group.size > 1 and (mixes or repeats))
     module_context.add_keepalive(guards)
     return guards
 
 
 def may_skip_an_iteration(around: Sequence[str]) -> bool:
-    """For a call in the bodies of these primitives, of which the outermost is first."""
     return any(
         a in _LOOPS and _BRANCHES.intersection(around[i + 1 :]) for i, a in enumerate(around)
     )
 
 
-def _calls(jaxpr: Any, group: Group, *around: str) -> Iterator[tuple[Any, Sequence[str]]]:
-    for eqn in jaxpr.eqns:
+def calls_in(jaxprs: Iterable[Any], group: Group, *around: str) -> Iterator[Call]:
+    for eqn in (eqn for jaxpr in jaxprs for eqn in jaxpr.eqns):
         if isinstance(static := eqn.params.get("static"), CallParams) and static.group is group:
-            yield eqn, around
-        for body in jaxprs_in_params(eqn.params):
-            yield from _calls(body, group, *around, eqn.primitive.name)
+            yield Call(id(eqn), around)
+        yield from calls_in(jaxprs_in_params(eqn.params), group, *around, eqn.primitive.name)

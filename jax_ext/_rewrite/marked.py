@@ -18,6 +18,7 @@ def marked(ws: Workspace, values: Sequence[Array], *, after_barrier: bool = Fals
     """With `after_barrier`, a rank that has skipped a call on the way to `values` fails first."""
     assert ws._group
     if after_barrier:
-        first = jnp.stack([x.ravel()[0].astype(jnp.float32) for x in values]).sum()
-        return marked(ws, [barrier(first, ws._group), *values])[1:]
+        # XLA cannot see into this op, so its number is there only when all of the values are.
+        number, *values = marked(ws, [jnp.zeros((), jnp.float32), *values])
+        return marked(ws, [barrier(number, ws._group), *values])[1:]
     return list(_mark_failed(None, {"values": list(values)}, workspace=ws._group.key)["marked"])

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from all_reduce_model import F32, Ranks, copies
-from helpers import mesh_of, on_gpu, put
+from helpers import devices_of, mesh_of, on_gpu, put
 from jax import lax
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ext as jx
@@ -142,20 +143,50 @@ def test_ranks_may_make_their_calls_in_different_iterations():
     ranks.ws.check()
 
 
-@pytest.mark.parametrize("total", ["psum", "all_reduce"])
-def test_the_rank_that_skips_gets_no_token_from_jx_jit(total):
+def in_a_linear_solve(tokens, xs):
+    """A primitive whose bodies the rewrite does not read."""
+    return lax.custom_linear_solve(lambda xs: xs, xs, lambda _, xs: tokens(xs))
+
+
+@pytest.mark.filterwarnings("ignore:jx.jit found nothing to rewrite")
+@pytest.mark.parametrize("how", ["psum", "all_reduce", "hidden"])
+def test_the_rank_that_skips_gets_no_token_from_jx_jit(how):
     mesh = mesh_of(2)
     with jx.Workspace(mesh, "tp", timeout=timeout()) as ws:
-        call = (lambda x: lax.psum(x, "tp")) if total == "psum" else lambda x: jx.all_reduce(x, ws)
+        call = (lambda x: lax.psum(x, "tp")) if how == "psum" else lambda x: jx.all_reduce(x, ws)
 
         @jax.shard_map(mesh=mesh, in_specs=P("tp"), out_specs=P(), check_vma=False)
         def tokens(skips, xs):
-            return in_scan(lambda *each: by_cond(call, *each), skips[0], xs[0]).astype(int)
+            def sums(xs):
+                return in_scan(lambda *each: by_cond(call, *each), skips[0], xs)
+
+            new = in_a_linear_solve(sums, xs[0]) if how == "hidden" else sums(xs[0])
+            return jnp.concatenate([jnp.array([7]), new.astype(int)])  # After a prompt.
 
         step = jx.jit(tokens, ws)
-        for absent, want in (None, SUMS), (0, [[-1] * TURNS] * 2):
-            assert np.array(copies(step(*put(inputs(absent), mesh, P("tp"))))).tolist() == want
+        for absent, want in (None, [7, *SUMS[0]]), (0, [-1] * 4):
+            got = step(*put(inputs(absent), mesh, P("tp")))
+            assert np.array(copies(got)).tolist() == [want] * 2
         ws.reset()
+
+
+def test_an_unreduced_result_stays_a_partial_sum():
+    mesh = Mesh(devices_of(2), ("tp",), axis_types=(AxisType.Explicit,))
+    with jx.Workspace(mesh, "tp") as ws, jax.set_mesh(mesh):
+
+        @jax.shard_map(out_specs=P("tp"), check_vma=False)
+        def sums(skips, xs):
+            return in_scan(lambda *each: by_cond(call, *each), skips[0], xs[0])
+
+        def call(x):
+            return jx.all_reduce(x, ws)
+
+        left = put(np.array([[1, 2]], F32), mesh, P(None, "tp"))
+        right = put(np.array([[3], [4]], F32), mesh, P("tp"))
+        partial = jnp.matmul(left, right, out_sharding=P(unreduced={"tp"}))
+        step = jax.jit(lambda own, partial: (sums(*own), partial + partial))
+        _, doubled = step(put(inputs(), mesh, P("tp")), partial)
+        assert np.sum(copies(doubled)) == 22
 
 
 def test_only_a_program_that_could_mix_iterations_has_the_barrier():

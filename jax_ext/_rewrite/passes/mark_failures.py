@@ -13,8 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import jaxprs_in_params
 
-from jax_ext._primitive.runs import may_skip_an_iteration
+from jax_ext._primitive.runs import calls_in, may_skip_an_iteration
 from jax_ext._rewrite.analysis.dataflow import named_axes, reached
 from jax_ext._rewrite.analysis.patterns import (
     PLACEMENTS,
@@ -70,16 +71,22 @@ def _group_of(node: Node) -> Any:
 
 
 def _is_call(target: Target, node: Node) -> bool:
-    if node.op.is_kernel and node.placement:
-        return target.owns(node) and target.ws._group is not None
-    return bool(_group_of(node)) and target.has_workspace and _group_of(node) is target.ws._group
+    return any(True for _ in _calls_of(target, node))
+
+
+def _calls_of(target: Target, node: Node, *around: str) -> Iterator[Sequence[str]]:
+    """For each call that the node is or hides, the primitives in whose bodies that call is."""
+    if not target.has_workspace or not (group := target.ws._group):
+        return
+    if target.owns(node) if node.op.is_kernel and node.placement else _group_of(node) is group:
+        yield around
+    elif not node.bodies:  # The rewrite does not read every primitive's, such as a linear solve's.
+        yield from (call.around for call in calls_in(jaxprs_in_params(node.params), group, *around))
 
 
 def _around_calls(target: Target, graph: Graph, *around: str) -> Iterator[Sequence[str]]:
-    """For each call, the primitives in whose bodies it is."""
     for node in graph.nodes():
-        if _is_call(target, node):
-            yield around
+        yield from _calls_of(target, node, *around)
         for body in node.bodies:
             yield from _around_calls(target, body, *around, node.name.lower())
 
