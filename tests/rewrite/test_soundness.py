@@ -1,5 +1,7 @@
 """The rules of analysis/soundness.py, and the meshes on which the rewrite may act."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,6 +74,25 @@ def test_what_differs_by_rank_is_not_taken_to_be_the_same(source, use):
         compiled = jx.jit(function, ws).lower(x, own).compile()
         assert_close(compiled(x, own), jax.jit(function)(x, own))
     assert "all-reduce" not in census(compiled)
+    # Where each rank norms all rows, the numbers alone would not show a fused operand.
+    if use == "norm weight":
+        assert " multiply(" in compiled.as_text()
+    elif use != "carry":
+        assert census(compiled) == {"all_reduce": 1}
+
+
+@pytest.mark.cpu_only
+def test_a_callback_may_differ_by_rank_though_its_arguments_do_not():
+    mesh, tickets = mesh_of(4), itertools.count(1)
+
+    @jax.shard_map(mesh=mesh, in_specs=P("tp"), out_specs=P("tp"))
+    def function(x):
+        own = jax.pure_callback(lambda: np.float32(next(tickets)), jax.ShapeDtypeStruct((), F32))
+        h = lax.psum(x, "tp") * own + 1
+        return h, rms(h, 1)
+
+    (h, _), _ = rewritten(function, (np.ones((4, 8), "f"),), mesh)
+    assert sorted(h.tolist()) == [[total] * 8 for total in (5, 9, 13, 17)]
 
 
 def test_what_is_proved_the_same_is_fused_without_check_vma():
@@ -327,6 +348,30 @@ def test_a_mesh_whose_axes_have_other_sizes(shape):
     compiled = jx.jit(function, ws).lower(x).compile()
     assert [int(total[0, 0]) for total in compiled(x)] == [shape[0], 4]
     assert census(compiled)["all_reduce"] == 1
+
+
+@pytest.mark.xla_collectives
+@pytest.mark.filterwarnings("ignore:jx.jit found nothing")
+@pytest.mark.parametrize("axes", [("tp",), ("tp", "ep")])
+@pytest.mark.parametrize("arguments_on", [(4, 1), (2, 2)])
+def test_a_sum_over_part_of_the_workspace_s_group_is_left_to_xla(arguments_on, axes):
+    names = "tp", "ep"
+
+    @jax.shard_map(mesh=mesh_of((2, 2), names), in_specs=P("tp"), out_specs=P())
+    def function(x):
+        return lax.psum(x, "tp")
+
+    x = put(np.array([[1], [2]], "f"), mesh_of(arguments_on, names), P())
+    compiled = jx.jit(function, workspace(mesh_of((4, 1), names), axes)).lower(x).compile()
+    assert (compiled(x).tolist(), census(compiled)) == ([[3]], {"all-reduce": 1})
+
+
+@pytest.mark.xla_collectives
+def test_an_argmax_on_a_mesh_whose_axes_have_other_sizes():
+    names = "tp", "ep"
+    logits = put(np.eye(4, 8, dtype="f"), mesh_of((2, 2), names), P("ep", "tp"))
+    step = jx.jit(lambda x: x.argmax(-1), workspace(mesh_of((4, 1), names), names))
+    assert step(logits).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.xla_collectives
