@@ -80,3 +80,9 @@ def test_the_reference_gives_the_true_signatures():
 def test_the_setting_that_cannot_be_refused_is_a_sharp_edge():
     edges = (ROOT / "docs/errors.md").read_text().split("## Sharp edges")[1].split("\n- ")
     assert any("scheduling_mode" in edge and "compiler_options" in edge for edge in edges)
+
+
+def test_the_advice_after_a_timeout_is_to_cancel():
+    """After a `release`, a late send would take room that nothing frees."""
+    (row,) = re.findall(r"^\| `TIMEOUT` .*", (ROOT / "docs/kv.md").read_text(), re.M)
+    assert re.findall("cancel|release", row) == ["cancel"]

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 import types
 
 import pytest
@@ -81,6 +82,41 @@ def test_with_rdma_no_interface_is_left_for_tcp(host, monkeypatch):
     for setting, has_rdma in ("tcp,cuda_copy", False), ("^ib", False), ("rc_x,cuda", True):
         monkeypatch.setenv("UCX_TLS", setting)
         assert bool(interfaces.interfaces_at("10.1.2.3").rdma) == has_rdma
+
+
+@pytest.mark.nixl
+@pytest.mark.parametrize(
+    ("cards", "devices"),
+    [([["mlx5_0"], ["mlx5_0"]], "mlx5_0"), ([["mlx5_0"], []], None), ([[], []], None)],
+)
+def test_tcp_is_off_if_both_jobs_have_rdma(cards, devices, monkeypatch):
+    """The options are only noted. The bytes still go by TCP on loopback."""
+    hosts = [interfaces.Interfaces("lo", False, True, rdma) for rdma in cards]
+    given = []
+
+    def noting(regions, device, options):
+        given.append((options.get("device_list"), "NET_DEVICES=lo" in options["engine_config"]))
+        return agent.Agent(regions, device, {})
+
+    monkeypatch.setattr(proxy, "interfaces_at", lambda host: hosts.pop())
+    monkeypatch.setattr(proxy, "Agent", noting)
+    with TwoJobs(Side(1), Side(1), capacity=1):
+        assert given == [(devices, devices is None)] * 2
+
+
+@pytest.mark.nixl
+def test_set_up_times_writes_that_are_long_enough_to_show_a_slow_path(monkeypatch):
+    rate, sizes, write = 1e8, [], agent.Agent.write
+
+    def slowly(self, regions, spans):
+        sizes.append(int(spans[:, 2].sum()))
+        time.sleep(sizes[-1] / rate)
+        return write(self, regions, spans)
+
+    monkeypatch.setattr(agent.Agent, "write", slowly)
+    with TwoJobs(Side(1), Side(1), capacity=1) as jobs:
+        assert max(sizes) == 4 << 20
+        assert 0 < jobs.sender.rate == jobs.receiver.rate < rate
 
 
 IN_A_NAMESPACE = """

@@ -12,6 +12,7 @@ import jax_ext as jx
 from jax_ext import Status
 from jax_ext._kv.network import proxy
 from jax_ext._kv.network.agent import Agent
+from jax_ext._kv.network.source import SourceProxy
 from jax_ext._setup.members import others_than
 from jax_ext._setup.waits import is_waiting
 
@@ -19,16 +20,16 @@ pytestmark = pytest.mark.nixl
 OK = Status.OK
 
 
-def test_a_source_that_closes_delivers_every_send_that_gave_ok(writes_end):
-    with Hosts(capacity=3) as hosts, ThreadPoolExecutor() as pool:
+def test_a_source_that_closes_delivers_every_send_that_gave_ok(writes_end, monkeypatch):
+    """The writes end only once the source's proxy has seen the close."""
+    finish = SourceProxy._finish
+    monkeypatch.setattr(SourceProxy, "_finish", lambda self: (writes_end.set(), finish(self)))
+    with Hosts(capacity=3) as hosts:
         assert hosts.send(1) == OK
         hosts.settle(0, 1)
         writes_end.clear()
         assert [hosts.send(2), hosts.send(3), hosts.send(4)] == [OK, OK, Status.FULL]
-        closing = pool.submit(hosts.sender.close)
-        until(lambda: hosts.sender._state.is_closed)
-        writes_end.set()
-        closing.result()
+        hosts.sender.close()
         assert [hosts.recv(request) for request in (4, 3, 2, 1)] == [Status.BROKEN, OK, OK, OK]
         with pytest.raises(jx.CollectiveError, match="source has closed"):
             hosts.receiver.check()

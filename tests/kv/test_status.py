@@ -73,6 +73,14 @@ def test_a_duplicate_leaves_the_first(mode, transport):
         assert rig.recv([4, 5], 1) == Status.OK
 
 
+@both_transports
+def test_an_id_that_the_target_holds_is_refused_until_its_release(transport):
+    with checked(capacity=4, transport=transport) as rig:
+        assert [rig.send([0], 7), rig.send([1], 7)] == [Status.OK, Status.DUPLICATE]
+        rig.release(7)
+        assert rig.send([1], 7) == rig.recv([2], 7) == Status.OK
+
+
 @both_modes
 @both_transports
 def test_a_bad_index_consumes_nothing(mode, transport):
