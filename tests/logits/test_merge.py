@@ -1,5 +1,7 @@
 """`merge_logits` and `merge_fragments` move every bit, and nothing else."""
 
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -182,8 +184,10 @@ def test_an_overlap_is_found_among_many_requests(requests):
 
 
 def test_a_million_requests_are_merged():
-    """A check of every pair would outlast the suite's deadline."""
+    """It takes about a second of a core. A check of every pair would take minutes."""
+    start = time.process_time()
     slots = np.arange(10**6, dtype=np.int32)[::-1]
     fragments = slots.astype(np.float32).reshape(1, -1, 1, 1)
     got = merge(jnp.zeros((len(slots), 1, 1, 1)), fragments, slots=slots, offsets=0 * slots)
     np.testing.assert_array_equal(np.ravel(got.history), slots[::-1])
+    assert time.process_time() - start < 30
