@@ -3,6 +3,8 @@
 Nothing in those messages is amiss, so the rank has to learn of it before its run ends.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,7 +109,7 @@ def test_a_function_that_was_lowered_before_the_loop():
     call = jax.jit(lambda x: jx.all_reduce(x, ranks.ws))
 
     def body(skips, xs):
-        return in_scan(lambda skips, x: by_cond(call, skips, x), skips, xs + call(0 * xs[0]))
+        return in_scan(partial(by_cond, call), skips, xs + call(0 * xs[0]))
 
     program = ranks.program(body, check_vma=False)
     assert np.array(copies(program(*inputs()))).tolist() == SUMS
@@ -158,7 +160,7 @@ def test_the_rank_that_skips_gets_no_token_from_jx_jit(how):
         @jax.shard_map(mesh=mesh, in_specs=P("tp"), out_specs=P(), check_vma=False)
         def tokens(skips, xs):
             def sums(xs):
-                return in_scan(lambda *each: by_cond(call, *each), skips[0], xs)
+                return in_scan(partial(by_cond, call), skips[0], xs)
 
             new = in_a_linear_solve(sums, xs[0]) if how == "hidden" else sums(xs[0])
             return jnp.concatenate([jnp.array([7]), new.astype(int)])  # After a prompt.
@@ -170,22 +172,40 @@ def test_the_rank_that_skips_gets_no_token_from_jx_jit(how):
         ws.reset()
 
 
+@pytest.mark.cpu_only
+def test_a_callback_after_the_loop_gets_no_token_from_jx_jit():
+    mesh, streamed = mesh_of(2), []
+    with jx.Workspace(mesh, "tp", timeout=timeout()) as ws:
+
+        @jax.shard_map(mesh=mesh, in_specs=P("tp"), out_specs=(), check_vma=False)
+        def stream(skips, xs):
+            sums = in_scan(partial(by_cond, partial(lax.psum, axis_name="tp")), skips[0], xs[0])
+            jax.debug.callback(lambda tokens: streamed.append(tokens.tolist()), sums.astype(int))
+            return ()
+
+        for absent in None, 0:
+            jx.jit(stream, ws)(*put(inputs(absent), mesh, P("tp")))
+            jax.effects_barrier()
+        assert streamed == [*SUMS, [-1] * 3, [-1] * 3]
+        ws.reset()
+
+
 def test_an_unreduced_result_stays_a_partial_sum():
     mesh = Mesh(devices_of(2), ("tp",), axis_types=(AxisType.Explicit,))
     with jx.Workspace(mesh, "tp") as ws, jax.set_mesh(mesh):
 
         @jax.shard_map(out_specs=P("tp"), check_vma=False)
         def sums(skips, xs):
-            return in_scan(lambda *each: by_cond(call, *each), skips[0], xs[0])
+            return in_scan(partial(by_cond, call), skips[0], xs[0])
 
         def call(x):
             return jx.all_reduce(x, ws)
 
         left = put(np.array([[1, 2]], F32), mesh, P(None, "tp"))
         right = put(np.array([[3], [4]], F32), mesh, P("tp"))
-        partial = jnp.matmul(left, right, out_sharding=P(unreduced={"tp"}))
-        step = jax.jit(lambda own, partial: (sums(*own), partial + partial))
-        _, doubled = step(put(inputs(), mesh, P("tp")), partial)
+        terms = jnp.matmul(left, right, out_sharding=P(unreduced={"tp"}))
+        step = jax.jit(lambda own, terms: (sums(*own), terms + terms))
+        _, doubled = step(put(inputs(), mesh, P("tp")), terms)
         assert np.sum(copies(doubled)) == 22
 
 
@@ -203,4 +223,4 @@ def test_only_a_program_that_could_mix_iterations_has_the_barrier():
 
         assert calls(lambda skips, xs: in_while(lambda _, x: call(x), skips, xs)) == 1
         assert calls(lambda skips, xs: by_cond(lambda xs: lax.map(call, xs), skips[0], xs)) == 1
-        assert calls(lambda *own: in_scan(lambda *each: by_cond(call, *each), *own)) == 2
+        assert calls(lambda *own: in_scan(partial(by_cond, call), *own)) == 2

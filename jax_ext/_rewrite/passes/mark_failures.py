@@ -44,25 +44,34 @@ _CALLBACKS = ("debug_callback", "debug_print", "io_callback")
 
 
 def mark_failures(target: Target, program: Graph) -> None:
-    walked = list(program.walk())
-    calls = [node for _, node in walked if _is_call(target, node)]
+    walked = list(_walk(program))
+    found = [(node, each) for _, node, around in walked for each in _calls_of(target, node, around)]
+    calls = [node for node, _ in found]
     if not calls:
         return
     # What is read from a Ref, or from the host, may have been put there by any call.
-    sources = calls + [n for _, n in walked if n.kept and not n.bodies and not _group_of(n)]
+    sources = calls + [n for _, n, _ in walked if n.kept and not n.bodies and not _group_of(n)]
     tainted = reached(
         program,
         (value for node in sources for value in node.outputs),
         lambda node, to: not _group_of(node),  # A KV link's status says what happened by itself.
     )
     others = {axis for node in calls for axis in _batch_axes(target, node)}
-    for graph, node in walked:
+    may_skip = any(may_skip_an_iteration(around) for _, around in found)
+    for graph, node, around in [*walked, (program, program.result, ())]:
         if isinstance(node.op, While) and node.bodies[0].result.inputs[0] in tainted:
             _end_loop(target, node, others)
-        elif node.name in _CALLBACKS:
-            _mark_inputs(target, graph, node, tainted, others)
-    waits = any(may_skip_an_iteration(around) for around in _around_calls(target, program))
-    _mark_inputs(target, program, program.result, tainted, others, after_barrier=waits)
+        elif node.name in _CALLBACKS or node is program.result:
+            runs_once = set(around) <= {"shardmap"}
+            _mark_inputs(target, graph, node, tainted, others, after_barrier=may_skip and runs_once)
+
+
+def _walk(graph: Graph, *around: str) -> Iterator[tuple[Graph, Node, Sequence[str]]]:
+    """The nodes at every depth, each with the primitives in whose bodies it is."""
+    for node in graph.nodes():
+        for body in node.bodies:
+            yield from _walk(body, *around, node.name.lower())
+        yield graph, node, around
 
 
 def _group_of(node: Node) -> Any:
@@ -70,11 +79,7 @@ def _group_of(node: Node) -> Any:
     return node.params["static"].group if node.name.startswith("jax_ext_") else None
 
 
-def _is_call(target: Target, node: Node) -> bool:
-    return any(True for _ in _calls_of(target, node))
-
-
-def _calls_of(target: Target, node: Node, *around: str) -> Iterator[Sequence[str]]:
+def _calls_of(target: Target, node: Node, around: Sequence[str]) -> Iterator[Sequence[str]]:
     """For each call that the node is or hides, the primitives in whose bodies that call is."""
     if not target.has_workspace or not (group := target.ws._group):
         return
@@ -82,13 +87,6 @@ def _calls_of(target: Target, node: Node, *around: str) -> Iterator[Sequence[str
         yield around
     elif not node.bodies:  # The rewrite does not read every primitive's, such as a linear solve's.
         yield from (call.around for call in calls_in(jaxprs_in_params(node.params), group, *around))
-
-
-def _around_calls(target: Target, graph: Graph, *around: str) -> Iterator[Sequence[str]]:
-    for node in graph.nodes():
-        yield from _calls_of(target, node, *around)
-        for body in node.bodies:
-            yield from _around_calls(target, body, *around, node.name.lower())
 
 
 def _batch_axes(target: Target, node: Node) -> set[Any]:
@@ -130,7 +128,7 @@ def _mark_inputs(
     tainted: set[Value],
     others: set[Any],
     *,
-    after_barrier: bool = False,
+    after_barrier: bool,
 ) -> None:
     """For the program's result, or a callback."""
     origin = reader.origin
