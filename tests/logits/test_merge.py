@@ -1,7 +1,5 @@
 """`merge_logits` and `merge_fragments` move every bit, and nothing else."""
 
-import time
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -183,11 +181,9 @@ def test_an_overlap_is_found_among_many_requests(requests):
     assert status((2, 0, 2)) == status((2, 1, 3)) == status((200, 1, 3)) == BAD_INDEX
 
 
-def test_a_million_requests_are_merged():
-    """It takes about a second of a core. A check of every pair would take minutes."""
-    start = time.process_time()
-    slots = np.arange(10**6, dtype=np.int32)[::-1]
+def test_millions_of_requests_are_merged():
+    """A check of every pair would outlast the suite's deadline."""
+    slots = np.arange(3 * 10**6, dtype=np.int32)[::-1]
     fragments = slots.astype(np.float32).reshape(1, -1, 1, 1)
     got = merge(jnp.zeros((len(slots), 1, 1, 1)), fragments, slots=slots, offsets=0 * slots)
     np.testing.assert_array_equal(np.ravel(got.history), slots[::-1])
-    assert time.process_time() - start < 30

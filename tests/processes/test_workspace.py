@@ -249,22 +249,24 @@ def test_a_rank_that_skips_one_of_a_site_s_calls_fails_in_that_run(job, construc
     def prepare(construct):
         total = jax.jit(lambda x: jx.all_reduce(x, state.ws))
 
-        def step(absent):
+        def step(x, absent):
             def turn(x, is_first):
                 skips = is_first & (jax.lax.axis_index("tp") == absent)
                 return jax.lax.cond(skips, lambda x: x, lambda x: total(x), x), None
 
             if construct == "function":
-                return total(turn(jnp.float32(1), True)[0])
-            return jax.lax.scan(turn, jnp.float32(1), jnp.array([True, False]))[0]
+                return turn(turn(x, True)[0], False)[0]
+            return jax.lax.scan(turn, x, jnp.array([True, False]))[0]
 
-        state.step = steps.mapped(step, (P(),), check_vma=False).lower(np.int32(0)).compile()
+        lowered = steps.mapped(step, (P(), P()), check_vma=False).lower(np.float32(1), np.int32(0))
+        state.step = lowered.compile()
+        return lowered.as_text().count("@jax_ext_all_reduce")
 
     def run(absent):
-        return shards(state.step(np.int32(absent)))[0].item()
+        return shards(state.step(np.float32(1), np.int32(absent)))[0].item()
 
     job.run(steps.make, {"timeout": 2})
-    job.run(prepare, construct)
+    assert set(job.run(prepare, construct)) == {2}  # One site, and the barrier.
     assert set(job.run(run, -1)) == {16}
     job.run(run, 3)
     for message in job.errors(steps.check):

@@ -73,6 +73,8 @@ def test_the_rank_that_skips_fails_in_that_run(loop, choice, absent):
         return choice(lambda x: jx.all_reduce(x, ranks.ws), skips, x)
 
     program = ranks.program(lambda skips, xs: loop(turn, skips, xs), check_vma=False)
+    # Each branch runs once first, since the split GPU cannot load one behind a waiting rank.
+    assert np.array(copies(program(*inputs([0, 1])))).tolist() == [[0, 3, 5], [1, 3, 5]]
     for _ in range(2):
         assert np.array(copies(program(*inputs()))).tolist() == SUMS
         assert_fails_in_the_run(program(*inputs(absent)), ranks.ws, absent)
