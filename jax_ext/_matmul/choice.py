@@ -97,8 +97,8 @@ def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> 
       is_chained: whether it is an MLP's or a row-parallel stage, or follows one.
     """
     if isinstance(stage, Experts | Ragged):
-        # XLA's ragged_dot multiplies every row by every expert, so it wins only with few of them.
-        return _why_too_busy(rows, stage, 16) if _experts(stage) < 16 else None
+        # XLA's ragged_dot multiplies every row by every expert, so it can win only with few.
+        return _why_too_busy(rows, stage, 64) if _experts(stage) < 16 else None
     elements = sum(math.prod(view_shape(weight)) for weight in stage.weights)
     is_quantised = all(weight.array.dtype.itemsize == 1 for weight in stage.weights)
     if not is_chained and not (is_quantised and elements >= _MIN_QUANTISED_ALONE):
@@ -111,15 +111,15 @@ def why_not_faster(ranks: int, rows: int, stage: Stage, *, is_chained: bool) -> 
 
 def why_not_faster_than_all_experts(rows: int, stage: Experts) -> str | None:
     """For a program that runs every row through every expert, which is one large matmul."""
-    return _why_too_busy(rows, stage, 8) if 8 * _per_row(stage) > _experts(stage) else None
+    return _why_too_busy(rows, stage, 16) if 8 * _per_row(stage) > _experts(stage) else None
 
 
 def _why_too_busy(rows: int, stage: Experts | Ragged, most: int) -> str | None:
-    """The kernel's time grows with an expert's rows, which one warp gathers."""
+    """The kernel's tiles are made for few rows, and with many it is no longer bound by memory."""
     load = rows * _per_row(stage) / _experts(stage)
     if load <= most:
         return None
-    return f"its few experts have {load:.3g} rows each on average, and XLA is as fast for so many"
+    return f"its few experts have {load:.3g} rows each on average, and the kernel is for {most}"
 
 
 def _experts(stage: Experts | Ragged) -> int:

@@ -1,6 +1,5 @@
 """Workspaces over the processes of one host."""
 
-import re
 import time
 
 import jax
@@ -260,17 +259,17 @@ def test_a_rank_that_skips_one_of_a_site_s_calls_fails_in_that_run(job, construc
 
         lowered = steps.mapped(step, (P(), P()), check_vma=False).lower(np.float32(1), np.int32(0))
         state.step = lowered.compile()
-        return lowered.as_text().count("@jax_ext_all_reduce")
+        return lowered.as_text().count("@jax_ext_all_reduce"), "jax_ext.body" in lowered.as_text()
 
     def run(absent):
         return shards(state.step(np.float32(1), np.int32(absent)))[0].item()
 
     job.run(steps.make, {"timeout": 2})
-    assert set(job.run(prepare, construct)) == {2}  # One site, and the barrier.
+    job.run(steps.prepare)  # JAX does not reuse the first trace that a process makes of a call.
+    assert set(job.run(prepare, construct)) == {(2, True)}  # One site, and the barrier.
     assert set(job.run(run, -1)) == {16}
     job.run(run, 3)
-    for message in job.errors(steps.check):
-        assert re.search("the barrier that ends the run|timed out", message)
+    assert all("the ranks disagree" in message for message in job.errors(steps.check))
     job.run(steps.reset)
     assert set(job.run(run, -1)) == {16}
     job.run(steps.close)

@@ -288,12 +288,12 @@ def test_the_cost_model_decides(monkeypatch):
     assert "a ragged matmul is left to XLA, because XLA is as fast" in text
 
 
-@pytest.mark.parametrize(("dense", "most"), [(None, 64), ("set", 32)])
+@pytest.mark.parametrize(("dense", "most"), [(None, 128), ("set", 32)])
 def test_a_large_batch_of_few_experts_is_left_to_xla(monkeypatch, dense, most):
     monkeypatch.setattr(chain, "why_not_faster", choice.why_not_faster)
-    assert "became an Experts stage" in report(Style(tokens=most, dense=dense))
-    text = report(Style(tokens=most + 4, dense=dense))
-    assert f"have {most // 4 + 1} rows each" in text and "became an Experts" not in text
+    assert "became an Experts stage" in report(Style(tokens=most, k=4, dense=dense))
+    text = report(Style(tokens=most + 4, k=4, dense=dense))
+    assert f"have {most // 2 + 2} rows each" in text and "became an Experts" not in text
     assert "ragged matmul became" not in text
 
 

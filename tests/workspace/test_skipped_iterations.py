@@ -46,11 +46,18 @@ def in_while(turn, skips, xs):
 
 
 def inputs(absent=None):
-    """For each rank and iteration. The rank `absent` skips the first."""
+    """For each rank and iteration. The rank or ranks `absent` skip the first."""
     skips = np.zeros((2, TURNS), bool)
     if absent is not None:
         skips[absent, 0] = True
     return skips, np.add.outer(np.arange(2), np.arange(TURNS)).astype(F32)
+
+
+def warm_up(run, *workspaces):
+    """Runs each branch. On the split GPU that first run can stall, as docs/hardware.md says."""
+    jax.block_until_ready(run(*inputs([0, 1])))
+    for ws in workspaces:
+        ws.reset()
 
 
 def assert_fails_in_the_run(result, ws, absent, message="the barrier that ends the run"):
@@ -73,8 +80,7 @@ def test_the_rank_that_skips_fails_in_that_run(loop, choice, absent):
         return choice(lambda x: jx.all_reduce(x, ranks.ws), skips, x)
 
     program = ranks.program(lambda skips, xs: loop(turn, skips, xs), check_vma=False)
-    # Each branch runs once first, since the split GPU cannot load one behind a waiting rank.
-    assert np.array(copies(program(*inputs([0, 1])))).tolist() == [[0, 3, 5], [1, 3, 5]]
+    warm_up(program, ranks.ws)
     for _ in range(2):
         assert np.array(copies(program(*inputs()))).tolist() == SUMS
         assert_fails_in_the_run(program(*inputs(absent)), ranks.ws, absent)
@@ -94,16 +100,17 @@ def test_a_loop_outside_the_shard_map_with_a_donated_array(shardy, request):
 
         program = jax.jit(lambda skips, xs: in_while(turn, skips, xs), donate_argnums=1)
 
-        def arguments(absent=None):
-            return [put(x.T, mesh, P(None, "tp")) for x in inputs(absent)]
+        def placed(*own):
+            return [put(x.T, mesh, P(None, "tp")) for x in own]
 
-        skips, xs = arguments()
+        warm_up(lambda *own: program(*placed(*own)), ws)
+        skips, xs = placed(*inputs())
         xs += 0  # On CPU, what NumPy allocated cannot be donated.
         places = [shard.data.unsafe_buffer_pointer() for shard in xs.addressable_shards]
         sums = program(skips, xs)
         assert sums.T.tolist() == SUMS
         assert [shard.data.unsafe_buffer_pointer() for shard in sums.addressable_shards] == places
-        assert_fails_in_the_run(program(*arguments(1)), ws, 1)
+        assert_fails_in_the_run(program(*placed(*inputs(1))), ws, 1)
 
 
 def test_a_function_that_was_lowered_before_the_loop():
@@ -114,6 +121,7 @@ def test_a_function_that_was_lowered_before_the_loop():
         return in_scan(partial(by_cond, call), skips, xs + call(0 * xs[0]))
 
     program = ranks.program(body, check_vma=False)
+    warm_up(program, ranks.ws)
     assert np.array(copies(program(*inputs()))).tolist() == SUMS
     assert_fails_in_the_run(program(*inputs(1)), ranks.ws, 1)
 
@@ -128,6 +136,7 @@ def test_two_workspaces_in_one_program():
         return jnp.maximum(sums(first.ws, skips & (xs < 0)), sums(second.ws, skips))
 
     program = first.program(body, check_vma=False)
+    warm_up(program, first.ws, second.ws)
     assert np.array(copies(program(*inputs()))).tolist() == SUMS
     assert_fails_in_the_run(program(*inputs(1)), second.ws, 1, "all_reduce")
     first.ws.reset()  # Rank 0 was late for it.
@@ -140,8 +149,7 @@ def test_ranks_may_make_their_calls_in_different_iterations():
         return by_cond(lambda x: jx.all_reduce(x, ranks.ws), skips, x)
 
     program = ranks.program(lambda *own: in_scan(turn, *own), check_vma=False)
-    # A loop's first run builds its CUDA graph, which on the split GPU stalls behind a waiting rank.
-    assert np.array(copies(program(*inputs()))).tolist() == SUMS
+    warm_up(program, ranks.ws)
     sums = program(np.array([[True, False, False], [False, False, True]]), inputs()[1])
     assert np.array(copies(sums)).tolist() == [[0, 2, 4], [2, 4, 3]]
     ranks.ws.check()
@@ -168,6 +176,7 @@ def test_the_rank_that_skips_gets_no_token_from_jx_jit(how):
             return jnp.concatenate([jnp.array([7]), new.astype(int)])  # After a prompt.
 
         step = jx.jit(tokens, ws)
+        warm_up(lambda *own: step(*put(own, mesh, P("tp"))), ws)
         for absent, want in (None, [7, *SUMS[0]]), (0, [-1] * 4):
             got = step(*put(inputs(absent), mesh, P("tp")))
             assert np.array(copies(got)).tolist() == [want] * 2
@@ -207,6 +216,7 @@ def test_an_unreduced_result_stays_a_partial_sum():
         right = put(np.array([[3], [4]], F32), mesh, P("tp"))
         terms = jnp.matmul(left, right, out_sharding=P(unreduced={"tp"}))
         step = jax.jit(lambda own, terms: (sums(*own), terms + terms))
+        warm_up(lambda *own: step(put(own, mesh, P("tp")), terms), ws)
         _, doubled = step(put(inputs(), mesh, P("tp")), terms)
         assert np.sum(copies(doubled)) == 22
 

@@ -132,7 +132,8 @@ JX_DEVICE void GatherInput(Pipeline& pipeline, const std::byte* x, int k, int co
     pipeline.AwaitRoom();
     JX_UNROLL
     for (int turn = 0; turn < kTurns; turn++) {
-      if (turn % 2 == 0 && 4 * turn >= count) break;
+      // Few rows are bound by latency, and many by the branches between their copies.
+      if (Step::kSwizzled ? turn % 2 == 0 && 4 * turn >= count : 4 * turn >= own_rows) break;
       const uint32_t to = pipeline.data() + offsets[turn % 2] + turn / 2 * 8 * kRowBytes;
       JX_UNROLL
       for (int box = 0; box < 2; box++) {
