@@ -269,7 +269,9 @@ def test_a_rank_that_skips_one_of_a_site_s_calls_fails_in_that_run(job, construc
     assert set(job.run(prepare, construct)) == {(2, True)}  # One site, and the barrier.
     assert set(job.run(run, -1)) == {16}
     job.run(run, 3)
-    assert all("the ranks disagree" in message for message in job.errors(steps.check))
+    # Every process raises, rank 3's too. On CPU the first to give up decides which cause is named.
+    for message in job.errors(steps.check):
+        assert "the ranks disagree" in message or ") timed out" in message
     job.run(steps.reset)
     assert set(job.run(run, -1)) == {16}
     job.run(steps.close)
