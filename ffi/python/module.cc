@@ -79,6 +79,12 @@ void BindMemory(nb::module_& m) {
             device.Fill(Within(segment, offset, nbytes), byte, nbytes);
           },
           Unlocked())
+      .def(
+          "copy",
+          [](Device& device, Segment& to, Segment& from, size_t offset, size_t nbytes) {
+            device.Copy(Within(to, offset, nbytes), Within(from, offset, nbytes), nbytes);
+          },
+          Unlocked())
       .def("write",
            [](Device& device, Segment& segment, size_t offset, const nb::bytes& data) {
              const char* from = data.c_str();

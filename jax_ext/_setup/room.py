@@ -72,6 +72,12 @@ def require_memory(team: ProcessTeam, what: str, needs: Iterable[Need]) -> None:
         raise OutOfMemory(refusal)
 
 
+def require_host_memory(what: str, nbytes: int) -> None:
+    """For what one process allocates by itself."""
+    if nbytes > (pool := min(_host_pools(), key=lambda pool: pool.free)).free:
+        raise OutOfMemory(_refusal(what, nbytes, pool))
+
+
 def ran_out(need: Need, error: OutOfMemory) -> OutOfMemory:
     """For a refusal that `require_memory` could not foresee, as when processes share a GPU."""
     pools = (not need.host and _gpu_pools(need.owner)) or _host_pools()

@@ -1,11 +1,13 @@
 """What NIXL is let do on a real cluster: its interfaces, its signals, its GPUs and its ordering."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import time
 import types
+from pathlib import Path
 
 import pytest
 from helpers import child_environment, run_script
@@ -14,7 +16,7 @@ from kv.two_jobs import TwoJobs
 
 import jax_ext as jx
 from jax_ext import Status
-from jax_ext._kv.network import agent, interfaces, proxy, target, transport
+from jax_ext._kv.network import agent, interfaces, proxy, staging, target, transport
 from jax_ext._kv.wiring import Buffer
 from jax_ext._setup import topology
 
@@ -82,6 +84,34 @@ def test_with_rdma_no_interface_is_left_for_tcp(host, monkeypatch):
     for setting, has_rdma in ("tcp,cuda_copy", False), ("^ib", False), ("rc_x,cuda", True):
         monkeypatch.setenv("UCX_TLS", setting)
         assert bool(interfaces.interfaces_at("10.1.2.3").rdma) == has_rdma
+    for setting, cards in ("eth0", []), ("mlx5_3:1,eth0", ["mlx5_3"]), ("^mlx5_3:1", ["mlx5_0"]):
+        monkeypatch.setenv("UCX_NET_DEVICES", setting)
+        assert interfaces.interfaces_at("10.1.2.3").rdma == cards
+
+
+@pytest.mark.nixl
+def test_close_frees_the_staging_buffers():
+    def mapped():
+        spans = re.findall(
+            r"^(\w+)-(\w+) .*memfd:jax_ext", Path("/proc/self/maps").read_text(), re.M
+        )
+        return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+    sides = Side(1), Side(1)
+    with TwoJobs(*sides, capacity=1):  # It makes what a process keeps for life.
+        pass
+    before = mapped()
+    with TwoJobs(*sides, capacity=1):
+        assert mapped() > before + 2 * staging.TIMED_BYTES
+    assert mapped() <= before
+
+
+@pytest.mark.nixl
+def test_a_host_without_room_for_the_staging_buffers_refuses_the_link(monkeypatch):
+    sides, require = (Side(1), Side(1)), staging.require_host_memory
+    monkeypatch.setattr(staging, "require_host_memory", lambda what, n: require(what, n << 30))
+    with pytest.raises(jx.CollectiveError, match=r"by TCP needs \d+ bytes .* of host memory"):
+        TwoJobs(*sides, capacity=1)
 
 
 @pytest.mark.nixl
@@ -94,14 +124,15 @@ def test_tcp_is_off_if_both_jobs_have_rdma(cards, devices, monkeypatch):
     hosts = [interfaces.Interfaces("lo", False, True, rdma) for rdma in cards]
     given = []
 
-    def noting(regions, device, options):
-        given.append((options.get("device_list"), "NET_DEVICES=lo" in options["engine_config"]))
-        return agent.Agent(regions, device, {})
+    def noting(memory, options, is_staged):
+        uses_tcp = "NET_DEVICES=lo" in options["engine_config"]
+        given.append((options.get("device_list"), uses_tcp, is_staged))
+        return agent.Agent(memory, {}, is_staged=is_staged)
 
     monkeypatch.setattr(proxy, "interfaces_at", lambda host: hosts.pop())
     monkeypatch.setattr(proxy, "Agent", noting)
     with TwoJobs(Side(1), Side(1), capacity=1):
-        assert given == [(devices, devices is None)] * 2
+        assert given == [(devices, devices is None, devices is None)] * 2
 
 
 @pytest.mark.nixl
@@ -228,8 +259,9 @@ def test_the_first_process_has_a_context_on_every_gpu_of_its_job(monkeypatch):
     nixl = types.SimpleNamespace(VRAM_SEG=0, nixlAgentConfig=stop)
     monkeypatch.setattr(agent, "import_nixl", lambda: nixl)
     segment = types.SimpleNamespace(address=0, nbytes=0)
+    regions = [region._replace(segment=segment) for region in regions]
     with pytest.raises(InterruptedError, match=r"\[0, 2, 1\]"):
-        agent.Agent([region._replace(segment=segment) for region in regions], own, {})
+        agent.Agent(types.SimpleNamespace(regions=regions, device=own), {}, is_staged=False)
 
     gpus[others[0]] = topology.Gpu("d" * 32, 90)
     with pytest.raises(RuntimeError, match=r"needs every GPU of its job.*is hidden"):

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
+from kv.two_jobs import until
 from processes import pages
 from processes.jobs import Job, mesh_of, put, shards, state
 
 import jax_ext as jx
 from jax_ext import Status
+from jax_ext._kv.network.agent import Agent
 from jax_ext._setup.members import others_than
 from jax_ext._setup.waits import is_waiting
 
@@ -129,6 +131,39 @@ def test_a_stall_and_a_kill_in_the_middle_of_a_transfer(decode, prefill):
     assert prefill.run(pages.send, "steady", [4], 3) == [OK]
     assert decode.run(pages.receive, "steady", [2], 3) == [OK] * 2
     pages.assert_target_has(decode, {1: pages.numbered()[3], 2: pages.numbered()[4]})
+
+
+def test_a_target_outlives_a_source_that_dies_with_writes_on_the_wire(decode):
+    """UCX aborts a target that cannot acknowledge such writes to GPU memory."""
+
+    def send_and_die(target):
+        write = Agent.write
+
+        def last_write(*given):
+            os.kill(target, signal.SIGSTOP)
+            time.sleep(0.1)
+            for _ in range(4):
+                write(*given)
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        Agent.write = last_write
+        pages.send("dying", [0, 1], 1)
+
+    def own_pid():
+        return os.getpid()
+
+    with Job([1], hosts="c") as doomed:
+        source, target = join(decode, doomed, "dying"), decode.run(own_pid)[0]
+        doomed.run(pages.fill_source)
+        decode.run(pages.fill_target)
+        doomed.start(send_and_die, target)
+        try:
+            until(lambda: os.waitid(os.P_PID, source, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+        finally:
+            os.kill(target, signal.SIGCONT)
+    assert decode.run(pages.receive, "dying", [0, 1], 1) == [Status.BROKEN] * 2
+    decode.run(pages.do, "dying", "close")
 
 
 @pytest.mark.slow

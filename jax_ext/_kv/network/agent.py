@@ -12,11 +12,12 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jax_ext._runtime import JaxDevice, Segment, machine_of, ordinal_of
+from jax_ext._kv.network.staging import Memory
+from jax_ext._runtime import machine_of, ordinal_of
 from jax_ext._setup.processes import Deadline
 
 INSTALL = "pip install --no-deps nixl nixl-cu13"
@@ -26,11 +27,6 @@ _PROGRESS_MICROSECONDS = 100_000  # The longest sleep of NIXL's thread. Traffic 
 # Otherwise UCX takes over SIGHUP, and the signals of a crash, when it is loaded.
 _NO_SIGNALS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": ""}
 _loading = threading.RLock()
-
-
-class Region(NamedTuple):
-    segment: Segment
-    ordinal: int  # Of the device that has the memory, in this process.
 
 
 @contextlib.contextmanager
@@ -59,12 +55,14 @@ def import_nixl() -> Any:
 class Agent:
     """Registers regions of memory, and keeps them alive. One thread makes it and moves bytes."""
 
-    def __init__(self, regions: Sequence[Region], device: JaxDevice, ucx: dict[str, str]) -> None:
+    def __init__(self, memory: Memory, ucx: dict[str, str], *, is_staged: bool) -> None:
         self._nixl = nixl = import_nixl()
-        self.regions, self._device = regions, device
+        self.regions, self._device = memory.regions, memory.device
+        self._staged = memory if is_staged else None
         self._use_devices()
-        self._kind = nixl.VRAM_SEG if machine_of(device) else nixl.DRAM_SEG
-        self._own = [(segment.address, segment.nbytes, ordinal) for segment, ordinal in regions]
+        self._kind = nixl.VRAM_SEG if machine_of(self._device) and not is_staged else nixl.DRAM_SEG
+        self._moved = memory.staging() if is_staged else memory.regions
+        self._own = [(segment.address, segment.nbytes, ordinal) for segment, ordinal in self._moved]
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _PROGRESS_MICROSECONDS
         with _sparing_signals():
@@ -89,10 +87,17 @@ class Agent:
 
         A row of `spans` has an offset here, an offset there, and a length, in bytes.
         """
+        if self._staged:
+            self._staged.copy(regions, spans, to_host=True)
         return self._post(self._nixl.NIXL_WRITE, regions, spans)
 
+    def take(self, regions: range, spans: np.ndarray) -> None:
+        """After the other job's `write` has ended, puts its bytes in the regions."""
+        if self._staged:
+            self._staged.copy(regions, spans, to_host=False)
+
     def read(self, regions: range, spans: np.ndarray) -> int:
-        """The same in the other direction."""
+        """As `write`, in the other direction, and only with RDMA."""
         return self._post(self._nixl.NIXL_READ, regions, spans)
 
     def has_ended(self, transfer: int) -> bool:
@@ -129,7 +134,7 @@ class Agent:
             with contextlib.suppress(Exception):
                 self._agent.deregisterMem(self._registered)
         del self._agent
-        self.regions = ()
+        self.regions, self._moved, self._staged = [], [], None
 
     def _post(self, operation: Any, regions: range, spans: np.ndarray) -> int:
         def listed(described: Sequence[Any], offsets: np.ndarray) -> Any:

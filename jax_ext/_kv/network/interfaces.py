@@ -7,6 +7,7 @@ if both hosts have RDMA.
 
 import ipaddress
 import os
+from collections.abc import Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jax_ext._runtime import Kv
 
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _VERBS = Path("/dev/infiniband")
-# UCX's own segments are too small for GPU memory. Its environment variables overrule these.
+# UCX's own segments of 8 KiB are slower. Its environment variables overrule these.
 _TUNING = "TCP_TX_SEG_SIZE=4M,TCP_RX_SEG_SIZE=4M"
 
 
@@ -65,12 +66,13 @@ def _parsed(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 def _rdma_devices() -> list[str]:
     """Those that are up and that this process may open. NIXL uses each one's first port."""
-    if not _ucx_may_use_rdma():
+    if not _allows("UCX_TLS", "_", {"ib", "rc", "dc", "ud", "srd"}, barred_by={"ib"}):
         return []
     return sorted(
         state.parents[2].name
         for state in _RDMA_DEVICES.glob("*/ports/1/state")
         if state.read_text().split()[-1] == "ACTIVE"
+        and _allows("UCX_NET_DEVICES", ":", {state.parents[2].name})
         and any(
             os.access(_VERBS / verbs.name, os.R_OK | os.W_OK)
             for verbs in state.parents[2].glob("device/infiniband_verbs/uverbs*")
@@ -78,10 +80,12 @@ def _rdma_devices() -> list[str]:
     )
 
 
-def _ucx_may_use_rdma() -> bool:
-    """UCX_TLS lists the transports that are allowed, or after a ^ those that are not."""
-    setting = os.environ.get("UCX_TLS") or "all"
-    names = {name.partition("_")[0] for name in setting.lstrip("^").split(",")}
+def _allows(
+    variable: str, suffix: str, any_of: set[str], barred_by: Set[str] = frozenset()
+) -> bool:
+    """Such a variable lists the names that are allowed, or after a ^ those that are not."""
+    setting = os.environ.get(variable) or "all"
+    names = {name.partition(suffix)[0] for name in setting.lstrip("^").split(",")}
     if setting.startswith("^"):
-        return "ib" not in names
-    return bool(names & {"all", "ib", "rc", "dc", "ud", "srd"})
+        return not names & (barred_by or any_of)
+    return bool(names & {"all", *any_of})

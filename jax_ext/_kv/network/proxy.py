@@ -15,17 +15,16 @@ from typing import Any
 
 from jax_ext._kv.config import LinkConfig
 from jax_ext._kv.directory import SIDE_NAMES, Directory, Presence
-from jax_ext._kv.network.agent import POLL_SECONDS, Agent, Region
+from jax_ext._kv.network.agent import POLL_SECONDS, Agent
 from jax_ext._kv.network.interfaces import interfaces_at
-from jax_ext._runtime import HostClient, Sharing, native, ordinal_of
+from jax_ext._kv.network.staging import Memory
+from jax_ext._runtime import HostClient
 from jax_ext._setup.members import between_waits
 from jax_ext._setup.processes import ChannelClosed, Deadline, Message, TcpChannel
 from jax_ext._spec.errors import CollectiveError
 
 PATIENCE_SECONDS = 1.0
 """How long a caller waits for an answer that it can do without."""
-TIMED_BYTES = 4 << 20
-"""Set-up times a write of so many bytes between two regions that serve nothing else."""
 
 Key = tuple[int, int]
 """A request's queue, and its age."""
@@ -69,11 +68,11 @@ class Proxy(abc.ABC):
         self._numbers: list[int] = []  # That have come ahead of their message.
         self._questions: deque[Callable[[Any], object]] = deque()  # They are answered in order.
 
-    def start(self, buffers: Sequence[Region]) -> None:
+    def start(self, memory: Memory) -> None:
         """Returns once a write has crossed to each buffer, or raises in both jobs."""
         started: Future[None] = Future()
         self._thread = threading.Thread(
-            target=self._run, args=[buffers, started], name="jax_ext proxy", daemon=True
+            target=self._run, args=[memory, started], name="jax_ext proxy", daemon=True
         )
         self._thread.start()
         started.result()
@@ -96,7 +95,7 @@ class Proxy(abc.ABC):
     def forget(self, queue: int, request: int, cancel: bool) -> bool:
         """`release` or `cancel`, in both jobs. A job that is stalled does its part later."""
 
-    def _run(self, buffers: Sequence[Region], started: Future[None]) -> None:
+    def _run(self, memory: Memory, started: Future[None]) -> None:
         error, agent = None, None
         try:
             self._channel.give_up_after(self._config.timeout)
@@ -104,10 +103,8 @@ class Proxy(abc.ABC):
             self._tell(bool(interfaces.rdma))
             (theirs,) = self._hear()
             with_rdma, self.is_loopback = theirs and bool(interfaces.rdma), interfaces.is_loopback
-            device = self._directory.device
-            timed = Region(native(device).allocate(TIMED_BYTES, Sharing.NONE), ordinal_of(device))
-            agent = self._agent = Agent([*buffers, timed], device, interfaces.options(with_rdma))
-            del timed
+            options = interfaces.options(with_rdma)
+            agent = self._agent = Agent(memory, options, is_staged=not with_rdma)
             self._connect(with_rdma)
             self._directory.reopen()
             started.set_result(None)
@@ -161,6 +158,9 @@ class Proxy(abc.ABC):
             if (changes := client.changes) != self._changes[queue]:
                 self._changes[queue] = changes
                 self._survey(queue)
+
+    def _regions_of(self, queue: int) -> range:
+        return range(queue * self._config.owners, (queue + 1) * self._config.owners)
 
     def _patience(self) -> Deadline:
         return Deadline(min(self._config.timeout, PATIENCE_SECONDS))

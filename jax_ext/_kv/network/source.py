@@ -21,7 +21,8 @@ import numpy as np
 
 from jax_ext._kv.directory import SOURCE, TARGET
 from jax_ext._kv.network.agent import POLL_SECONDS, spans_of
-from jax_ext._kv.network.proxy import TIMED_BYTES, Key, Proxy
+from jax_ext._kv.network.proxy import Key, Proxy
+from jax_ext._kv.network.staging import TIMED_BYTES
 from jax_ext._kv.wiring import TAIL_BYTES
 from jax_ext._runtime import Kv, native
 from jax_ext._setup.processes import Deadline
@@ -145,9 +146,6 @@ class SourceProxy(Proxy):
         read_back = np.array([[self._tail, last, TAIL_BYTES]]) if self._reads_back else None
         transfer = self._agent.write(self._regions_of(queue), spans)
         self._writes[queue, age] = _Write(request, transfer, read_back)
-
-    def _regions_of(self, queue: int) -> range:
-        return range(queue * self._config.owners, (queue + 1) * self._config.owners)
 
     def _on_whole(self, queue: int, age: int) -> None:
         self._queues[queue].unlist(age)

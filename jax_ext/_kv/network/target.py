@@ -4,7 +4,10 @@ import platform
 from collections import OrderedDict
 from concurrent.futures import Future
 
+import numpy as np
+
 from jax_ext._kv.directory import TARGET
+from jax_ext._kv.network.agent import spans_of
 from jax_ext._kv.network.proxy import Key, Proxy
 from jax_ext._kv.wiring import TAIL_BYTES
 from jax_ext._runtime import machine_of, native
@@ -34,14 +37,16 @@ class TargetProxy(Proxy):
         self._waiting: list[OrderedDict[int, tuple[list[int], list[int]]]] = [
             OrderedDict() for _ in self._queues
         ]
-        self._granted: dict[Key, list[int]] = {}
+        self._granted: dict[Key, tuple[list[int], list[int]]] = {}  # The record, and slots.
         self._is_closing = False
         self._closed: set[int] = set()  # The replicas whose closing the source has been told of.
         self._to_flush: list[int] = []
         self._tell(self._agent.introduction(), with_rdma and self._plan_flushes())
         probe, self.rate = self._hear()
+        buffers = self._agent.regions[:-1]
         self._flush()
-        for segment, ordinal in self._agent.regions[:-1]:
+        self._agent.take(range(len(buffers)), np.array([[self._tail, TAIL_BYTES]]))
+        for segment, ordinal in buffers:
             if native(self._directory.device).read(segment, self._tail, TAIL_BYTES).hex() != probe:
                 raise RuntimeError(f"a write by NIXL never reached device {ordinal}")
         with self._lock:
@@ -82,7 +87,7 @@ class TargetProxy(Proxy):
                 if not (slots := self._queues[queue].reserve(age, record[0], positions)):
                     break
                 del offers[age]
-                self._granted[queue, age] = record
+                self._granted[queue, age] = record, slots
                 self._tell("grant", queue, age, numbers=slots)
         return any(self._waiting)
 
@@ -96,8 +101,10 @@ class TargetProxy(Proxy):
         self._waiting[queue][age] = record, self._take_numbers()
 
     def _on_landed(self, queue: int, age: int) -> None:
+        record, slots = self._granted.pop((queue, age))
         self._flush()
-        self._queues[queue].publish(age, self._granted.pop((queue, age)))
+        self._agent.take(self._regions_of(queue), spans_of(slots, slots, self._slot_bytes))
+        self._queues[queue].publish(age, record)
         self._changes[queue] += 1  # This change needs no survey.
         self._tell("whole", queue, age)
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from jax_ext._kv.config import LinkConfig
 from jax_ext._kv.directory import SOURCE, TARGET, Directory
-from jax_ext._kv.network.agent import Region
 from jax_ext._kv.network.proxy import PATIENCE_SECONDS, Proxy
 from jax_ext._kv.network.source import SourceProxy
+from jax_ext._kv.network.staging import Memory, Region
 from jax_ext._kv.network.target import TargetProxy
 from jax_ext._kv.wiring import Buffer
 from jax_ext._runtime import JaxDevice, machine_of, ordinal_of
@@ -38,7 +38,7 @@ class NixlTransport:
         buffers: Sequence[Region],
     ) -> None:
         self._side, self._config, self._slot_bytes = side, config, slot_bytes
-        self._directory, self._buffers = directory, buffers
+        self._directory, self._memory = directory, Memory(buffers, directory.device)
         self._lock = threading.RLock()  # Every proxy is the same client to the queues' locks.
         self._losses: list[str] | None = None
         self._proxies: list[Proxy] = []  # The last one, and during `connect` the next.
@@ -60,7 +60,7 @@ class NixlTransport:
         proxy = kind(self._config, self._slot_bytes, self._directory, line, self._lock)
         self._proxies.append(proxy)
         try:
-            proxy.start(self._buffers)
+            proxy.start(self._memory)
             if self._is_closed:
                 raise CollectiveError("the link is closed")
         except BaseException:
@@ -88,6 +88,7 @@ class NixlTransport:
             return
         is_last = self._side == TARGET and self._config.queues == 1
         self.proxy.stop(PATIENCE_SECONDS + (0 if is_last else self._config.timeout))
+        self._memory.close()
         if loss := self._loss():
             if (losses := self._losses) is not None:
                 losses.append(loss)
