@@ -76,17 +76,28 @@ def test_a_routable_address_is_refused_unless_the_user_has_chosen(host, address,
     assert "NET_DEVICES" not in str(interfaces.interfaces_at(address).options(with_rdma=False))
 
 
-def test_with_rdma_no_interface_is_left_for_tcp(host, monkeypatch):
+def test_with_rdma_no_interface_is_left_for_tcp(host):
     host(0), host(1, "1: DOWN"), host(2, may_open=False), host(3)
     options = interfaces.interfaces_at("10.1.2.3").options(with_rdma=True)
     assert options["device_list"] == "mlx5_0, mlx5_3" and "eth0" not in str(options)
     assert interfaces.interfaces_at("127.0.0.1").rdma == []
-    for setting, has_rdma in ("tcp,cuda_copy", False), ("^ib", False), ("rc_x,cuda", True):
-        monkeypatch.setenv("UCX_TLS", setting)
-        assert bool(interfaces.interfaces_at("10.1.2.3").rdma) == has_rdma
-    for setting, cards in ("eth0", []), ("mlx5_3:1,eth0", ["mlx5_3"]), ("^mlx5_3:1", ["mlx5_0"]):
-        monkeypatch.setenv("UCX_NET_DEVICES", setting)
-        assert interfaces.interfaces_at("10.1.2.3").rdma == cards
+
+
+@pytest.mark.parametrize(
+    ("variable", "setting", "cards"),
+    [
+        *[("UCX_TLS", each, []) for each in ("tcp,cuda_copy", "^ib", "^rc,dc,ud")],
+        *[("UCX_TLS", each, [0, 3]) for each in ("rc_x,cuda", "^ud", "\\rc_mlx5", "srd", "all")],
+        ("UCX_NET_DEVICES", "eth0", []),
+        ("UCX_NET_DEVICES", "mlx5_3:1,eth0", [3]),
+        ("UCX_NET_DEVICES", "mlx5_[0-1]:1", [0]),
+        ("UCX_NET_DEVICES", "^mlx5_[1-3]:1", [0]),
+    ],
+)
+def test_rdma_counts_only_if_ucx_s_settings_allow_it(host, monkeypatch, variable, setting, cards):
+    host(0), host(3)
+    monkeypatch.setenv(variable, setting)
+    assert interfaces.interfaces_at("10.1.2.3").rdma == [f"mlx5_{card}" for card in cards]
 
 
 @pytest.mark.nixl

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_ext._kv.network.staging import Memory
-from jax_ext._runtime import machine_of, ordinal_of
+from jax_ext._kv.network.staging import Memory, Region
+from jax_ext._runtime import machine_of, native, ordinal_of
 from jax_ext._setup.processes import Deadline
 
 INSTALL = "pip install --no-deps nixl nixl-cu13"
@@ -58,7 +58,7 @@ class Agent:
     def __init__(self, memory: Memory, ucx: dict[str, str], *, is_staged: bool) -> None:
         self._nixl = nixl = import_nixl()
         self.regions, self._device = memory.regions, memory.device
-        self._staged = memory if is_staged else None
+        self._is_staged = is_staged
         self._use_devices()
         self._kind = nixl.VRAM_SEG if machine_of(self._device) and not is_staged else nixl.DRAM_SEG
         self._moved = memory.staging() if is_staged else memory.regions
@@ -87,14 +87,12 @@ class Agent:
 
         A row of `spans` has an offset here, an offset there, and a length, in bytes.
         """
-        if self._staged:
-            self._staged.copy(regions, spans, to_host=True)
+        self._stage(self._moved, self.regions, regions, spans)
         return self._post(self._nixl.NIXL_WRITE, regions, spans)
 
     def take(self, regions: range, spans: np.ndarray) -> None:
         """After the other job's `write` has ended, puts its bytes in the regions."""
-        if self._staged:
-            self._staged.copy(regions, spans, to_host=False)
+        self._stage(self.regions, self._moved, regions, spans)
 
     def read(self, regions: range, spans: np.ndarray) -> int:
         """As `write`, in the other direction, and only with RDMA."""
@@ -134,7 +132,15 @@ class Agent:
             with contextlib.suppress(Exception):
                 self._agent.deregisterMem(self._registered)
         del self._agent
-        self.regions, self._moved, self._staged = [], [], None
+        self.regions, self._moved = [], []
+
+    def _stage(
+        self, to: list[Region], source: list[Region], regions: range, spans: np.ndarray
+    ) -> None:
+        """A row of `spans` starts with an offset and ends with a length."""
+        for index in regions if self._is_staged else ():
+            for offset, *_, nbytes in spans.tolist():
+                native(self._device).copy(to[index].segment, source[index].segment, offset, nbytes)
 
     def _post(self, operation: Any, regions: range, spans: np.ndarray) -> int:
         def listed(described: Sequence[Any], offsets: np.ndarray) -> Any:

@@ -7,7 +7,7 @@ if both hosts have RDMA.
 
 import ipaddress
 import os
-from collections.abc import Set
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from jax_ext._runtime import Kv
 
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _VERBS = Path("/dev/infiniband")
+_RDMA_TRANSPORTS = ["rc"], ["dc"], ["ud", "srd"]  # "ib" stands for all of them.
 # UCX's own segments of 8 KiB are slower. Its environment variables overrule these.
 _TUNING = "TCP_TX_SEG_SIZE=4M,TCP_RX_SEG_SIZE=4M"
 
@@ -66,13 +67,13 @@ def _parsed(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 def _rdma_devices() -> list[str]:
     """Those that are up and that this process may open. NIXL uses each one's first port."""
-    if not _allows("UCX_TLS", "_", {"ib", "rc", "dc", "ud", "srd"}, barred_by={"ib"}):
+    if not any(_allows("UCX_TLS", "_", "ib", *names) for names in _RDMA_TRANSPORTS):
         return []
     return sorted(
         state.parents[2].name
         for state in _RDMA_DEVICES.glob("*/ports/1/state")
         if state.read_text().split()[-1] == "ACTIVE"
-        and _allows("UCX_NET_DEVICES", ":", {state.parents[2].name})
+        and _allows("UCX_NET_DEVICES", ":", state.parents[2].name)
         and any(
             os.access(_VERBS / verbs.name, os.R_OK | os.W_OK)
             for verbs in state.parents[2].glob("device/infiniband_verbs/uverbs*")
@@ -80,12 +81,9 @@ def _rdma_devices() -> list[str]:
     )
 
 
-def _allows(
-    variable: str, suffix: str, any_of: set[str], barred_by: Set[str] = frozenset()
-) -> bool:
-    """Such a variable lists the names that are allowed, or after a ^ those that are not."""
+def _allows(variable: str, suffix: str, *names: str) -> bool:
+    """Such a variable lists what is allowed, or after a ^ what is not, as in ^mlx5_[0-3]:1."""
     setting = os.environ.get(variable) or "all"
-    names = {name.partition(suffix)[0] for name in setting.lstrip("^").split(",")}
-    if setting.startswith("^"):
-        return not names & (barred_by or any_of)
-    return bool(names & {"all", *any_of})
+    listed = [entry.lstrip("^\\").partition(suffix)[0] for entry in setting.split(",")]
+    is_listed = any(fnmatch(name, entry) for name in ("all", *names) for entry in listed)
+    return is_listed != setting.startswith("^")

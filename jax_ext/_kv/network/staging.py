@@ -8,8 +8,6 @@ UCX uses TCP's own put, which has no such fault.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from jax_ext._runtime import JaxDevice, Segment, Sharing, native, ordinal_of
 from jax_ext._setup.room import require_host_memory
 
@@ -43,11 +41,3 @@ class Memory:
     def close(self) -> None:
         """Lets go in time for the link's `close` to unpin them. An agent keeps what it uses."""
         self._staging = []
-
-    def copy(self, regions: range, spans: np.ndarray, *, to_host: bool) -> None:
-        """A row of `spans` starts with an offset and ends with a length, in bytes."""
-        for index in regions:
-            pair = self._staging[index].segment, self.regions[index].segment
-            to, source = pair if to_host else pair[::-1]
-            for offset, *_, nbytes in spans.tolist():
-                native(self.device).copy(to, source, offset, nbytes)
