@@ -74,6 +74,14 @@ def require_gpu():
         raise pytest.UsageError(f"a GPU was asked for, but JAX finds none: {error}") from error
 
 
+@pytest.fixture(params=["Shardy", "GSPMD"])
+def each_partitioner(request):
+    previous = jax.config.jax_use_shardy_partitioner
+    jax.config.update("jax_use_shardy_partitioner", request.param == "Shardy")
+    yield
+    jax.config.update("jax_use_shardy_partitioner", previous)
+
+
 def pytest_report_header():
     devices = jax.devices()
     split = ", split GPU" if helpers.on_split_gpu() else ""

@@ -13,11 +13,8 @@ from jax_ext._setup import placement
 NAMES = ("dp", "tp")
 
 
-@pytest.mark.parametrize("shardy", [True, False])
-def test_one_function_under_several_meshes(shardy, request):
-    previous = jax.config.jax_use_shardy_partitioner
-    request.addfinalizer(lambda: jax.config.update("jax_use_shardy_partitioner", previous))
-    jax.config.update("jax_use_shardy_partitioner", shardy)
+@pytest.mark.usefixtures("each_partitioner")
+def test_one_function_under_several_meshes():
     with jx.Workspace(mesh_of((2, 2), NAMES), "tp", nbytes=MIB) as ws:
         specs = {"in_specs": P(NAMES), "out_specs": P(NAMES), "check_vma": False}
         gather = jax.jit(lambda x: jax.shard_map(lambda x: jx.all_gather(x, ws), **specs)(x))

@@ -86,11 +86,8 @@ def test_the_rank_that_skips_fails_in_that_run(loop, choice, absent):
         assert_fails_in_the_run(program(*inputs(absent)), ranks.ws, absent)
 
 
-@pytest.mark.parametrize("shardy", [True, False])
-def test_a_loop_outside_the_shard_map_with_a_donated_array(shardy, request):
-    previous = jax.config.jax_use_shardy_partitioner
-    request.addfinalizer(lambda: jax.config.update("jax_use_shardy_partitioner", previous))
-    jax.config.update("jax_use_shardy_partitioner", shardy)
+@pytest.mark.usefixtures("each_partitioner")
+def test_a_loop_outside_the_shard_map_with_a_donated_array():
     mesh = mesh_of(2)
     with jx.Workspace(mesh, "tp", timeout=timeout()) as ws:
 
